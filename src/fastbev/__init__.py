@@ -1,0 +1,5 @@
+"""Cameras in, bird's-eye view out."""
+
+from fastbev.errors import Error
+
+__all__ = ["Error"]
