@@ -1,0 +1,50 @@
+"""Reading files of bounded size, and writing them whole or not at all."""
+
+import contextlib
+import os
+import uuid
+from pathlib import Path
+
+from fastbev.errors import Error
+
+PathLike = str | os.PathLike[str]
+
+
+def read_bytes(path: PathLike, limit: int) -> bytes:
+    """The contents of a file of at most `limit` bytes."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(limit + 1)
+    except (OSError, ValueError) as error:
+        raise Error(f"cannot read {path}: {_reason(error)}") from None
+    if len(data) > limit:
+        raise Error(f"{path} is larger than the limit of {limit} bytes")
+    return data
+
+
+def read_text(path: PathLike, limit: int) -> str:
+    """The text of a UTF-8 file of at most `limit` bytes."""
+    try:
+        return read_bytes(path, limit).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise Error(f"{path} is not UTF-8 text (at byte {error.start}): save it as UTF-8") from None
+
+
+def write_atomically(path: PathLike, data: bytes) -> None:
+    """Writes to a temporary name and renames it, so that a failure leaves the old file intact."""
+    temporary = Path(path).parent / f".{uuid.uuid4().hex}.tmp"
+    try:
+        with open(temporary, "xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, path)
+    except (OSError, ValueError) as error:
+        raise Error(f"cannot write {path}: {_reason(error)}") from None
+    finally:
+        with contextlib.suppress(OSError, ValueError):
+            temporary.unlink()
+
+
+def _reason(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error)

@@ -1,0 +1,123 @@
+"""Reading and writing rig files and their masks. docs/rig-file.md describes the format."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import yaml
+
+from fastbev import files
+from fastbev.errors import Error
+from fastbev.geometry import checks, plain_yaml, rig_schema
+from fastbev.geometry.camera import Camera
+from fastbev.geometry.checks import Bools, Floats
+from fastbev.geometry.footprint import Footprint
+from fastbev.geometry.lenses import LENSES, Lens
+from fastbev.geometry.limits import MAX_CAMERAS
+from fastbev.geometry.poses import pose
+
+MAX_FILE_BYTES = 256 << 10
+MAX_MASK_BYTES = 256 << 20
+
+
+def read(path: files.PathLike) -> tuple[list[Camera], Footprint | None]:
+    text = files.read_text(path, MAX_FILE_BYTES)
+    with checks.about(str(path)):
+        rig = rig_schema.validate(plain_yaml.parse(text))
+        if len(rig.cameras) > MAX_CAMERAS:  # before any mask is decoded
+            raise Error(f"the rig has {len(rig.cameras)} cameras, expected 1 to {MAX_CAMERAS}")
+        cameras = [_camera(name, entry, Path(path).parent) for name, entry in rig.cameras.items()]
+        return cameras, Footprint(**dict(rig.footprint)) if rig.footprint else None
+
+
+def write(path: files.PathLike, cameras: Sequence[Camera], footprint: Footprint | None) -> None:
+    path = Path(path)
+    document: dict[str, object] = {"format": rig_schema.FORMAT}
+    if footprint is not None:
+        document["footprint"] = {"x": list(footprint.x), "y": list(footprint.y)}
+    masks: dict[str, bytes] = {}
+    document["cameras"] = {camera.name: _entry(camera, path.stem, masks) for camera in cameras}
+    text = yaml.safe_dump(document, sort_keys=False, default_flow_style=None, allow_unicode=True)
+    created = [path.parent / name for name in masks if not (path.parent / name).exists()]
+    try:
+        for name, png in masks.items():
+            files.write_atomically(path.parent / name, png)
+        files.write_atomically(path, text.encode())
+    except Error:
+        for mask_path in filter(Path.exists, created):
+            mask_path.unlink()
+        raise
+
+
+def _camera(name: str, entry: rig_schema.CameraEntry, folder: Path) -> Camera:
+    with checks.about(f"camera {name!r}"):
+        values = dict(entry)
+        values["lens"] = _lens(entry.lens)
+        if entry.ego_from_camera is not None:
+            values["ego_from_camera"] = _pose(entry.ego_from_camera)
+        if entry.mask is not None:
+            values["mask"] = _read_mask(folder / entry.mask)
+    return Camera(name, **values)
+
+
+def _lens(entry: rig_schema.LensEntry) -> Lens:
+    if entry.model not in LENSES:
+        raise Error(f"lens.model is {checks.shown(entry.model)}, expected {' or '.join(LENSES)}")
+    return LENSES[entry.model](**entry.model_dump(exclude={"model"}, exclude_none=True))
+
+
+def _pose(entry: rig_schema.PoseEntry) -> Floats:
+    values = entry.model_dump(exclude_none=True)
+    with checks.about("ego_from_camera"):
+        if len(values) == 1:  # no rotation would be a camera that looks straight up
+            raise Error("add quaternion_wxyz, rotation, or roll_deg, pitch_deg and yaw_deg")
+        return pose(**values)
+
+
+def _entry(camera: Camera, stem: str, masks: dict[str, bytes]) -> dict[str, object]:
+    """A camera's part of the document. Its mask, if any, is added to `masks`."""
+    lens = camera.lens
+    lens_entry: dict[str, object] = {"model": lens.model}
+    lens_entry.update(fx=lens.fx, fy=lens.fy, cx=lens.cx, cy=lens.cy)
+    if lens.distortion:
+        lens_entry["distortion"] = list(lens.distortion)
+    if lens.fov_deg is not None:
+        lens_entry["fov_deg"] = lens.fov_deg
+    entry: dict[str, object] = {"width": camera.width, "height": camera.height, "lens": lens_entry}
+    if camera.ego_from_camera is not None:
+        entry["ego_from_camera"] = {
+            "translation": camera.ego_from_camera[:3, 3].tolist(),
+            "rotation": camera.ego_from_camera[:3, :3].tolist(),
+        }
+    if camera.ray_from_ground is not None:
+        entry["ray_from_ground"] = camera.ray_from_ground.tolist()
+    if camera.mask is not None:
+        png = _encode_mask(camera.mask)
+        # Named by content, so that the rig file being replaced keeps its own masks until the end.
+        entry["mask"] = name = f"{stem}-mask-{hashlib.sha256(png).hexdigest()[:12]}.png"
+        masks[name] = png
+    if any(camera.mirror):
+        entry["mirror"] = list(camera.mirror)
+    if any(camera.padding):
+        entry["padding"] = list(camera.padding)
+    return entry
+
+
+def _read_mask(path: Path) -> Bools:
+    import cv2
+
+    data = np.frombuffer(files.read_bytes(path, MAX_MASK_BYTES), np.uint8)
+    try:
+        image = cv2.imdecode(data, cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH)
+    except cv2.error:
+        image = None
+    if image is None:
+        raise Error(f"the mask {path} is not a readable image")
+    return np.asarray(np.atleast_3d(image).any(axis=2))
+
+
+def _encode_mask(mask: Bools) -> bytes:
+    import cv2
+
+    return cv2.imencode(".png", mask.astype(np.uint8) * 255)[1].tobytes()
