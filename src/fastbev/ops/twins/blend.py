@@ -1,0 +1,44 @@
+"""How good a camera's view of a point is, which decides its share under overlap="blend"."""
+
+import math
+
+import numpy as np
+
+from fastbev.geometry import Camera
+from fastbev.geometry.camera import nearest
+from fastbev.geometry.checks import Bools, Floats
+
+RESOLUTION_POWER = 4
+OFF_AXIS_FALLOFF = 6.0
+MARGIN_POWER = 2
+FEATHER_FRACTION = 0.1  # of the image's shorter side
+FEATHER_ANGLE = math.radians(10)
+LEAST_MARGIN = 1e-3
+
+
+def blend_weight(camera: Camera, points_in_ego: Floats, pixels: Floats) -> Floats:
+    """Weights, before normalising, of visible points (n, 3) at their pixels (n, 2)."""
+    x, y, z = camera.rays_to(points_in_ego).T
+    resolution = math.sqrt(camera.lens.fx * camera.lens.fy) / np.sqrt(x * x + y * y + z * z)
+    angle = np.arctan2(np.hypot(x, y), z)
+
+    u, v = pixels.T
+    left, top, right, bottom = camera.window
+    clearance = np.min([u - left, v - top, right - u, bottom - v], axis=0)
+    if camera.mask is not None:
+        at = nearest(v, camera.height), nearest(u, camera.width)
+        clearance = np.minimum(clearance, _distance_to_hidden(camera.mask)[at])
+    feather = FEATHER_FRACTION * min(camera.width, camera.height)
+    margin = np.minimum(clearance / feather, (camera.lens.max_angle - angle) / FEATHER_ANGLE)
+
+    sharpness = resolution**RESOLUTION_POWER * np.exp(-OFF_AXIS_FALLOFF * angle**2)
+    return np.asarray(sharpness * margin.clip(LEAST_MARGIN, 1) ** MARGIN_POWER)
+
+
+def _distance_to_hidden(mask: Bools) -> Floats:
+    """The L1 distance from each pixel to a hidden one: a sweep each way along each axis."""
+    distance = np.where(mask, np.inf, 0.0)
+    for _ in range(4):
+        steps = np.arange(distance.shape[1])
+        distance = np.rot90(np.minimum.accumulate(distance - steps, axis=1) + steps)
+    return distance
