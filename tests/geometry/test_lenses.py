@@ -1,0 +1,161 @@
+import math
+
+import cv2
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from rigs import RATIONAL
+
+from fastbev import Error
+from fastbev.geometry import Fisheye, Pinhole
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+LENSES = {
+    "plain": Pinhole(500, 480, 640.3, 355.1),
+    "narrowed": Pinhole(500, 480, 640.3, 355.1, fov_deg=70),
+    "folding": Pinhole(500, 480, 640.3, 355.1, (-0.3,)),
+    "pincushion": Pinhole(500, 480, 640.3, 355.1, (0.2, 0.05)),
+    "tangential": Pinhole(500, 480, 640.3, 355.1, (-0.28, 0.07, 0.01, -0.02, -0.007)),
+    "rational": Pinhole(500, 480, 640.3, 355.1, RATIONAL),
+    "pole": Pinhole(500, 480, 640.3, 355.1, (0, 0, 0, 0, 0, -0.25)),
+    "equidistant": Fisheye(300, 310, 633.0, 641.5),
+    "fisheye": Fisheye(302, 320, 496.6, 331.2, (-0.044, 0.022, -0.026, 0.008), fov_deg=200),
+    "folding fisheye": Fisheye(303, 322, 486.5, 323.9, (-0.036, -0.02, 0.026, -0.0097)),
+}
+
+
+@pytest.fixture(params=LENSES)
+def lens(request):
+    return LENSES[request.param]
+
+
+def rays_at(angles):
+    around = np.random.default_rng(0).uniform(0, 2 * np.pi, len(angles))
+    sideways = np.sin(angles)
+    return np.stack([sideways * np.cos(around), sideways * np.sin(around), np.cos(angles)], axis=-1)
+
+
+def test_fisheye_sees_beyond_90_degrees():
+    pixel, valid = Fisheye(300, 300, 640, 640).project([0.984808, 0, -0.173648])
+    assert valid
+    assert_allclose(pixel, [1163.599, 640], atol=1e-3)
+
+
+def test_pinhole_stops_where_distortion_folds_back():
+    pixels, valid = Pinhole(500, 500, 640, 360, (-0.3,)).project([[1.8, 0, 1], [0.5, 0, 1]])
+    assert valid.tolist() == [False, True]
+    assert_allclose(pixels[1], [871.25, 360])
+
+
+def test_pinhole_stays_invalid_where_distortion_unfolds_again():
+    lens = Pinhole(500, 500, 640, 360, (-0.5, 0.1))  # the slope is negative for 1 < r * r < 2
+    assert lens.project([[0.99, 0, 1], [1.2, 0, 1], [1.6, 0, 1]])[1].tolist() == [1, 0, 0]
+
+
+def test_tangential_distortion_folds_on_one_side():
+    lens = Pinhole(500, 500, 640, 360, (0, 0, 0, 0.1))  # d x' / d x = 1 + 0.6 x
+    assert lens.project([[-1.6, 0, 1], [-1.7, 0, 1], [9, 0, 1]])[1].tolist() == [1, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("name", "angle"),
+    [
+        ("plain", math.pi / 2),
+        ("narrowed", math.radians(35)),
+        ("folding", math.atan(math.sqrt(1 / 0.9))),
+        ("pole", math.atan(2)),
+        ("equidistant", math.pi),
+        ("fisheye", math.radians(100)),
+    ],
+)
+def test_max_angle(name, angle):
+    assert LENSES[name].max_angle == pytest.approx(angle, abs=1e-12)
+    assert LENSES[name].project(rays_at([angle - 1e-6]))[1].all()
+
+
+def test_fisheye_stops_where_distortion_folds_back():
+    assert Fisheye(1, 1, 0, 0, (-1 / 12,)).max_angle == pytest.approx(2)
+    assert Fisheye(1, 1, 0, 0, (-1 / 12, 0, 0, 1e-300)).max_angle == pytest.approx(2)
+
+
+def test_nothing_is_valid_past_max_angle(lens):
+    angles = np.linspace(min(lens.max_angle + 1e-9, np.pi), np.pi, 500)
+    assert not lens.project(rays_at(angles))[1].any()
+
+
+def test_agrees_with_opencv_where_both_are_valid(lens):
+    rays = rays_at(np.linspace(0, min(lens.max_angle * 0.9, 1.3), 500))
+    matrix = np.array([[lens.fx, 0, lens.cx], [0, lens.fy, lens.cy], [0, 0, 1]])
+    distortion = np.zeros(len(lens.coefficients))
+    distortion[: len(lens.distortion)] = lens.distortion
+    opencv = cv2.fisheye if lens.model == "fisheye" else cv2
+    expected = opencv.projectPoints(rays[None], np.zeros(3), np.zeros(3), matrix, distortion)[0]
+    pixels, valid = lens.project(rays)
+    assert valid.mean() > 0.95
+    assert_allclose(pixels[valid], expected.reshape(-1, 2)[valid], rtol=1e-9, atol=1e-7)
+
+
+def test_rays_undo_project(lens):
+    rays = rays_at(np.linspace(0, min(lens.max_angle * 0.99, 3), 3000))
+    pixels, valid = lens.project(rays)
+    valid &= np.abs(pixels).max(axis=-1) < 20_000
+    back, found = lens.rays(pixels[valid])
+    assert valid.mean() > 0.7
+    assert found.all()
+    assert_allclose(back, rays[valid], atol=1e-7)
+
+
+def test_pixels_outside_the_image_circle_have_no_ray():
+    assert not LENSES["folding"].rays([1100, 355])[1]
+    assert not LENSES["narrowed"].rays([1100, 355])[1]
+    assert not LENSES["equidistant"].rays([1600, 641])[1]
+
+
+def test_the_length_of_a_ray_does_not_matter(lens):
+    pixels, valid = lens.project(np.outer([1, 1e-300, 1e300], [0.2, -0.1, 1]))
+    assert valid.all()
+    assert_allclose(pixels, pixels[[0, 0, 0]])
+
+
+def test_non_finite_and_zero_input_is_invalid(lens):
+    nan, inf = np.nan, np.inf
+    pixels, valid = lens.project([[0, 0, 0], [nan, 0, 1], [0, 0, inf], [inf, inf, 1], [0, 0, -1]])
+    assert not valid.any()
+    assert not pixels.any()
+    rays, valid = lens.rays([[nan, 0], [0, inf], [3e38, 0], [1e308, -1e308]])
+    assert not valid.any()
+    assert not rays.any()
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (2, 1, 3)])
+def test_leading_axes_are_kept(lens, shape):
+    pixels, valid = lens.project(np.broadcast_to([0, 0, 1], (*shape, 3)))
+    rays, found = lens.rays(pixels)
+    assert (pixels.shape, rays.shape) == ((*shape, 2), (*shape, 3))
+    assert valid.shape == found.shape == shape
+    assert (pixels == (lens.cx, lens.cy)).all()
+
+
+def test_distortion_may_be_an_opencv_row():
+    assert Pinhole(1, 1, 0, 0, np.array([[0.5, 0.25, 0, 0]])).distortion == (0.5, 0.25, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: Pinhole(-410, 1, 0, 0), "fx is -410, expected a positive"),
+        (lambda: Pinhole(1, 0, 0, 0), "fy is 0"),
+        (lambda: Pinhole(1, 1, np.nan, 0), "cx is nan"),
+        (lambda: Pinhole(1, 1, 0, "3"), "cy is '3'"),
+        (lambda: Pinhole(1, 1, 0, 0, [0] * 12), "12 values, expected at most 8"),
+        (lambda: Fisheye(1, 1, 0, 0, [0] * 5), "k1 k2 k3 k4.* 5 values"),
+        (lambda: Fisheye(1, 1, 0, 0, [np.inf]), "holds inf"),
+        (lambda: Fisheye(1, 1, 0, 0, fov_deg=0), "fov_deg is 0"),
+        (lambda: Fisheye(1, 1, 0, 0, fov_deg=361), "fov_deg is 361"),
+        (lambda: Fisheye(1, 1, 0, 0).project([1, 2]), r"shape \(2,\), expected \(..., 3\)"),
+    ],
+)
+def test_bad_input_is_named(make, message):
+    with pytest.raises(Error, match=message):
+        make()
