@@ -1,0 +1,150 @@
+# docs/install.md describes each target.
+
+PYTHON ?= python3
+VENV ?= .venv
+BUILD ?= build
+JOBS ?= $(shell nproc)
+# Each architecture is another compilation, so development takes this machine's GPU, or the Orin's.
+CUDA_ARCHITECTURES ?= $(or $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader \
+	2>/dev/null | sed -n '1s/^\([0-9]*\)\.\([0-9]\)$$/\1\2/p'),87)
+
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+MAKEFLAGS += --no-print-directory
+.DELETE_ON_ERROR:
+
+BIN := $(VENV)/bin
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Folders are listed too, so that removing a file rebuilds.
+LIBRARY_SOURCES := CMakeLists.txt pyproject.toml \
+	$(shell find native -path native/tests -prune -o -print)
+C_FILES = $(shell find native examples -regextype egrep -regex '.*\.(c|h|cpp|hpp|cu|cuh)')
+
+.PHONY: demo install develop bench test test-python test-native test-sanitize test-arm test-install \
+	cuda lint format clean
+
+demo: install
+	$(BIN)/fastbev demo -o demo
+
+bench: develop
+	$(BIN)/fastbev bench $(ARGS)
+
+# ---- The virtual environment ---------------------------------------------------------------------
+
+install: $(VENV)/.installed
+develop: $(VENV)/.installed $(VENV)/.developing
+
+# Without isolation the build folder stays valid, and a rebuild compiles only what changed.
+INSTALL_EDITABLE = SKBUILD_BUILD_DIR=$(BUILD)/editable \
+	CMAKE_ARGS="-DCMAKE_CUDA_ARCHITECTURES=$(CUDA_ARCHITECTURES) $(CMAKE_ARGS)" \
+	$(PIP_INSTALL) --no-build-isolation --editable
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: $(LIBRARY_SOURCES) constraints.txt | $(BIN)/python
+	$(PIP_INSTALL) scikit-build-core nanobind
+	$(INSTALL_EDITABLE) .
+	touch $@
+
+$(VENV)/.developing: pyproject.toml constraints.txt | $(VENV)/.installed
+	$(INSTALL_EDITABLE) '.[dev,train]'
+	touch $@
+
+# ---- Checks that need no GPU ---------------------------------------------------------------------
+
+# $(call native_tests,FOLDER,OPTIONS)
+define native_tests
+cmake -S . -B $(BUILD)/$1 -DFASTBEV_CUDA=OFF -DFASTBEV_TESTS=ON -DFASTBEV_WERROR=ON $2
+cmake --build $(BUILD)/$1
+cd $(BUILD)/$1 && ctest --output-on-failure --no-tests=error --parallel $(JOBS)
+endef
+
+test: test-native test-python
+
+test-python: develop
+	$(BIN)/python -m pytest $(ARGS)
+
+test-native:
+	$(call native_tests,native,-DCMAKE_BUILD_TYPE=Release)
+
+test-sanitize: export UBSAN_OPTIONS := halt_on_error=1:print_stacktrace=1
+test-sanitize: SANITIZERS := address,undefined
+test-sanitize:
+	$(call native_tests,sanitize,-DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS=-O1 \
+		-DFASTBEV_SANITIZE=$(SANITIZERS))
+
+test-arm: export QEMU_LD_PREFIX := /usr/aarch64-linux-gnu
+test-arm:
+	$(call native_tests,arm,-DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
+		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc \
+		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_CROSSCOMPILING_EMULATOR=qemu-aarch64)
+
+test-install: develop
+	FASTBEV_TEST_INSTALL=1 $(BIN)/python -m pytest tests/test_install.py $(ARGS)
+
+# The last line shows that fastbev.hpp can be included from a .cu file.
+cuda:
+	cmake -S . -B $(BUILD)/cuda -DCMAKE_BUILD_TYPE=Release -DFASTBEV_CUDA=ON -DFASTBEV_WERROR=ON \
+		-DCMAKE_CUDA_ARCHITECTURES=87
+	cmake --build $(BUILD)/cuda
+	nvcc -std=c++17 -arch=sm_87 -Werror all-warnings -I native/include -x cu \
+		-c examples/surround_view.cpp -o $(BUILD)/cuda/surround_view.o
+
+lint: develop
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	@$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+
+format: develop
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	@$(BIN)/clang-format -i $(C_FILES)
+
+clean:
+	rm -rf $(BUILD) demo
+
+# ---- Checks on a GPU, with $(PYTHON) as it is and no network -------------------------------------
+
+GPU := $(abspath $(BUILD))/gpu
+GPU_TESTS := $(GPU)/cmake/native/tests/fastbev_tests --device 0
+GPU_PYTHON := PYTHONPATH=$(GPU)/site$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON)
+GPU_SANITIZERS := gpu-memcheck gpu-racecheck gpu-initcheck
+GPU_WORKERS ?= 6
+
+.PHONY: test-gpu gpu-build gpu-native gpu-memory gpu-pytest gpu-bench $(GPU_SANITIZERS)
+
+test-gpu: gpu-build
+	$(MAKE) --jobs --keep-going --output-sync gpu-native gpu-pytest $(GPU_SANITIZERS)
+	$(MAKE) gpu-memory
+
+gpu-build: $(GPU)/.built
+
+# One build gives both the package and the native tests.
+$(GPU)/.built: $(LIBRARY_SOURCES) \
+		$(shell find native/tests examples src -type f -not -name '*.pyc')
+	SKBUILD_BUILD_DIR=$(GPU)/cmake CUDAFLAGS=-lineinfo CMAKE_ARGS="-DFASTBEV_CUDA=ON \
+		-DFASTBEV_TESTS=ON -DCMAKE_CUDA_ARCHITECTURES=$(CUDA_ARCHITECTURES) $(CMAKE_ARGS)" \
+		$(PYTHON) -m pip install --quiet --no-index --no-build-isolation --no-deps --no-compile \
+		--upgrade --target $(GPU)/site .
+	touch $@
+
+# Tests named alone_* need the device to themselves.
+gpu-native: gpu-build
+	$(GPU_TESTS) --except alone_
+	$(GPU)/cmake/examples/example_surround_view 0
+
+gpu-memory: gpu-build
+	$(GPU_TESTS) --only alone_
+
+gpu-pytest: gpu-build
+	OMP_NUM_THREADS=2 $(GPU_PYTHON) -m pytest --gpu -m gpu -q -n $(GPU_WORKERS) $(ARGS)
+
+# The tests provoke CUDA API errors on purpose, and check the status of every call.
+$(GPU_SANITIZERS): gpu-%: gpu-build
+	compute-sanitizer --tool $* --error-exitcode 1 --report-api-errors no \
+		$(GPU_TESTS) --except alone_
+
+gpu-bench: gpu-build
+	$(GPU_PYTHON) -m fastbev bench --device cuda $(ARGS)

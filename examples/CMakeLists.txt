@@ -1,0 +1,9 @@
+add_executable(example_project project.c)
+set_target_properties(example_project PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
+target_link_libraries(example_project PRIVATE fastbev)
+add_test(NAME example_project COMMAND example_project)
+
+add_executable(example_surround_view surround_view.cpp)
+target_compile_features(example_surround_view PRIVATE cxx_std_17)
+target_link_libraries(example_surround_view PRIVATE fastbev)
+add_test(NAME example_surround_view COMMAND example_surround_view)

@@ -1,0 +1,39 @@
+find_package(Threads REQUIRED)
+
+add_library(fastbev_test_objects OBJECT
+  support/allocations.cpp
+  support/array.cpp
+  support/harness.cpp
+  support/oracle.cpp
+  support/scene.cpp
+  test_bad_geometry.cpp
+  test_bad_tensors.cpp
+  test_copy.cpp
+  test_known_values.cpp
+  test_process.cpp
+  test_project.cpp
+  test_storage.cpp
+  test_two_call.cpp
+  test_view.cpp
+  test_wrapper.cpp)
+target_compile_features(fastbev_test_objects PRIVATE cxx_std_17)
+target_include_directories(fastbev_test_objects PRIVATE ../include)
+
+# fastbev_tests and fastbev_static_tests
+foreach(library fastbev fastbev_static)
+  add_executable(${library}_tests $<TARGET_OBJECTS:fastbev_test_objects>)
+  target_link_libraries(${library}_tests PRIVATE ${library} Threads::Threads ${CMAKE_DL_LIBS})
+endforeach()
+
+add_test(NAME shared COMMAND fastbev_tests)
+add_test(NAME static COMMAND fastbev_static_tests)
+# A count that divides nothing evenly, and that gives a one-core machine a pool too.
+set_tests_properties(static PROPERTIES ENVIRONMENT FASTBEV_THREADS=3)
+
+# The runs above use the best kernels that the processor has.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  foreach(kernels baseline avx2)
+    add_test(NAME ${kernels} COMMAND fastbev_tests)
+    set_tests_properties(${kernels} PROPERTIES ENVIRONMENT FASTBEV_CPU=${kernels})
+  endforeach()
+endif()
