@@ -49,24 +49,24 @@ enum {
 };
 
 /* Why this thread's latest failed call failed. Never null. */
-FASTBEV_API const char *fastbev_last_error(void);
+FASTBEV_API const char* fastbev_last_error(void);
 
 /* ---- This install ---------------------------------------------------------------------------- */
 
-FASTBEV_API const char *fastbev_version(void);
+FASTBEV_API const char* fastbev_version(void);
 FASTBEV_API int32_t fastbev_abi_version(void);
 
 /* "avx512", "avx2", "neon" or "baseline". The environment variable FASTBEV_CPU lowers it. */
-FASTBEV_API const char *fastbev_cpu_kernels(void);
+FASTBEV_API const char* fastbev_cpu_kernels(void);
 
 /* The cores this process may use, or the environment variable FASTBEV_THREADS. */
 FASTBEV_API int32_t fastbev_cpu_threads(void);
 
 /* What the CUDA kernels were compiled for, such as "80,87,90"; empty in a CPU-only build. */
-FASTBEV_API const char *fastbev_cuda_architectures(void);
+FASTBEV_API const char* fastbev_cuda_architectures(void);
 
 /* FASTBEV_UNSUPPORTED, a count of 0 and the reason when CUDA cannot be used. */
-FASTBEV_API fastbev_status fastbev_cuda_device_count(int32_t *count);
+FASTBEV_API fastbev_status fastbev_cuda_device_count(int32_t* count);
 
 typedef struct fastbev_device_info {
   char name[256];
@@ -76,7 +76,7 @@ typedef struct fastbev_device_info {
   int64_t l2_bytes;
 } fastbev_device_info;
 
-FASTBEV_API fastbev_status fastbev_cuda_device_info(int32_t device, fastbev_device_info *info);
+FASTBEV_API fastbev_status fastbev_cuda_device_info(int32_t device, fastbev_device_info* info);
 
 /* ---- Tensors --------------------------------------------------------------------------------- */
 
@@ -88,7 +88,7 @@ enum { FASTBEV_FLOAT32 = 0, FASTBEV_FLOAT16 = 1, FASTBEV_BFLOAT16 = 2, FASTBEV_U
 /* A view of the caller's memory, used in place. Strides count elements, so planar, channels-last
  * and pitched buffers are all described alike. An output may not overlap itself or an input. */
 typedef struct fastbev_tensor {
-  void *data;
+  void* data;
   int32_t dtype;
   int32_t device;
   int32_t rank;
@@ -97,7 +97,11 @@ typedef struct fastbev_tensor {
 } fastbev_tensor;
 
 /* A cudaStream_t. Null is the default stream. Work on the host ignores it and is synchronous. */
-typedef void *fastbev_stream;
+typedef void* fastbev_stream;
+
+/* A streaming copy of rank-1 tensors, by a kernel: its rate is the floor for all the others. */
+FASTBEV_API fastbev_status fastbev_copy_kernel(const fastbev_tensor* from, const fastbev_tensor* to,
+                                               fastbev_stream stream);
 
 /* ---- Geometry. Zero a struct, then set what you need. ---------------------------------------- */
 
@@ -112,7 +116,7 @@ typedef struct fastbev_lens {
 } fastbev_lens;
 
 typedef struct fastbev_camera {
-  const char *name; /* for messages; may be null */
+  const char* name; /* for messages; may be null */
   int32_t width, height;
   fastbev_lens lens;
   int32_t placement;
@@ -120,11 +124,11 @@ typedef struct fastbev_camera {
   double ray_from_ground[9];  /* 3x3 at any scale, when placed by homography; height 0 only */
   int32_t mirror_x, mirror_y; /* non-zero in a flipped image: u = cx - fx x, v = cy - fy y */
   double padding[4];          /* unseen pixels at the left, top, right and bottom */
-  const uint8_t *mask;        /* height x width, 0 is hidden; may be null */
+  const uint8_t* mask;        /* height x width, 0 is hidden; may be null */
 } fastbev_camera;
 
 typedef struct fastbev_rig {
-  const fastbev_camera *cameras;
+  const fastbev_camera* cameras;
   int32_t camera_count;
   double footprint[4]; /* the vehicle: x min, x max, y min, y max; all 0 for none */
 } fastbev_rig;
@@ -133,13 +137,13 @@ typedef struct fastbev_rig {
 typedef struct fastbev_grid {
   double x0, y0, cell;
   int32_t rows, columns;
-  const double *heights; /* null, with a count of 0, is the ground alone */
+  const double* heights; /* null, with a count of 0, is the ground alone */
   int32_t height_count;
 } fastbev_grid;
 
 /* Identifies a rig and a grid, to about seven decimal places. Names do not count. */
-FASTBEV_API fastbev_status fastbev_fingerprint(const fastbev_rig *rig, const fastbev_grid *grid,
-                                               uint64_t *fingerprint);
+FASTBEV_API fastbev_status fastbev_fingerprint(const fastbev_rig* rig, const fastbev_grid* grid,
+                                               uint64_t* fingerprint);
 
 /* ---- Plans: which pixels feed which cell ----------------------------------------------------- */
 
@@ -168,34 +172,34 @@ typedef struct fastbev_plan_info {
   size_t stored_bytes;
 } fastbev_plan_info;
 
-FASTBEV_API fastbev_status fastbev_plan_build(const fastbev_rig *rig, const fastbev_grid *grid,
-                                              const fastbev_plan_options *options,
-                                              fastbev_plan **plan);
-FASTBEV_API void fastbev_plan_destroy(fastbev_plan *plan); /* null is allowed */
+FASTBEV_API fastbev_status fastbev_plan_build(const fastbev_rig* rig, const fastbev_grid* grid,
+                                              const fastbev_plan_options* options,
+                                              fastbev_plan** plan);
+FASTBEV_API void fastbev_plan_destroy(fastbev_plan* plan); /* null is allowed */
 
-FASTBEV_API fastbev_status fastbev_plan_describe(const fastbev_plan *plan, fastbev_plan_info *info);
+FASTBEV_API fastbev_status fastbev_plan_describe(const fastbev_plan* plan, fastbev_plan_info* info);
 
 /* Writes 1 for each seen cell and 0 for the others. size must be heights x rows x columns. */
-FASTBEV_API fastbev_status fastbev_plan_seen(const fastbev_plan *plan, uint8_t *seen, size_t size);
+FASTBEV_API fastbev_status fastbev_plan_seen(const fastbev_plan* plan, uint8_t* seen, size_t size);
 
 /* Saving writes a temporary file and renames it. size must be the plan's stored_bytes. */
-FASTBEV_API fastbev_status fastbev_plan_save(const fastbev_plan *plan, const char *path);
-FASTBEV_API fastbev_status fastbev_plan_load(const char *path, fastbev_plan **plan);
-FASTBEV_API fastbev_status fastbev_plan_to_bytes(const fastbev_plan *plan, void *bytes,
+FASTBEV_API fastbev_status fastbev_plan_save(const fastbev_plan* plan, const char* path);
+FASTBEV_API fastbev_status fastbev_plan_load(const char* path, fastbev_plan** plan);
+FASTBEV_API fastbev_status fastbev_plan_to_bytes(const fastbev_plan* plan, void* bytes,
                                                  size_t size);
-FASTBEV_API fastbev_status fastbev_plan_from_bytes(const void *bytes, size_t size,
-                                                   fastbev_plan **plan);
+FASTBEV_API fastbev_status fastbev_plan_from_bytes(const void* bytes, size_t size,
+                                                   fastbev_plan** plan);
 
 /* features (B, N, C, h, w) to bev (B, Z * C, Y, X), of one type and on one device. Every cell is
  * written; an unseen one is 0. uint8 rounds to nearest, ties to even. */
-FASTBEV_API fastbev_status fastbev_plan_project(const fastbev_plan *plan,
-                                                const fastbev_tensor *features,
-                                                const fastbev_tensor *bev, fastbev_stream stream);
+FASTBEV_API fastbev_status fastbev_plan_project(const fastbev_plan* plan,
+                                                const fastbev_tensor* features,
+                                                const fastbev_tensor* bev, fastbev_stream stream);
 
 /* The transpose of fastbev_plan_project, for floating types. The same bits on every run. */
-FASTBEV_API fastbev_status fastbev_plan_project_backward(const fastbev_plan *plan,
-                                                         const fastbev_tensor *bev_gradient,
-                                                         const fastbev_tensor *feature_gradient,
+FASTBEV_API fastbev_status fastbev_plan_project_backward(const fastbev_plan* plan,
+                                                         const fastbev_tensor* bev_gradient,
+                                                         const fastbev_tensor* feature_gradient,
                                                          fastbev_stream stream);
 
 /* ---- Surround view: raw frames to a picture -------------------------------------------------- */
@@ -210,45 +214,45 @@ typedef struct fastbev_view_options {
 
 /* The grid has one height. The picture has forward up and left on the left, so it is
  * grid.columns high and grid.rows wide. */
-FASTBEV_API fastbev_status fastbev_view_build(const fastbev_rig *rig, const fastbev_grid *grid,
-                                              const fastbev_view_options *options,
-                                              fastbev_view **view);
-FASTBEV_API void fastbev_view_destroy(fastbev_view *view); /* null is allowed */
+FASTBEV_API fastbev_status fastbev_view_build(const fastbev_rig* rig, const fastbev_grid* grid,
+                                              const fastbev_view_options* options,
+                                              fastbev_view** view);
+FASTBEV_API void fastbev_view_destroy(fastbev_view* view); /* null is allowed */
 
 /* One (H, W, 3) uint8 image for each camera, in the rig's order, to a (height, width, 3) picture.
  * An image whose data is null is a dropped camera: other cameras fill in, the rest is unseen. */
-FASTBEV_API fastbev_status fastbev_view_render(const fastbev_view *view,
-                                               const fastbev_tensor *images, int32_t image_count,
-                                               const fastbev_tensor *picture,
+FASTBEV_API fastbev_status fastbev_view_render(const fastbev_view* view,
+                                               const fastbev_tensor* images, int32_t image_count,
+                                               const fastbev_tensor* picture,
                                                fastbev_stream stream);
 
 /* Writes 1 for each picture pixel that is seen by a camera whose bit is set in cameras. */
-FASTBEV_API fastbev_status fastbev_view_seen(const fastbev_view *view, uint64_t cameras,
-                                             uint8_t *seen, size_t size);
+FASTBEV_API fastbev_status fastbev_view_seen(const fastbev_view* view, uint64_t cameras,
+                                             uint8_t* seen, size_t size);
 
 /* ---- Memory, streams and events, so that a caller needs no CUDA toolkit ---------------------- */
 
-typedef void *fastbev_event; /* a cudaEvent_t */
+typedef void* fastbev_event; /* a cudaEvent_t */
 
 /* Memory on a CUDA device, or pinned host memory when pinned is non-zero. */
 FASTBEV_API fastbev_status fastbev_cuda_allocate(int32_t device, size_t size, int32_t pinned,
-                                                 void **memory);
-FASTBEV_API void fastbev_cuda_free(void *memory); /* null is allowed */
+                                                 void** memory);
+FASTBEV_API void fastbev_cuda_free(void* memory); /* null is allowed */
 
 /* Queues a copy between any two of host, pinned and device memory. */
-FASTBEV_API fastbev_status fastbev_cuda_copy(int32_t device, void *to, const void *from,
+FASTBEV_API fastbev_status fastbev_cuda_copy(int32_t device, void* to, const void* from,
                                              size_t size, fastbev_stream stream);
 
-FASTBEV_API fastbev_status fastbev_stream_create(int32_t device, fastbev_stream *stream);
+FASTBEV_API fastbev_status fastbev_stream_create(int32_t device, fastbev_stream* stream);
 FASTBEV_API fastbev_status fastbev_stream_synchronize(int32_t device, fastbev_stream stream);
 FASTBEV_API void fastbev_stream_destroy(fastbev_stream stream);
 
-FASTBEV_API fastbev_status fastbev_event_create(int32_t device, fastbev_event *event);
+FASTBEV_API fastbev_status fastbev_event_create(int32_t device, fastbev_event* event);
 FASTBEV_API fastbev_status fastbev_event_record(int32_t device, fastbev_event event,
                                                 fastbev_stream stream);
 /* Waits for stop, then gives the time since start. */
 FASTBEV_API fastbev_status fastbev_event_elapsed(fastbev_event start, fastbev_event stop,
-                                                 float *milliseconds);
+                                                 float* milliseconds);
 FASTBEV_API void fastbev_event_destroy(fastbev_event event);
 
 /* ---- The two-call form, for one camera ------------------------------------------------------- */
@@ -256,10 +260,10 @@ FASTBEV_API void fastbev_event_destroy(fastbev_event event);
 /* Sets the process-wide matrix, which takes output (column, row, 1) to an input pixel; where
  * w <= 0 the output is unseen. Both calls are thread-safe and synchronous, and return 0 or a
  * status. */
-FASTBEV_API int fastbev_init(const float *h_matrix);
+FASTBEV_API int fastbev_init(const float* h_matrix);
 
 /* Bilinear, on planar (C, H, W) float32 in host or device memory. in_c must equal out_c. */
-FASTBEV_API int fastbev_project(const float *input, float *output, int in_h, int in_w, int in_c,
+FASTBEV_API int fastbev_project(const float* input, float* output, int in_h, int in_w, int in_c,
                                 int out_h, int out_w, int out_c);
 
 #ifdef __cplusplus

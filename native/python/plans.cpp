@@ -1,0 +1,105 @@
+// Plans and views.
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/unique_ptr.h>
+
+#include "scene.hpp"
+
+namespace {
+
+using Plan = Owned<fastbev_plan, fastbev_plan_destroy>;
+using View = Owned<fastbev_view, fastbev_view_destroy>;
+
+template <class Handle, class Function, class... Arguments>
+std::unique_ptr<Handle> make(Function function, Arguments... arguments) {
+  auto made = std::make_unique<Handle>();
+  call(function, arguments..., &made->handle);
+  return made;
+}
+
+fastbev_plan_info info_of(const Plan& plan) {
+  fastbev_plan_info info{};
+  check(fastbev_plan_describe(plan.handle, &info));
+  return info;
+}
+
+}  // namespace
+
+void bind_plans(nb::module_& module) {
+  module.def("fingerprint", [](nb::handle rig, nb::handle grid) {
+    const Scene scene(rig, grid);
+    uint64_t fingerprint = 0;
+    call(fastbev_fingerprint, &scene.rig, &scene.grid, &fingerprint);
+    return fingerprint;
+  });
+
+  nb::class_<Plan>(module, "Plan", nb::is_weak_referenceable())
+      .def_static(
+          "build",
+          [](nb::handle rig, nb::handle grid, int rows, int columns, int sampling, int overlap) {
+            const Scene scene(rig, grid);
+            const fastbev_plan_options options{rows, columns, sampling, overlap};
+            return make<Plan>(fastbev_plan_build, &scene.rig, &scene.grid, &options);
+          })
+      .def_static("load",
+                  [](nb::bytes path) { return make<Plan>(fastbev_plan_load, path.c_str()); })
+      .def_static("from_bytes",
+                  [](nb::bytes data) {
+                    return make<Plan>(fastbev_plan_from_bytes, data.c_str(), data.size());
+                  })
+      .def("save", [](const Plan& plan,
+                      nb::bytes path) { call(fastbev_plan_save, plan.handle, path.c_str()); })
+      .def("to_bytes",
+           [](const Plan& plan) {
+             std::vector<char> data(info_of(plan).stored_bytes);
+             call(fastbev_plan_to_bytes, plan.handle, data.data(), data.size());
+             return nb::bytes(data.data(), data.size());
+           })
+      .def_prop_ro("cameras", [](const Plan& plan) { return info_of(plan).cameras; })
+      .def_prop_ro("feature_shape",
+                   [](const Plan& plan) {
+                     const fastbev_plan_options options = info_of(plan).options;
+                     return nb::make_tuple(options.feature_height, options.feature_width);
+                   })
+      .def_prop_ro("grid_shape",
+                   [](const Plan& plan) {
+                     const fastbev_plan_info info = info_of(plan);
+                     return nb::make_tuple(info.heights, info.rows, info.columns);
+                   })
+      .def_prop_ro("sampling", [](const Plan& plan) { return info_of(plan).options.sampling; })
+      .def_prop_ro("overlap", [](const Plan& plan) { return info_of(plan).options.overlap; })
+      .def_prop_ro("fingerprint", [](const Plan& plan) { return info_of(plan).fingerprint; })
+      .def_prop_ro("checksum", [](const Plan& plan) { return info_of(plan).checksum; })
+      .def("seen",
+           [](const Plan& plan, Flags seen) {
+             call(fastbev_plan_seen, plan.handle, bytes_of(seen), seen.size());
+           })
+      .def("project",
+           [](const Plan& plan, fastbev_tensor features, fastbev_tensor bev, uintptr_t stream) {
+             call(fastbev_plan_project, plan.handle, &features, &bev, pointer(stream));
+           })
+      .def("project_backward",
+           [](const Plan& plan, fastbev_tensor bev, fastbev_tensor features, uintptr_t stream) {
+             call(fastbev_plan_project_backward, plan.handle, &bev, &features, pointer(stream));
+           });
+
+  nb::class_<View>(module, "View")
+      .def_static("build",
+                  [](nb::handle rig, nb::handle grid, bool balance, bool antialias,
+                     std::array<uint8_t, 3> color) {
+                    const Scene scene(rig, grid);
+                    const fastbev_view_options options{
+                        balance, antialias, {color[0], color[1], color[2]}};
+                    return make<View>(fastbev_view_build, &scene.rig, &scene.grid, &options);
+                  })
+      .def("render",
+           [](const View& view, nb::list images, fastbev_tensor picture, uintptr_t stream) {
+             fastbev_tensor tensors[FASTBEV_MAX_CAMERAS];
+             const size_t count = std::min<size_t>(images.size(), FASTBEV_MAX_CAMERAS);
+             for (size_t i = 0; i < count; ++i) tensors[i] = nb::cast<fastbev_tensor>(images[i]);
+             call(fastbev_view_render, view.handle, tensors, int32_t(count), &picture,
+                  pointer(stream));
+           })
+      .def("seen", [](const View& view, uint64_t cameras, Flags seen) {
+        call(fastbev_view_seen, view.handle, cameras, bytes_of(seen), seen.size());
+      });
+}

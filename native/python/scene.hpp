@@ -1,0 +1,86 @@
+// A Python Rig and Grid as the C ABI's structs, with the storage that those point into.
+#pragma once
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <deque>
+
+#include "convert.hpp"
+
+class Scene {
+ public:
+  Scene(nb::handle python_rig, nb::handle python_grid) {
+    for (const nb::handle camera : python_rig) cameras_.push_back(camera_of(camera));
+    rig.cameras = cameras_.data();
+    rig.camera_count = int32_t(cameras_.size());
+    if (const nb::object footprint = python_rig.attr("footprint"); !footprint.is_none()) {
+      copy(footprint.attr("x") + footprint.attr("y"), rig.footprint);
+    }
+    heights_ = nb::cast<std::vector<double>>(python_grid.attr("heights"));
+    const nb::object shape = python_grid.attr("shape");
+    grid = {nb::cast<double>(python_grid.attr("x")[0]),
+            nb::cast<double>(python_grid.attr("y")[0]),
+            nb::cast<double>(python_grid.attr("cell")),
+            nb::cast<int32_t>(shape[1]),
+            nb::cast<int32_t>(shape[2]),
+            heights_.data(),
+            int32_t(heights_.size())};
+  }
+
+  fastbev_rig rig{};
+  fastbev_grid grid{};
+
+ private:
+  using Mask = nb::ndarray<const bool, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+
+  template <size_t N>
+  static void copy(nb::handle from, double (&to)[N]) {
+    const auto values = nb::cast<std::vector<double>>(from);
+    std::copy_n(values.begin(), std::min(values.size(), N), to);
+  }
+
+  static fastbev_lens lens_of(nb::handle from) {
+    const auto number = [&](const char* name) { return nb::cast<double>(from.attr(name)); };
+    const std::vector<std::string> models = {"pinhole", "fisheye"};  // in the enum's order
+    const auto model =
+        std::find(models.begin(), models.end(), nb::cast<std::string>(from.attr("model")));
+    fastbev_lens lens{int32_t(model - models.begin()),
+                      number("fx"),
+                      number("fy"),
+                      number("cx"),
+                      number("cy"),
+                      {},
+                      from.attr("fov_deg").is_none() ? 0 : number("fov_deg")};
+    copy(from.attr("distortion"), lens.distortion);
+    return lens;
+  }
+
+  fastbev_camera camera_of(nb::handle from) {
+    fastbev_camera camera{};
+    camera.name = names_.emplace_back(nb::repr(from.attr("name")).c_str()).c_str();
+    camera.width = nb::cast<int32_t>(from.attr("width"));
+    camera.height = nb::cast<int32_t>(from.attr("height"));
+    camera.lens = lens_of(from.attr("lens"));
+    if (from.attr("ego_from_camera").is_none()) {
+      camera.placement = FASTBEV_PLACED_BY_HOMOGRAPHY;
+      copy(from.attr("ray_from_ground").attr("ravel")().attr("tolist")(), camera.ray_from_ground);
+    } else {
+      copy(from.attr("ego_from_camera").attr("ravel")().attr("tolist")(), camera.ego_from_camera);
+    }
+    camera.mirror_x = nb::cast<bool>(from.attr("mirror")[0]);
+    camera.mirror_y = nb::cast<bool>(from.attr("mirror")[1]);
+    copy(from.attr("padding"), camera.padding);
+    if (!from.attr("mask").is_none()) {
+      masks_.push_back(nb::cast<Mask>(from.attr("mask")));
+      camera.mask = reinterpret_cast<const uint8_t*>(masks_.back().data());
+    }
+    return camera;
+  }
+
+  std::vector<fastbev_camera> cameras_;
+  std::deque<std::string> names_;
+  std::vector<Mask> masks_;
+  std::vector<double> heights_;
+};

@@ -1,0 +1,105 @@
+#include "cpu/backend.hpp"
+
+#include "core/tensor.hpp"
+#include "core/thread_pool.hpp"
+#include "cpu/kernels.hpp"
+
+namespace fastbev::detail::cpu {
+namespace {
+
+constexpr int64_t kStreamingBytes = int64_t{8} << 20;
+
+// Cuts an output into tiles, whose neighbouring cells read the same few input pixels.
+class Tiling {
+ public:
+  Tiling(const Gather& job, int rows, int columns)
+      : extent_(job.to_extent),
+        rows_(rows),
+        columns_(columns),
+        across_(ceil_div(extent_.columns, columns)),
+        per_sample_(across_ * ceil_div(extent_.rows, rows)),
+        count_(per_sample_ * job.batch) {}
+
+  int64_t count() const { return count_; }
+
+  Tile operator[](int64_t index) const {
+    const int64_t within = index % per_sample_;
+    const auto row = int32_t(within / across_ * rows_),
+               column = int32_t(within % across_ * columns_);
+    return {int32_t(index / per_sample_), row, lesser(row + rows_, extent_.rows), column,
+            lesser(column + columns_, extent_.columns)};
+  }
+
+ private:
+  Extent extent_;
+  int32_t rows_, columns_;
+  int64_t across_, per_sample_, count_;
+};
+
+bool worth_streaming(const Gather& job) {
+  const int size = element_size(job.dtype);
+  const Maps& to = job.to;
+  const int64_t steps = to.batch | to.layer | to.row | to.column | job.channels;
+  return job.to_extent.size() * job.batch * job.channels * size >= kStreamingBytes &&
+         reinterpret_cast<uintptr_t>(to.data) % 16 == 0 && steps * size % 64 == 0;
+}
+
+void find_gains(const Render& job, const View& view, Gain* gains) {
+  const int cameras = job.camera_count;
+  GainSystem system;
+  for (int camera = 0; camera < cameras; ++camera) system.clear_row(camera, cameras);
+  for (const Seam& seam : view.seams) {
+    SeamSums sums{};
+    for (uint32_t i = 0; i < seam.probes; ++i) {
+      sums.add(job, view.table->packing, view.probes[seam.first_probe + i]);
+    }
+    for (int side = 0; side < 2; ++side) system.add_seam(seam, sums, side, cameras);
+  }
+  for (int pivot = 0; pivot < cameras; ++pivot) {
+    for (int camera = 0; camera < cameras; ++camera) system.eliminate(camera, pivot, cameras);
+  }
+  for (int camera = 0; camera < cameras; ++camera) gains[camera] = system.gain(camera, cameras);
+}
+
+}  // namespace
+
+void gather(const Gather& job, const Table& table) {
+  const SampleLists lists = table.lists();
+  if (job.from.channel == 1 && job.to.channel == 1 && job.channels >= 8) {
+    const Tiling tiles(job, 50, 8);
+    const bool stream = worth_streaming(job);
+    parallel_for(tiles.count(),
+                 [&](int64_t i) { kernels().gather_channels_last(job, lists, tiles[i], stream); });
+    return;
+  }
+  const Tiling tiles(job, 32, 256);
+  parallel_for(tiles.count() * ceil_div(job.channels, kPlanes), [&](int64_t i) {
+    const int64_t channel = i / tiles.count() * kPlanes;
+    kernels().gather_strided(job, lists, tiles[i % tiles.count()], int(channel),
+                             int(lesser<int64_t>(channel + kPlanes, job.channels)));
+  });
+}
+
+void render(const Render& job, const View& view) {
+  constexpr int kRowsPerTask = 16;
+  Gain gains[FASTBEV_MAX_CAMERAS];
+  find_gains(job, view, gains);
+  const SampleLists lists = view.table->lists();
+  parallel_for(ceil_div(job.rows, kRowsPerTask), [&](int64_t task) {
+    const int first = int(task) * kRowsPerTask;
+    for (int row = first; row < lesser(first + kRowsPerTask, job.rows); ++row) {
+      kernels().render_row(job, lists, gains, row);
+    }
+  });
+}
+
+void copy(void* to, const void* from, size_t size) {
+  constexpr size_t kChunk = size_t{1} << 20;
+  parallel_for(ceil_div(size, kChunk), [&](int64_t task) {
+    const size_t done = task * kChunk;
+    kernels().copy(static_cast<char*>(to) + done, static_cast<const char*>(from) + done,
+                   lesser(kChunk, size - done));
+  });
+}
+
+}  // namespace fastbev::detail::cpu

@@ -1,0 +1,174 @@
+// Weighted sums of samples: vectors run along channels, or along the row for planar data.
+#pragma once
+
+#include "cpu/kernels.hpp"
+#include "cpu/simd.hpp"
+
+namespace fastbev::detail::cpu::FASTBEV_ISA {
+
+template <class T, bool kBilinear>
+class ChannelsLastGather {
+ public:
+  ChannelsLastGather(const Gather& job, const SampleLists& lists, int batch, bool stream)
+      : job_(job),
+        lists_(lists),
+        from_(static_cast<const T*>(job.from.data) + batch * job.from.batch),
+        to_(static_cast<T*>(job.to.data) + batch * job.to.batch),
+        stream_(stream) {}
+
+  void run(Tile tile) const {
+    for (int row = tile.row; row < tile.row_end; ++row) {
+      for (int column = tile.column; column < tile.column_end; ++column) {
+        for (int layer = 0; layer < job_.to_extent.layers; ++layer) {
+          const uint32_t* start = lists_.starts + job_.to_extent.index(layer, row, column);
+          // The cell that comes next in the tile, one row on, is fetched while this one is summed.
+          const uint32_t* later = row + 1 < tile.row_end ? start + job_.to_extent.columns : nullptr;
+          sum_cell(start, later, to_ + job_.to.offset({layer, row, column}));
+        }
+      }
+    }
+    if (stream_) finish_streaming();
+  }
+
+ private:
+  static constexpr int kWide = 4;
+
+  FASTBEV_INLINE const T* first_tap(const Sample& sample) const {
+    return from_ + job_.from.offset(lists_.packing.unpack(sample.pixel));
+  }
+
+  FASTBEV_INLINE void sum_cell(const uint32_t* start, const uint32_t* later, T* out) const {
+    const Sample *first = lists_.samples + start[0], *last = lists_.samples + start[1];
+    const T* ahead =
+        later != nullptr && later[0] < later[1] ? first_tap(lists_.samples[later[0]]) : from_;
+    const auto whole = [](const T* from) { return load(from); };
+    int channel = 0;
+    for (; channel + kWide * kLanes <= job_.channels; channel += kWide * kLanes) {
+      prefetch(ahead + channel);
+      Floats sums[kWide] = {};
+      accumulate(first, last, channel, sums, whole);
+      for (int i = 0; i < kWide; ++i) put(out + channel + i * kLanes, sums[i]);
+    }
+    for (; channel + kLanes <= job_.channels; channel += kLanes) {
+      Floats sums[1] = {};
+      accumulate(first, last, channel, sums, whole);
+      put(out + channel, sums[0]);
+    }
+    if (const int rest = job_.channels - channel; rest > 0) {
+      Floats sums[1] = {};
+      accumulate(first, last, channel, sums,
+                 [&](const T* from) { return load_some(from, 1, rest); });
+      store_some(out + channel, 1, rest, sums[0]);
+    }
+  }
+
+  FASTBEV_INLINE void prefetch(const T* tap) const {
+    for (int i = 0; i < kWide * kLanes; i += 64 / sizeof(T)) {
+      __builtin_prefetch(tap + i);
+      if constexpr (kBilinear) {
+        __builtin_prefetch(tap + i + job_.from.column);
+        __builtin_prefetch(tap + i + job_.from.row);
+        __builtin_prefetch(tap + i + job_.from.row + job_.from.column);
+      }
+    }
+  }
+
+  template <int kVectors, class Load>
+  FASTBEV_INLINE void accumulate(const Sample* first, const Sample* last, int channel,
+                                 Floats (&sums)[kVectors], const Load& get) const {
+    const int64_t right = job_.from.column, down = job_.from.row;
+    for (const Sample* sample = first; sample < last; ++sample) {
+      const T* tap = first_tap(*sample) + channel;
+      const TapWeights w = tap_weights(*sample);
+      for (int i = 0; i < kVectors; ++i, tap += kLanes) {
+        if constexpr (kBilinear) {
+          sums[i] += w.of[0] * get(tap) + w.of[1] * get(tap + right) + w.of[2] * get(tap + down) +
+                     w.of[3] * get(tap + down + right);
+        } else {
+          sums[i] += sample->weight * get(tap);
+        }
+      }
+    }
+  }
+
+  FASTBEV_INLINE void put(T* out, Floats sum) const {
+    stream_ ? store_streaming(out, sum) : store(out, sum);
+  }
+
+  const Gather job_;
+  const SampleLists lists_;
+  const T* from_;
+  T* to_;
+  bool stream_;
+};
+
+inline void gather_channels_last(const Gather& job, const SampleLists& lists, Tile tile,
+                                 bool stream) {
+  with_type(job.dtype, [&](auto type) {
+    using T = decltype(type);
+    job.bilinear ? ChannelsLastGather<T, true>(job, lists, tile.batch, stream).run(tile)
+                 : ChannelsLastGather<T, false>(job, lists, tile.batch, stream).run(tile);
+  });
+}
+
+// Sums up to kLanes neighbouring cells of a row, for up to kPlanes channels.
+template <class T, bool kBilinear>
+void gather_run(const Gather& job, const SampleLists& lists, const T* from, T* to,
+                const uint32_t* starts, int cells, int planes) {
+  constexpr int kTaps = kBilinear ? 4 : 1;
+  const int64_t steps[4] = {0, job.from.column, job.from.row, job.from.row + job.from.column};
+  Floats sums[kPlanes] = {};
+  // Round r takes each cell's r-th sample. A lane without one reads pixel 0 and is masked out.
+  for (uint32_t round = 0;; ++round) {
+    int64_t offsets[kLanes] = {};
+    Floats weights[kTaps] = {};
+    Ints active = {};
+    bool any = false;
+    for (int lane = 0; lane < cells; ++lane) {
+      if (starts[lane] + round >= starts[lane + 1]) continue;
+      const Sample& sample = lists.samples[starts[lane] + round];
+      const TapWeights w = tap_weights(sample);
+      offsets[lane] = job.from.offset(lists.packing.unpack(sample.pixel));
+      for (int tap = 0; tap < kTaps; ++tap) weights[tap][lane] = w.of[tap];
+      active[lane] = -1;
+      any = true;
+    }
+    if (!any) break;
+    for (int plane = 0; plane < planes; ++plane) {
+      Floats sum = {};
+      for (int tap = 0; tap < kTaps; ++tap) {
+        const T* base = from + plane * job.from.channel + steps[tap];
+        T values[kLanes];
+        for (int lane = 0; lane < kLanes; ++lane) values[lane] = base[offsets[lane]];
+        sum += weights[tap] * load(values);
+      }
+      sums[plane] += Floats(Ints(sum) & active);
+    }
+  }
+  for (int plane = 0; plane < planes; ++plane, to += job.to.channel) {
+    cells == kLanes&& job.to.column == 1 ? store(to, sums[plane])
+                                         : store_some(to, job.to.column, cells, sums[plane]);
+  }
+}
+
+inline void gather_strided(const Gather& job, const SampleLists& lists, Tile tile, int channel,
+                           int channel_end) {
+  with_type(job.dtype, [&](auto type) {
+    using T = decltype(type);
+    const T* from = static_cast<const T*>(job.from.data) + tile.batch * job.from.batch +
+                    channel * job.from.channel;
+    T* to = static_cast<T*>(job.to.data) + tile.batch * job.to.batch + channel * job.to.channel;
+    const auto run = job.bilinear ? gather_run<T, true> : gather_run<T, false>;
+    for (int layer = 0; layer < job.to_extent.layers; ++layer) {
+      for (int row = tile.row; row < tile.row_end; ++row) {
+        for (int column = tile.column; column < tile.column_end; column += kLanes) {
+          run(job, lists, from, to + job.to.offset({layer, row, column}),
+              lists.starts + job.to_extent.index(layer, row, column),
+              lesser(kLanes, tile.column_end - column), channel_end - channel);
+        }
+      }
+    }
+  });
+}
+
+}  // namespace fastbev::detail::cpu::FASTBEV_ISA

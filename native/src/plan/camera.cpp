@@ -1,0 +1,169 @@
+#include "plan/camera.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "core/error.hpp"
+
+namespace fastbev::detail {
+namespace {
+
+// The blending rule, as in the Python twin.
+constexpr double kResolutionPower = 4, kAxisPreference = 6, kMarginPower = 2;
+constexpr double kFadeShare = 0.1, kFadeAngle = 10 * M_PI / 180, kLeastMargin = 1e-3;
+
+constexpr double kRotationTolerance = 1e-3;
+
+using Matrix = std::array<double, 9>;
+
+Matrix cofactors(const Matrix& m) {
+  Matrix result{};
+  for (int i = 0; i < 3; ++i) {
+    for (int j = 0; j < 3; ++j) {
+      const int a = (i + 1) % 3 * 3, b = (i + 2) % 3 * 3, c = (j + 1) % 3, d = (j + 2) % 3;
+      result[i * 3 + j] = m[a + c] * m[b + d] - m[a + d] * m[b + c];
+    }
+  }
+  return result;
+}
+
+double determinant(const Matrix& m) {
+  const Matrix c = cofactors(m);
+  return m[0] * c[0] + m[1] * c[1] + m[2] * c[2];
+}
+
+// Newton's iteration for the polar factor, which converges fast from a near rotation.
+Matrix nearest_rotation(Matrix m) {
+  for (int step = 0; step < 5; ++step) {
+    const Matrix c = cofactors(m);
+    const double det = determinant(m);
+    for (int i = 0; i < 9; ++i) m[i] = (m[i] + c[i] / det) / 2;
+  }
+  return m;
+}
+
+template <size_t N>
+bool all_finite(const double (&values)[N]) {
+  return std::all_of(values, values + N, [](double value) { return std::isfinite(value); });
+}
+
+}  // namespace
+
+Camera::Camera(const fastbev_camera& description, int index)
+    : description_(description),
+      label_("camera " + (description.name != nullptr ? description.name : std::to_string(index))),
+      lens_(make_lens(description.lens, label_.c_str())),
+      signed_fx_(description.mirror_x != 0 ? -description.lens.fx : description.lens.fx),
+      signed_fy_(description.mirror_y != 0 ? -description.lens.fy : description.lens.fy),
+      left_(description.padding[0] - 0.5),
+      top_(description.padding[1] - 0.5),
+      right_(description.width - description.padding[2] - 0.5),
+      bottom_(description.height - description.padding[3] - 0.5) {
+  const char* label = label_.c_str();
+  const fastbev_lens& lens = description.lens;
+  FASTBEV_REQUIRE(lesser(width(), height()) >= 1 && greater(width(), height()) <= FASTBEV_MAX_SIDE,
+                  "%s: width and height are %d and %d, expected 1 to %d", label, width(), height(),
+                  FASTBEV_MAX_SIDE);
+  FASTBEV_REQUIRE(lens.fx > 0 && lens.fy > 0 && all_finite({lens.fx, lens.fy}),
+                  "%s: fx and fy are %g and %g, expected positive values", label, lens.fx, lens.fy);
+  FASTBEV_REQUIRE(all_finite({lens.cx, lens.cy}), "%s: cx and cy are %g and %g", label, lens.cx,
+                  lens.cy);
+  for (const double side : description.padding) {
+    FASTBEV_REQUIRE(side >= 0 && std::isfinite(side), "%s: padding is %g, expected 0 or more",
+                    label, side);
+  }
+  FASTBEV_REQUIRE(ground_only() || description.placement == FASTBEV_PLACED_BY_POSE,
+                  "%s: unknown placement %d", label, description.placement);
+  ground_only() ? place_by_homography() : place_by_pose();
+}
+
+void Camera::place_by_pose() {
+  const auto& pose = description_.ego_from_camera;
+  FASTBEV_REQUIRE(all_finite(pose), "%s: ego_from_camera is not finite", label_.c_str());
+  Matrix given{};
+  for (int i = 0; i < 9; ++i) given[i] = pose[i / 3 * 4 + i % 3];
+  const Matrix rotation = nearest_rotation(given);
+  bool proper = determinant(given) > 0;
+  for (int i = 0; i < 9; ++i) proper &= std::abs(rotation[i] - given[i]) <= kRotationTolerance;
+  FASTBEV_REQUIRE(proper, "%s: ego_from_camera is not a rotation (its determinant is %g)",
+                  label_.c_str(), determinant(given));
+  for (int i = 0; i < 3; ++i) {
+    for (int j = 0; j < 3; ++j) {
+      ray_from_ego_[i * 4 + j] = rotation[j * 3 + i];
+      ray_from_ego_[i * 4 + 3] -= rotation[j * 3 + i] * pose[j * 4 + 3];
+    }
+  }
+}
+
+void Camera::place_by_homography() {
+  Matrix h{};
+  std::copy_n(description_.ray_from_ground, 9, h.begin());
+  // At this scale rays are about metres long, so distances compare among cameras.
+  const double scale =
+      std::sqrt(std::hypot(h[0], h[3], h[6])) * std::sqrt(std::hypot(h[1], h[4], h[7]));
+  for (double& entry : h) entry /= scale;
+  const double det = determinant(h);
+  FASTBEV_REQUIRE(std::isfinite(det) && std::abs(det) > 1e-9,
+                  "%s: ray_from_ground is singular or not finite", label_.c_str());
+  for (int i = 0; i < 9; ++i) {
+    ray_from_ego_[i / 3 * 4 + (i % 3 == 2 ? 3 : i % 3)] = det < 0 ? h[i] : -h[i];
+  }
+}
+
+void Camera::measure_mask() {
+  if (description_.mask == nullptr) return;
+  const size_t columns = width(), size = columns * height();
+  std::vector<uint16_t>& distance = distance_to_hidden_;
+  distance.resize(size);
+  const auto relax = [&](size_t pixel, size_t neighbour) {
+    distance[pixel] = uint16_t(lesser<int>(distance[pixel], distance[neighbour] + 1));
+  };
+  // One sweep each way gives the exact L1 distance.
+  for (size_t row = 0; row < size; row += columns) {
+    for (size_t i = row; i < row + columns; ++i) {
+      distance[i] = description_.mask[i] != 0 ? UINT16_MAX : 0;
+      if (i > row) relax(i, i - 1);
+      if (row > 0) relax(i, i - columns);
+    }
+  }
+  for (size_t end = size; end > 0; end -= columns) {
+    for (size_t i = end; i-- > end - columns;) {
+      if (i + 1 < end) relax(i, i + 1);
+      if (end < size) relax(i, i + columns);
+    }
+  }
+}
+
+double Camera::log_quality(const Sight& sight) const {
+  const Ray<double> ray = sight.ray;
+  const double angle = ray.angle_from_axis();
+  const double resolution = std::sqrt(description_.lens.fx * description_.lens.fy /
+                                      (ray.x * ray.x + ray.y * ray.y + ray.z * ray.z));
+  double edge = std::min({sight.u - left_, right_ - sight.u, sight.v - top_, bottom_ - sight.v});
+  if (!distance_to_hidden_.empty()) {
+    edge = lesser<double>(edge, distance_to_hidden_[nearest_pixel(sight)]);
+  }
+  const double margin = clamp(lesser(edge / (kFadeShare * lesser(width(), height())),
+                                     (lens_.max_angle - angle) / kFadeAngle),
+                              kLeastMargin, 1.0);
+  return kResolutionPower * std::log(clamp(resolution, 1e-300, 1e300)) -
+         kAxisPreference * angle * angle + kMarginPower * std::log(margin);
+}
+
+void Camera::add_to(Hash& hash) const {
+  const fastbev_lens& lens = description_.lens;
+  hash.add_numbers({double(width()), double(height()), double(lens.model), signed_fx_, signed_fy_,
+                    lens.cx, lens.cy, lens.fov_deg});
+  hash.add_numbers(lens.distortion);
+  hash.add_numbers(description_.padding);
+  hash.add_numbers(ray_from_ego_);
+  if (description_.mask == nullptr) return;
+  std::vector<uint8_t> row(width());
+  for (int y = 0; y < height(); ++y) {
+    const uint8_t* mask = description_.mask + row.size() * y;
+    std::transform(mask, mask + row.size(), row.begin(), [](uint8_t value) { return value != 0; });
+    hash.add_bytes(row.data(), row.size());
+  }
+}
+
+}  // namespace fastbev::detail

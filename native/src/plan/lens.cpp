@@ -1,0 +1,92 @@
+#include "plan/lens.hpp"
+
+#include <iterator>
+#include <vector>
+
+#include "core/error.hpp"
+
+namespace fastbev::detail {
+namespace {
+
+using Polynomial = std::vector<double>;  // lowest power first
+
+constexpr double kFarthestRoot = 1e30;
+
+double evaluate(const Polynomial& polynomial, double x) {
+  double value = 0;
+  for (auto c = polynomial.rbegin(); c != polynomial.rend(); ++c) value = value * x + *c;
+  return value;
+}
+
+// Where the sign changes for x > 0, in order. A polynomial is monotonic between its derivative's
+// roots, so no fold is missed, however narrow.
+std::vector<double> sign_changes(const Polynomial& polynomial) {
+  if (polynomial.size() < 2) return {};
+  Polynomial derivative;
+  for (size_t i = 1; i < polynomial.size(); ++i) derivative.push_back(double(i) * polynomial[i]);
+  std::vector<double> ends = sign_changes(derivative), roots;
+  ends.push_back(kFarthestRoot);
+  double start = 0;
+  for (const double end : ends) {
+    const bool positive = evaluate(polynomial, start) > 0;
+    if (positive != (evaluate(polynomial, end) > 0)) {
+      double low = start, high = end;
+      for (int step = 0; step < 200; ++step) {
+        const double middle = (low + high) / 2;
+        ((evaluate(polynomial, middle) > 0) == positive ? low : high) = middle;
+      }
+      roots.push_back(low);
+    }
+    start = end;
+  }
+  return roots;
+}
+
+double first_root(const Polynomial& polynomial) {
+  const std::vector<double> roots = sign_changes(polynomial);
+  return roots.empty() ? kFarthestRoot : roots.front();
+}
+
+// The first squared radius at which r top(r^2) / bottom(r^2) stops rising or has a pole.
+double first_fold(const Polynomial& top, const Polynomial& bottom) {
+  Polynomial rise(top.size() + bottom.size() - 1);
+  for (size_t i = 0; i < top.size(); ++i) {
+    for (size_t j = 0; j < bottom.size(); ++j) {
+      rise[i + j] += (1 + 2 * (double(i) - double(j))) * top[i] * bottom[j];
+    }
+  }
+  return lesser(first_root(rise), first_root(bottom));
+}
+
+}  // namespace
+
+Lens<double> make_lens(const fastbev_lens& description, const char* owner) {
+  const bool fisheye = description.model == FASTBEV_LENS_FISHEYE;
+  FASTBEV_REQUIRE(fisheye || description.model == FASTBEV_LENS_PINHOLE, "%s: unknown lens model %d",
+                  owner, description.model);
+  FASTBEV_REQUIRE(description.fov_deg >= 0 && description.fov_deg <= 360,
+                  "%s: fov_deg is %g, expected 0 to 360", owner, description.fov_deg);
+  Lens<double> lens{};
+  lens.model = description.model;
+  const size_t coefficients = fisheye ? 4 : 8;
+  for (size_t i = 0; i < std::size(description.distortion); ++i) {
+    const double value = description.distortion[i];
+    FASTBEV_REQUIRE(std::isfinite(value), "%s: distortion[%zu] is %g", owner, i, value);
+    FASTBEV_REQUIRE(i < coefficients || value == 0,
+                    "%s: distortion[%zu] is set, but this lens has %zu coefficients", owner, i,
+                    coefficients);
+    if (i < coefficients) lens.k[i] = value;
+    lens.distorted |= value != 0;
+  }
+  const double* k = lens.k;
+  lens.max_angle =
+      fisheye ? lesser(std::sqrt(first_fold({1, k[0], k[1], k[2], k[3]}, {1})), M_PI)
+              : std::atan(std::sqrt(first_fold({1, k[0], k[1], k[4]}, {1, k[5], k[6], k[7]})));
+  if (description.fov_deg > 0) {
+    lens.max_angle = lesser(lens.max_angle, description.fov_deg * M_PI / 360);
+  }
+  lens.max_radius2 = std::pow(std::tan(lens.max_angle), 2);
+  return lens;
+}
+
+}  // namespace fastbev::detail

@@ -1,0 +1,125 @@
+"""Raw frames to one picture of the ground."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastbev import _native
+from fastbev.errors import Error
+from fastbev.geometry import Grid, Rig, checks
+from fastbev.ops.native import (
+    HOST,
+    Array,
+    describe,
+    device_index,
+    empty,
+    is_tensor,
+    require_array,
+    stream_of,
+)
+from fastbev.ops.plan import require_scene
+from fastbev.runtime.staging import Staging
+
+# A CUDA graph uses a view's tables but cannot own them.
+_captured: set[_native.View] = set()
+
+
+class SurroundView:
+    """Stitches a rig's images into a picture of the grid, with forward up and left on the left.
+
+    Seams are feathered toward the camera with the better view. `balance` evens out exposure and
+    colour, from each frame alone. `antialias` averages over cells that cover many pixels, at a
+    cost in time and memory that grows with the images. NumPy images are rendered on `device`;
+    torch tensors are used in place, on their own device.
+    """
+
+    def __init__(
+        self,
+        rig: Rig,
+        grid: Grid,
+        *,
+        balance: bool = True,
+        antialias: bool = False,
+        unseen_color: Sequence[int] = (0, 0, 0),
+        device: str = "cpu",
+    ) -> None:
+        require_scene(rig, grid)
+        levels = checks.finite("unseen_color", unseen_color, (3,)).tolist()
+        if any(level not in range(256) for level in levels):
+            raise Error(f"unseen_color is {unseen_color}, expected three whole numbers, 0 to 255")
+        self._rig = rig
+        self._shapes = [(camera.height, camera.width, 3) for camera in rig]
+        self._shape = (grid.shape[2], grid.shape[1], 3)
+        index = device_index(device)
+        self._staging = None if index == HOST else Staging(index, self._shapes, self._shape)
+        color = tuple(map(int, levels))
+        self._view = _native.View.build(rig, grid, bool(balance), bool(antialias), color)
+
+    def __call__(self, images: Mapping[str, Array | None], out: Array | None = None) -> Array:
+        """{name: (H, W, 3) uint8} to an (X, Y, 3) picture in the same channel order.
+
+        None is a dropped camera: the others fill in where they can, and the rest is unseen.
+        """
+        ordered = self._in_rig_order(images)
+        like: Any = next(
+            (array for array in (*ordered, out) if array is not None), np.empty(0, np.uint8)
+        )
+        for camera, image, shape in zip(self._rig, ordered, self._shapes, strict=True):
+            if image is not None:
+                _require_image(
+                    f"the image of camera {camera.name!r}", image, shape, like, "calibration"
+                )
+        picture = empty(like, self._shape) if out is None else out
+        _require_image("out", picture, self._shape, like, "grid")
+        target = describe("out", picture, writable=True)
+        if self._staging is not None and isinstance(picture, np.ndarray):
+            self._staging.render(self._view, ordered, picture)
+            return picture
+        tensors = [None if image is None else describe("an image", image) for image in ordered]
+        self._view.render(tensors, target, stream_of(picture))
+        if is_tensor(picture) and picture.is_cuda:
+            import torch
+
+            if torch.cuda.is_current_stream_capturing():
+                _captured.add(self._view)
+        return picture
+
+    @property
+    def seen(self) -> NDArray[np.bool_]:
+        """(X, Y): the picture's pixels that some camera sees."""
+        return self.seen_by(self._rig.names)
+
+    def seen_by(self, names: Iterable[str]) -> NDArray[np.bool_]:
+        """(X, Y): the picture's pixels that these cameras see."""
+        chosen = {self._rig[name].name for name in ([names] if isinstance(names, str) else names)}
+        seen = np.empty(self._shape[:2], np.bool_)
+        self._view.seen(sum(1 << self._rig.names.index(name) for name in chosen), seen)
+        return seen
+
+    def _in_rig_order(self, images: Mapping[str, Array | None]) -> list[Array | None]:
+        names = self._rig.names
+        if not isinstance(images, Mapping):
+            raise Error(
+                f"images is a {type(images).__name__}, expected a mapping from camera names"
+            )
+        for name in images:
+            if name not in names:
+                raise Error(f"the rig has no camera {name!r}: it has {', '.join(names)}")
+        for name in names:
+            if name not in images:
+                raise Error(f"there is no image for camera {name!r}: pass None if it was dropped")
+        return [images[name] for name in names]
+
+
+def _require_image(
+    name: str, image: Any, shape: tuple[int, int, int], like: object, source: str
+) -> None:
+    require_array(name, image, ("H", "W", "3"), like)
+    if str(image.dtype).removeprefix("torch.") != "uint8":
+        raise Error(f"{name} has dtype {image.dtype}, expected uint8")
+    if tuple(image.shape) != shape:
+        raise Error(f"{name} has shape {tuple(image.shape)}, but its {source} needs {shape}")
