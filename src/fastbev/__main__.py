@@ -1,0 +1,3 @@
+from fastbev.cli import main
+
+main()

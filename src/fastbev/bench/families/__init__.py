@@ -1,0 +1,1 @@
+"""One file for each family of workloads. The runner collects every file's `WORKLOADS`."""

@@ -1,0 +1,234 @@
+"""Feature maps to a BEV: `single`, `ground`, `pillars`, `lookup` and their variants."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fastbev import ops
+from fastbev.bench import targets
+from fastbev.bench.accuracy import MAX_ERROR, MIN_PSNR_DB, Tolerance
+from fastbev.bench.baselines import grid_sample, sparse
+from fastbev.bench.projection import Projection, bare_rig
+from fastbev.bench.results import OURS
+from fastbev.bench.timing import timed_build
+from fastbev.bench.workload import (
+    Call,
+    Case,
+    Form,
+    Layout,
+    Workload,
+    channels_last,
+    noise,
+    planar,
+    poisoned,
+)
+from fastbev.geometry import Grid, Rig, inverse
+from fastbev.ops.install import library_path
+
+BUILD_MS = 50
+
+
+def _square(heights: Sequence[float]) -> Grid:
+    return Grid(x=(-50, 50), y=(-50, 50), cell=0.5, heights=tuple(heights))
+
+
+@cache
+def single() -> Projection:
+    rig = Rig([bare_rig()["front"].resize(128, 128)])
+    return Projection(rig, Grid(x=(6, 26), y=(-10, 10), cell=0.1), 64, (128, 128))
+
+
+@cache
+def ground() -> Projection:
+    return Projection(bare_rig(), _square([0.0]), 256, (128, 128))
+
+
+@cache
+def pillars() -> Projection:
+    """As Simple-BEV, which resizes whole images."""
+    return Projection(bare_rig(), _square(np.linspace(-3.375, 5.375, 8).tolist()), 128, (56, 100))
+
+
+@cache
+def lookup() -> Projection:
+    """As Fast-BEV, which resizes, crops to 704 x 256 and lets the last camera overwrite."""
+    rig = bare_rig().map(lambda camera: camera.resize(704, 396).crop(0, 70, 704, 256))
+    grid = _square(np.linspace(-0.25, 4.25, 4).tolist())
+    return Projection(rig, grid, 64, (64, 176), "nearest", "last")
+
+
+def _forward(
+    projection: Projection,
+    dtype: torch.dtype,
+    layout: Layout,
+    batch: int,
+    baselines: Sequence[Form],
+    goals: Sequence[targets.Target],
+) -> Case:
+    plan, build_ms = timed_build(projection.plan)
+    shape = projection.features_shape(batch)
+
+    def bind(features: torch.Tensor) -> Call:
+        bev = layout(poisoned(projection.bev_shape(batch), features))
+        return partial(ops.project, features, plan, out=bev)
+
+    return Case(
+        description=_describe(shape, dtype, layout),
+        draw=lambda generator: layout(noise(shape, dtype, generator)),
+        reference=projection.forward_reference,
+        floor_bytes=batch * projection.forward_elements() * dtype.itemsize,
+        build_ms=build_ms,
+        ours=[Form(OURS, "out=", bind, lambda bev: bev, Tolerance(MAX_ERROR[dtype]))],
+        baselines=baselines,
+        targets=[*goals, *_always(dtype)],
+    )
+
+
+def standard_case(projection: Projection, device: torch.device) -> Case:
+    dtype = _usual_dtype(device)
+    baselines = [
+        *grid_sample.forward_forms(projection, dtype, [planar, channels_last]),
+        *sparse.csr_forms(projection, dtype, device),
+    ]
+    if device.type == "cuda":
+        goals = [
+            targets.near_floor(1.7),
+            targets.faster_than(sparse.CUSPARSE, 4),
+            targets.faster_than(grid_sample.METHOD, 20),
+        ]
+    else:
+        baselines.append(sparse.embedding_bag_form(projection, dtype, device))
+        goals = [targets.near_floor(2), targets.faster_than(sparse.EMBEDDING_BAG, 2)]
+    return _forward(projection, dtype, channels_last, 1, baselines, goals)
+
+
+def batch8_case(projection: Projection, device: torch.device) -> Case:
+    goals = _on_gpu(device, targets.near_floor(1.3))
+    return _forward(projection, _usual_dtype(device), channels_last, 8, [], goals)
+
+
+def bfloat16_case(projection: Projection, device: torch.device) -> Case:
+    return _forward(projection, torch.bfloat16, channels_last, 1, [], [])
+
+
+def planar_case(projection: Projection, device: torch.device, speedup: float = 8) -> Case:
+    baselines = grid_sample.forward_forms(projection, torch.float32, [planar])
+    goals = _on_gpu(device, targets.faster_than(grid_sample.METHOD, speedup))
+    return _forward(projection, torch.float32, planar, 1, baselines, goals)
+
+
+def backward_case(projection: Projection, device: torch.device) -> Case:
+    dtype = _usual_dtype(device)
+    plan, build_ms = timed_build(projection.plan)
+    shape, ambiguous = projection.bev_shape(1), projection.ambiguous.to(device)
+
+    def draw(generator: torch.Generator) -> torch.Tensor:
+        return channels_last(noise(shape, dtype, generator).masked_fill_(ambiguous, 0))
+
+    def bind(gradient: torch.Tensor) -> Call:
+        out = channels_last(poisoned(projection.features_shape(1), gradient))
+        return partial(ops.project_backward, gradient, plan, out=out)
+
+    return Case(
+        description=f"gradient {_describe(shape, dtype, channels_last)}",
+        draw=draw,
+        reference=projection.backward_reference,
+        floor_bytes=projection.backward_elements() * dtype.itemsize,
+        build_ms=build_ms,
+        ours=[Form(OURS, "out=", bind, lambda out: out, Tolerance(MAX_ERROR[dtype]))],
+        baselines=grid_sample.backward_forms(projection, dtype),
+        targets=[*_on_gpu(device, targets.faster_than(grid_sample.METHOD, 8)), *_always(dtype)],
+    )
+
+
+def single_case(projection: Projection, device: torch.device) -> Case:
+    case, c_call = planar_case(projection, device, speedup=2), _c_call_form(projection)
+    psnr = [targets.psnr_above(MIN_PSNR_DB, method) for method in (OURS, c_call.method)]
+    return replace(case, ours=[*case.ours, c_call], targets=[*case.targets, *psnr])
+
+
+def _c_call_form(projection: Projection) -> Form:
+    """`fastbev_project` as a C program calls it, the wait for the device included."""
+    library = ctypes.CDLL(str(library_path()))
+    library.fastbev_last_error.restype = ctypes.c_char_p
+    _, channels, rows, columns = projection.bev_shape(1)
+    sizes = (*projection.feature_shape, channels, rows, columns, channels)
+    matrix = (ctypes.c_float * 9)(*_pixel_from_cell(projection).ravel())
+
+    def check(status: int) -> None:
+        if status:
+            raise RuntimeError(library.fastbev_last_error().decode())
+
+    def bind(features: torch.Tensor) -> Call:
+        check(library.fastbev_init(matrix))
+        bev = poisoned(projection.bev_shape(1), features)
+        if bev.is_cuda:  # the call does not know torch's stream
+            torch.cuda.synchronize()
+
+        def call() -> torch.Tensor:
+            source, target = ctypes.c_void_p(features.data_ptr()), ctypes.c_void_p(bev.data_ptr())
+            check(library.fastbev_project(source, target, *sizes))
+            return bev
+
+        return call
+
+    tolerance = Tolerance(psnr_db=MIN_PSNR_DB)
+    return Form("C call", "fastbev_project", bind, lambda bev: bev, tolerance, synchronous=True)
+
+
+def _pixel_from_cell(projection: Projection) -> NDArray[np.float64]:
+    camera, grid = projection.rig[0], projection.grid
+    assert camera.ego_from_camera is not None
+    lens, (x, y, _) = camera.lens, grid.points()[0, 0, 0]
+    pixel_from_ray = np.array([[lens.fx, 0, lens.cx], [0, lens.fy, lens.cy], [0, 0, 1]])
+    ego_from_cell = np.array([[grid.cell, 0, x], [0, grid.cell, y], [0, 0, 0], [0, 0, 1]])
+    return np.asarray(pixel_from_ray @ inverse(camera.ego_from_camera)[:3] @ ego_from_cell)
+
+
+def _usual_dtype(device: torch.device) -> torch.dtype:
+    return torch.float16 if device.type == "cuda" else torch.float32
+
+
+def _on_gpu(device: torch.device, target: targets.Target) -> list[targets.Target]:
+    return [target] if device.type == "cuda" else []
+
+
+def _always(dtype: torch.dtype) -> list[targets.Target]:
+    return [
+        targets.error_within(MAX_ERROR[dtype]),
+        targets.builds_within(BUILD_MS),
+        targets.allocates_nothing(),
+    ]
+
+
+def _describe(shape: Sequence[int], dtype: torch.dtype, layout: Layout) -> str:
+    return f"{'x'.join(map(str, shape))} {str(dtype).removeprefix('torch.')} {layout.__name__}"
+
+
+def _workload(
+    projection: Callable[[], Projection],
+    suffix: str,
+    case: Callable[[Projection, torch.device], Case],
+    default_on: tuple[str, ...],
+) -> Workload:
+    name = projection.__name__ + suffix
+    return Workload(name, lambda device: case(projection(), device), default_on)
+
+
+_VARIANTS = [
+    ("", standard_case, ("cpu", "cuda")),
+    ("-batch8", batch8_case, ("cuda",)),
+    ("-planar", planar_case, ("cuda",)),
+    ("-bfloat16", bfloat16_case, ("cuda",)),
+    ("-backward", backward_case, ("cuda",)),
+]
+
+WORKLOADS = [
+    _workload(single, "", single_case, ("cpu", "cuda")),
+    *(_workload(each, *variant) for each in (ground, pillars, lookup) for variant in _VARIANTS),
+]

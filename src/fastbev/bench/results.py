@@ -1,0 +1,64 @@
+"""What a run reports. The fields are the keys of `fastbev bench --json`."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+OURS = "fastbev"
+
+
+@dataclass(frozen=True)
+class Timing:
+    method: str
+    form: str
+    status: Literal["ok", "wrong", "failed"]
+    microseconds: float | None = None
+    error: float | None = None
+    psnr_db: float | None = None
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    quantity: str
+    value: float | None
+    relation: Literal["<=", ">="]
+    target: float
+    outcome: Literal["met", "missed", "not measured"]
+
+
+@dataclass(frozen=True)
+class Row:
+    workload: str
+    description: str
+    floor_bytes: int
+    floor_microseconds: float
+    build_ms: float
+    allocated_bytes: int
+    buffer_sets: int
+    timings: list[Timing]
+    verdicts: list[Verdict] = field(default_factory=list)
+
+    def best(self, method: str) -> Timing | None:
+        """The method's fastest right form, or else a form that says what went wrong."""
+        forms = [timing for timing in self.timings if timing.method == method]
+        return min(forms, key=lambda form: form.microseconds or float("inf"), default=None)
+
+    def microseconds(self, method: str) -> float | None:
+        best = self.best(method)
+        return best.microseconds if best else None
+
+
+@dataclass(frozen=True)
+class Report:
+    device: str
+    software: str
+    copy_bytes_per_second: float
+    rows: list[Row]
+
+    def wrong_results(self) -> list[str]:
+        return [
+            f"{row.workload}: {timing.method} ({timing.form})"
+            for row in self.rows
+            for timing in row.timings
+            if timing.status == "wrong"
+        ]

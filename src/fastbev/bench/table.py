@@ -1,0 +1,49 @@
+"""A report as a table."""
+
+from rich import box
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
+
+from fastbev.bench.results import Report, Row, Verdict
+
+STYLES = {"met": "green", "missed": "bold red", "not measured": "dim"}
+
+
+def render(report: Report) -> Group:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in ("Workload", "Method", "Time, us", "Quantity", "Result", "Target", ""):
+        numeric = heading in ("Time, us", "Result", "Target")
+        table.add_column(heading, justify="right" if numeric else "left", overflow="fold")
+    for row in report.rows:
+        times, verdicts = _times(row), [_verdict(verdict) for verdict in row.verdicts]
+        for line in range(max(len(times), len(verdicts))):
+            table.add_row(
+                Text(row.workload if line == 0 else "", "bold"),
+                *(times[line] if line < len(times) else ("", "")),
+                *(verdicts[line] if line < len(verdicts) else ()),
+            )
+        table.add_row()
+    heading = f"{report.device}; copies {report.copy_bytes_per_second / 1e9:,.1f} GB/s"
+    problems = [
+        Text(f"{row.workload}: {timing.method} ({timing.form}) {timing.status}: {timing.problem}")
+        for row in report.rows
+        for timing in row.timings
+        if timing.problem
+    ]
+    return Group(Text(heading, "bold"), Text(report.software), table, *problems)
+
+
+def _times(row: Row) -> list[tuple[str, str]]:
+    lines = [("floor", f"{row.floor_microseconds:,.1f}")]
+    for method in dict.fromkeys(timing.method for timing in row.timings):
+        best = row.best(method)
+        assert best is not None
+        lines.append((method, f"{best.microseconds:,.1f}" if best.microseconds else best.status))
+    return lines
+
+
+def _verdict(verdict: Verdict) -> tuple[str, str, str, Text]:
+    value = "" if verdict.value is None else f"{verdict.value:.3g}"
+    outcome = Text("-" if verdict.value is None else verdict.outcome, STYLES[verdict.outcome])
+    return verdict.quantity, value, f"{verdict.relation} {verdict.target:g}", outcome
