@@ -60,7 +60,7 @@ class Fenced:
         self.tensor = self.memory.as_strided(*self.view)
 
     def intact(self):
-        memory = self.memory.cpu().float()
+        memory = self.memory.to("cpu", torch.float32, copy=True)
         memory.as_strided(*self.view).fill_(self.filler)
         return bool((memory == self.filler if self.filler == 171 else memory.isnan()).all())
 

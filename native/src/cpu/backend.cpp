@@ -36,22 +36,40 @@ class Tiling {
   int64_t across_, per_sample_, count_;
 };
 
+// Only whole cache lines stream well.
 bool worth_streaming(const Gather& job) {
   const int size = element_size(job.dtype);
   const Maps& to = job.to;
   const int64_t steps = to.batch | to.layer | to.row | to.column | job.channels;
   return job.to_extent.size() * job.batch * job.channels * size >= kStreamingBytes &&
-         reinterpret_cast<uintptr_t>(to.data) % 16 == 0 && steps * size % 64 == 0;
+         reinterpret_cast<uintptr_t>(to.data) % 64 == 0 && steps * size % 64 == 0;
+}
+
+bool has_packed_pixels(const Render& job, const View& view) {
+  bool packed = job.picture.channel == 1;
+  for (int i = 0; i < job.camera_count; ++i) {
+    const Image& image = job.cameras[i];
+    const int64_t span = std::abs(image.row) * view.inputs[i].height + image.column * image.width;
+    packed &=
+        image.data == nullptr || (image.channel == 1 && image.column >= 3 && span < INT32_MAX);
+  }
+  return packed;
 }
 
 void find_gains(const Render& job, const View& view, Gain* gains) {
   const int cameras = job.camera_count;
+  const Packing packing = view.table->packing;
   GainSystem system;
   for (int camera = 0; camera < cameras; ++camera) system.clear_row(camera, cameras);
   for (const Seam& seam : view.seams) {
+    for (uint32_t i = 0; i < 2 * seam.probes; ++i) {
+      const Pixel pixel = packing.unpack(view.probes[seam.first_probe + i / 2].pixels[i % 2]);
+      const Image& image = job.cameras[pixel.layer];
+      if (image.data != nullptr) __builtin_prefetch(image.at(pixel));
+    }
     SeamSums sums{};
     for (uint32_t i = 0; i < seam.probes; ++i) {
-      sums.add(job, view.table->packing, view.probes[seam.first_probe + i]);
+      sums.add(job, packing, view.probes[seam.first_probe + i]);
     }
     for (int side = 0; side < 2; ++side) system.add_seam(seam, sums, side, cameras);
   }
@@ -64,14 +82,19 @@ void find_gains(const Render& job, const View& view, Gain* gains) {
 }  // namespace
 
 void gather(const Gather& job, const Table& table) {
-  const SampleLists lists = table.lists();
   if (job.from.channel == 1 && job.to.channel == 1 && job.channels >= 8) {
-    const Tiling tiles(job, 50, 8);
+    constexpr int64_t kStepsPerTask = 1024;
+    const WalkLists walk = table.walk().lists();
+    const int64_t steps = job.to_extent.size(), tasks = ceil_div(steps, kStepsPerTask);
     const bool stream = worth_streaming(job);
-    parallel_for(tiles.count(),
-                 [&](int64_t i) { kernels().gather_channels_last(job, lists, tiles[i], stream); });
+    parallel_for(tasks * job.batch, [&](int64_t i) {
+      const int64_t first = i % tasks * kStepsPerTask;
+      kernels().gather_channels_last(job, walk, int(i / tasks), first,
+                                     lesser(first + kStepsPerTask, steps), stream);
+    });
     return;
   }
+  const SampleLists lists = table.lists();
   const Tiling tiles(job, 32, 256);
   parallel_for(tiles.count() * ceil_div(job.channels, kPlanes), [&](int64_t i) {
     const int64_t channel = i / tiles.count() * kPlanes;
@@ -81,14 +104,17 @@ void gather(const Gather& job, const Table& table) {
 }
 
 void render(const Render& job, const View& view) {
-  constexpr int kRowsPerTask = 16;
   Gain gains[FASTBEV_MAX_CAMERAS];
   find_gains(job, view, gains);
   const SampleLists lists = view.table->lists();
-  parallel_for(ceil_div(job.rows, kRowsPerTask), [&](int64_t task) {
-    const int first = int(task) * kRowsPerTask;
-    for (int row = first; row < lesser(first + kRowsPerTask, job.rows); ++row) {
-      kernels().render_row(job, lists, gains, row);
+  if (has_packed_pixels(job, view)) {
+    return parallel_for(ceil_div(job.rows, kBandRows), [&](int64_t band) {
+      kernels().render_band(job, lists, view.strips->lists(), gains, int(band));
+    });
+  }
+  parallel_for(job.rows, [&](int64_t row) {
+    for (int column = 0; column < job.picture.width; ++column) {
+      render_pixel(job, lists, gains, int(row), column);
     }
   });
 }

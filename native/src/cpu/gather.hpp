@@ -9,51 +9,35 @@ namespace fastbev::detail::cpu::FASTBEV_ISA {
 template <class T, bool kBilinear>
 class ChannelsLastGather {
  public:
-  ChannelsLastGather(const Gather& job, const SampleLists& lists, int batch, bool stream)
+  ChannelsLastGather(const Gather& job, const WalkLists& walk, int batch, bool stream)
       : job_(job),
-        lists_(lists),
+        walk_(walk),
         from_(static_cast<const T*>(job.from.data) + batch * job.from.batch),
         to_(static_cast<T*>(job.to.data) + batch * job.to.batch),
         stream_(stream) {}
 
-  void run(Tile tile) const {
-    for (int row = tile.row; row < tile.row_end; ++row) {
-      for (int column = tile.column; column < tile.column_end; ++column) {
-        for (int layer = 0; layer < job_.to_extent.layers; ++layer) {
-          const uint32_t* start = lists_.starts + job_.to_extent.index(layer, row, column);
-          // The cell that comes next in the tile, one row on, is fetched while this one is summed.
-          const uint32_t* later = row + 1 < tile.row_end ? start + job_.to_extent.columns : nullptr;
-          sum_cell(start, later, to_ + job_.to.offset({layer, row, column}));
-        }
+  void run(const Step* step, const Step* end) const {
+    for (; step < end; ++step) {
+      for (uint32_t i = step[kStepsAhead].first_read; i < step[kStepsAhead + 1].first_read; ++i) {
+        const T* pixel = input(walk_.first_reads[i]);
+        for (int c = 0; c < job_.channels; c += 64 / sizeof(T)) __builtin_prefetch(pixel + c);
       }
+      sum_cell(walk_.samples + step[0].sample, walk_.samples + step[1].sample,
+               to_ + job_.to.offset(walk_.to.unpack(step->output)));
     }
     if (stream_) finish_streaming();
   }
 
  private:
-  static constexpr int kWide = 4;
-
-  FASTBEV_INLINE const T* first_tap(const Sample& sample) const {
-    return from_ + job_.from.offset(lists_.packing.unpack(sample.pixel));
+  FASTBEV_INLINE const T* input(uint32_t pixel) const {
+    return from_ + job_.from.offset(walk_.from.unpack(pixel));
   }
 
-  FASTBEV_INLINE void sum_cell(const uint32_t* start, const uint32_t* later, T* out) const {
-    const Sample *first = lists_.samples + start[0], *last = lists_.samples + start[1];
-    const T* ahead =
-        later != nullptr && later[0] < later[1] ? first_tap(lists_.samples[later[0]]) : from_;
-    const auto whole = [](const T* from) { return load(from); };
+  FASTBEV_INLINE void sum_cell(const Sample* first, const Sample* last, T* out) const {
     int channel = 0;
-    for (; channel + kWide * kLanes <= job_.channels; channel += kWide * kLanes) {
-      prefetch(ahead + channel);
-      Floats sums[kWide] = {};
-      accumulate(first, last, channel, sums, whole);
-      for (int i = 0; i < kWide; ++i) put(out + channel + i * kLanes, sums[i]);
-    }
-    for (; channel + kLanes <= job_.channels; channel += kLanes) {
-      Floats sums[1] = {};
-      accumulate(first, last, channel, sums, whole);
-      put(out + channel, sums[0]);
-    }
+    sum_vectors<8>(first, last, channel, out);
+    sum_vectors<4>(first, last, channel, out);
+    sum_vectors<1>(first, last, channel, out);
     if (const int rest = job_.channels - channel; rest > 0) {
       Floats sums[1] = {};
       accumulate(first, last, channel, sums,
@@ -62,13 +46,16 @@ class ChannelsLastGather {
     }
   }
 
-  FASTBEV_INLINE void prefetch(const T* tap) const {
-    for (int i = 0; i < kWide * kLanes; i += 64 / sizeof(T)) {
-      __builtin_prefetch(tap + i);
-      if constexpr (kBilinear) {
-        __builtin_prefetch(tap + i + job_.from.column);
-        __builtin_prefetch(tap + i + job_.from.row);
-        __builtin_prefetch(tap + i + job_.from.row + job_.from.column);
+  template <int kVectors>
+  FASTBEV_INLINE void sum_vectors(const Sample* first, const Sample* last, int& channel,
+                                  T* out) const {
+    for (; channel + kVectors * kLanes <= job_.channels; channel += kVectors * kLanes) {
+      Floats sums[kVectors] = {};
+      accumulate(first, last, channel, sums, [](const T* from) { return load(from); });
+#pragma GCC unroll 8
+      for (int i = 0; i < kVectors; ++i) {
+        T* to = out + channel + i * kLanes;
+        stream_ ? store_streaming(to, sums[i]) : store(to, sums[i]);
       }
     }
   }
@@ -78,8 +65,9 @@ class ChannelsLastGather {
                                  Floats (&sums)[kVectors], const Load& get) const {
     const int64_t right = job_.from.column, down = job_.from.row;
     for (const Sample* sample = first; sample < last; ++sample) {
-      const T* tap = first_tap(*sample) + channel;
+      const T* tap = input(sample->pixel) + channel;
       const TapWeights w = tap_weights(*sample);
+#pragma GCC unroll 8
       for (int i = 0; i < kVectors; ++i, tap += kLanes) {
         if constexpr (kBilinear) {
           sums[i] += w.of[0] * get(tap) + w.of[1] * get(tap + right) + w.of[2] * get(tap + down) +
@@ -91,23 +79,20 @@ class ChannelsLastGather {
     }
   }
 
-  FASTBEV_INLINE void put(T* out, Floats sum) const {
-    stream_ ? store_streaming(out, sum) : store(out, sum);
-  }
-
   const Gather job_;
-  const SampleLists lists_;
+  const WalkLists walk_;
   const T* from_;
   T* to_;
   bool stream_;
 };
 
-inline void gather_channels_last(const Gather& job, const SampleLists& lists, Tile tile,
-                                 bool stream) {
+inline void gather_channels_last(const Gather& job, const WalkLists& walk, int batch, int64_t step,
+                                 int64_t step_end, bool stream) {
+  const Step *first = walk.steps + step, *end = walk.steps + step_end;
   with_type(job.dtype, [&](auto type) {
     using T = decltype(type);
-    job.bilinear ? ChannelsLastGather<T, true>(job, lists, tile.batch, stream).run(tile)
-                 : ChannelsLastGather<T, false>(job, lists, tile.batch, stream).run(tile);
+    job.bilinear ? ChannelsLastGather<T, true>(job, walk, batch, stream).run(first, end)
+                 : ChannelsLastGather<T, false>(job, walk, batch, stream).run(first, end);
   });
 }
 

@@ -23,6 +23,7 @@ void copy(void* to, const void* from, size_t size) {
 }  // namespace
 
 extern const Kernels kKernels;
-const Kernels kKernels = {FASTBEV_ISA_NAME, gather_channels_last, gather_strided, render_row, copy};
+const Kernels kKernels = {FASTBEV_ISA_NAME, gather_channels_last, gather_strided, render_band,
+                          copy};
 
 }  // namespace fastbev::detail::cpu::FASTBEV_ISA

@@ -4,6 +4,8 @@
 #include <cstddef>
 
 #include "plan/picture.hpp"
+#include "plan/strips.hpp"
+#include "plan/walk.hpp"
 
 namespace fastbev::detail::cpu {
 
@@ -17,9 +19,11 @@ constexpr int kPlanes = 16;  // the most channels in one call of gather_strided
 struct Kernels {
   const char* name;
   // `stream` writes past the cache, for outputs too large to stay in it.
-  void (*gather_channels_last)(const Gather&, const SampleLists&, Tile, bool stream);
+  void (*gather_channels_last)(const Gather&, const WalkLists&, int batch, int64_t step,
+                               int64_t step_end, bool stream);
   void (*gather_strided)(const Gather&, const SampleLists&, Tile, int channel, int channel_end);
-  void (*render_row)(const Render&, const SampleLists&, const Gain*, int row);
+  // For packed pixels, in images whose offsets fit 32 bits.
+  void (*render_band)(const Render&, const SampleLists&, const PassLists&, const Gain*, int band);
   void (*copy)(void* to, const void* from, size_t size);
 };
 

@@ -1,4 +1,4 @@
-// One row of a surround view. A vector holds a pixel's channels.
+// One band of a surround view. Vectors run along its rows.
 #pragma once
 
 #include "cpu/kernels.hpp"
@@ -6,91 +6,158 @@
 
 namespace fastbev::detail::cpu::FASTBEV_ISA {
 
-typedef float Color __attribute__((vector_size(16)));
+class BandRenderer {
+ public:
+  BandRenderer(const Render& render, const SampleLists& samples, const PassLists& passes,
+               const Gain* gains, int band)
+      : render_(render),
+        samples_(samples),
+        passes_(passes),
+        gains_(gains),
+        top_(band * kBandRows),
+        next_(passes.starts[band]),
+        fetched_(next_),
+        end_(passes.starts[band + 1]) {}
 
-FASTBEV_INLINE Color load_color(const uint8_t* bytes) {
-#if defined(__AVX2__)
-  return _mm_cvtepi32_ps(_mm_cvtepu8_epi32(_mm_loadu_si32(bytes)));
-#elif defined(__aarch64__)
-  const uint8x8_t packed = vreinterpret_u8_u32(vdup_n_u32(read<uint32_t>(bytes)));
-  return Color(vcvtq_f32_u32(vmovl_u16(vget_low_u16(vmovl_u8(packed)))));
-#else
-  return load(bytes);
-#endif
-}
-
-// Rounded and saturated, in the low three bytes.
-FASTBEV_INLINE uint32_t pack_color(Color color) {
-#if defined(__x86_64__)
-  const __m128i shorts = _mm_packs_epi32(_mm_cvtps_epi32(color), _mm_setzero_si128());
-  return _mm_cvtsi128_si32(_mm_packus_epi16(shorts, shorts));
-#elif defined(__aarch64__)
-  const uint16x4_t shorts = vqmovn_u32(vcvtnq_u32_f32(float32x4_t(color)));
-  return vget_lane_u32(vreinterpret_u32_u8(vqmovn_u16(vcombine_u16(shorts, shorts))), 0);
-#else
-  return bit_cast<uint32_t>(Codec<uint8_t>::narrow(color));
-#endif
-}
-
-// Reads one byte past the second pixel of each row.
-FASTBEV_INLINE Color sample_color(const uint8_t* top, const Image& image, const Sample& sample) {
-  const uint8_t* bottom = top + image.row;
-  Color left = load_color(top), right = load_color(top + image.column);
-  left += (load_color(bottom) - left) * sample.down;
-  right += (load_color(bottom + image.column) - right) * sample.down;
-  return left + (right - left) * sample.right;
-}
-
-FASTBEV_INLINE bool has_packed_pixels(const Render& render) {
-  bool packed = render.picture.channel == 1;
-  for (int i = 0; i < render.camera_count; ++i) {
-    const Image& image = render.cameras[i];
-    packed &= image.data == nullptr || (image.channel == 1 && image.column >= 3);
-  }
-  return packed;
-}
-
-inline void render_row(const Render& render, const SampleLists& table, const Gain* gains, int row) {
-  const SampleLists lists = table;
-  const int width = render.picture.width;
-  if (!has_packed_pixels(render)) {
-    for (int column = 0; column < width; ++column) render_pixel(render, lists, gains, row, column);
-    return;
-  }
-  constexpr int kAhead = 24;
-  const uint32_t* starts = lists.starts + int64_t{row} * width;
-  const uint32_t row_end = starts[width];
-  const int64_t step = render.picture.column;
-  const bool any_dropped = render.any_dropped;
-  uint8_t* out = render.picture.at({0, row, 0});
-  for (int column = 0; column < width; ++column, out += step) {
-    Color color = {};
-    float total = 0;
-    bool plain = true;
-    for (uint32_t i = starts[column], end = starts[column + 1]; i < end; ++i) {
-      const Sample sample = lists.samples[i];
-      if (sample.weight < 0 && !any_dropped) break;
-      const Pixel pixel = lists.packing.unpack(sample.pixel);
-      const Image& image = render.cameras[pixel.layer];
-      if (image.data == nullptr) continue;
-      if (pixel.column + 2 >= image.width) {  // the spare byte might lie outside the image
-        plain = false;
-        break;
+  void run() {
+    for (int column = 0; column < render_.picture.width; column += kStripPixels) {
+      for (int row = top_; row < lesser(top_ + kBandRows, render_.rows); ++row) {
+        render_strip(row, column);
       }
-      const float weight = fabsf(sample.weight);
-      color += sample_color(image.at(pixel), image, sample) *
-               (read<Color>(gains + pixel.layer) * weight);
-      total += weight;
     }
-    if (!plain || total == 0) {
-      render_pixel(render, lists, gains, row, column);
-      continue;
-    }
-    const uint32_t packed = pack_color(total == 1 ? color : color / total);
-    std::memcpy(out, &packed, 3);
   }
-  (void)kAhead;
-  (void)row_end;
+
+ private:
+  static constexpr int kParts = kStripPixels / kLanes;
+  static constexpr uint32_t kBatch = 8;
+
+  struct Sums {
+    Floats color[3], weight;
+  };
+
+  FASTBEV_INLINE void render_strip(int row, int column) {
+    Sums sums[kParts] = {};
+    bool complete = true;
+    for (; next_ < end_; ++next_) {
+      const PassOwner owner = passes_.owners[next_];
+      if (owner.column != column || top_ + owner.row_in_band != row) break;
+      if (next_ == fetched_) fetch(next_, fetched_ = lesser(next_ + kBatch, end_));
+      complete &= render_.cameras[owner.camera].data != nullptr;
+      for (int part = 0; part < kParts; ++part) add(next_, part * kLanes, sums[part]);
+    }
+    const int pixels = lesser(kStripPixels, render_.picture.width - column);
+    if (complete) return write(sums, render_.picture.at({0, row, column}), pixels);
+    for (int i = 0; i < pixels; ++i) render_pixel(render_, samples_, gains_, row, column + i);
+  }
+
+  // The table two batches ahead, and the pixels one batch ahead.
+  FASTBEV_INLINE void prefetch(uint32_t pass) const {
+    const Pass& later = passes_.passes[lesser(pass + 2 * kBatch, passes_.count - 1)];
+    __builtin_prefetch(later.positions);
+    __builtin_prefetch(later.fractions);
+    __builtin_prefetch(later.weights);
+    const uint32_t soon = lesser(pass + kBatch, passes_.count - 1);
+    const Image& image = render_.cameras[passes_.owners[soon].camera];
+    if (image.data == nullptr) return;
+    for (int lane = 0; lane < kStripPixels; ++lane) {
+      const uint32_t position = passes_.passes[soon].positions[lane];
+      const uint8_t* top = image.at({0, int32_t(position >> 16), int32_t(position & 0xffff)});
+      __builtin_prefetch(top);
+      __builtin_prefetch(top + image.row);
+    }
+  }
+
+  // A loop of nothing but loads keeps many cache misses in flight, and beats gather instructions.
+  void fetch(uint32_t first, uint32_t last) {
+    int32_t offsets[kBatch][kStripPixels];
+    for (uint32_t pass = first; pass < last; ++pass) {
+      const Image& image = render_.cameras[passes_.owners[pass].camera];
+      prefetch(pass);
+      for (int lane = 0; lane < kStripPixels; lane += kLanes) {
+        const Ints position = read<Ints>(passes_.passes[pass].positions + lane);
+        const Ints offset =
+            (position >> 16) * int32_t(image.row) + (position & 0xffff) * int32_t(image.column);
+        std::memcpy(offsets[pass % kBatch] + lane, &offset, sizeof offset);
+      }
+    }
+    for (uint32_t pass = first; pass < last; ++pass) {
+      const Image image = render_.cameras[passes_.owners[pass].camera];
+      auto& taps = taps_[pass % kBatch];
+      if (image.data == nullptr) {
+        std::memset(taps, 0, sizeof taps);
+        continue;
+      }
+      // A right tap is read from one byte early, so that no read leaves the image.
+      const uint8_t* corners[4] = {image.data, image.data + image.column - 1,
+                                   image.data + image.row,
+                                   image.data + image.row + image.column - 1};
+      for (int lane = 0; lane < kStripPixels; ++lane) {
+        int64_t offset = offsets[pass % kBatch][lane];
+        asm("" : "+r"(offset));  // keeps the compiler from making gathers of these
+        for (int tap = 0; tap < 4; ++tap) taps[tap][lane] = read<uint32_t>(corners[tap] + offset);
+      }
+    }
+  }
+
+  static FASTBEV_INLINE Floats to_floats(Words words) {
+    return __builtin_convertvector(Ints(words), Floats);
+  }
+
+  FASTBEV_INLINE void add(uint32_t index, int lane, Sums& sums) const {
+    const Pass& pass = passes_.passes[index];
+    const Gain& gain = gains_[passes_.owners[index].camera];
+    const Words fractions = read<Words>(pass.fractions + lane);
+    const Floats right = to_floats(fractions & 0xffff) * (1 / kFractionScale);
+    const Floats down = to_floats(fractions >> 16) * (1 / kFractionScale);
+    const Floats weight = read<Floats>(pass.weights + lane), both = right * down;
+    const Floats shares[4] = {1 - right - (down - both), right - both, down - both, both};
+#pragma GCC unroll 3
+    for (int c = 0; c < 3; ++c) {
+      Floats level = {};
+#pragma GCC unroll 4
+      for (int tap = 0; tap < 4; ++tap) {
+        const Words bytes = read<Words>(taps_[index % kBatch][tap] + lane);
+        level += shares[tap] * to_floats(bytes >> 8 * (c + tap % 2) & 0xff);
+      }
+      sums.color[c] += weight * gain.apply(c, level);
+    }
+    sums.weight += weight;
+  }
+
+  FASTBEV_INLINE void write(const Sums (&sums)[kParts], uint8_t* out, int pixels) const {
+    uint32_t colors[kStripPixels];
+    for (int part = 0; part < kParts; ++part) {
+      const Floats scale = 1 / sums[part].weight;
+      Words packed = {};
+      for (int c = 0; c < 3; ++c) {
+        // Adding 2^23 leaves the rounded integer in the low bits.
+        const Words level = Words(sums[part].color[c] * scale + 0x1p23f) & 0xff;
+        packed |= (sums[part].weight > 0 ? level : Words{} + render_.unseen_color[c]) << 8 * c;
+      }
+      std::memcpy(colors + part * kLanes, &packed, sizeof packed);
+    }
+    const int64_t step = render_.picture.column;
+    if (step == 3 && pixels == kStripPixels) {
+      // Each write's spare byte is overwritten by the next.
+      for (int i = 0; i < kStripPixels - 1; ++i) std::memcpy(out + 3 * i, colors + i, 4);
+      std::memcpy(out + 3 * (kStripPixels - 1), colors + kStripPixels - 1, 3);
+    } else {
+      for (int i = 0; i < pixels; ++i) std::memcpy(out + i * step, colors + i, 3);
+    }
+  }
+
+  const Render& render_;
+  const SampleLists samples_;
+  const PassLists passes_;
+  const Gain* gains_;
+  const int top_;
+  uint32_t next_, fetched_, end_;  // passes
+  alignas(64) uint32_t taps_[kBatch][4][kStripPixels];
+};
+
+inline void render_band(const Render& render, const SampleLists& samples, const PassLists& passes,
+                        const Gain* gains, int band) {
+  BandRenderer(render, samples, passes, gains, band).run();
 }
 
 }  // namespace fastbev::detail::cpu::FASTBEV_ISA

@@ -151,19 +151,22 @@ FASTBEV_INLINE void store_some(T* to, int64_t stride, int count, Floats values) 
   for (int i = 0; i < count; ++i) to[i * stride] = narrow[i];
 }
 
-// Writes past the cache, which saves reading the line first. `to` is aligned to 16 bytes if the
-// packed vector is that long. Arm cores detect such writes themselves.
+// Writes past the cache, which saves reading the line first. `to` is aligned to the packed
+// vector. Arm cores detect such writes themselves.
 template <class T>
 FASTBEV_INLINE void store_streaming(T* to, Floats values) {
 #if defined(__x86_64__)
   const auto packed = Codec<T>::narrow(values);
-  if constexpr (sizeof packed >= 16) {
-    for (size_t i = 0; i < sizeof packed / 16; ++i) {
-      _mm_stream_si128(reinterpret_cast<__m128i*>(to) + i,
-                       read<__m128i>(reinterpret_cast<const char*>(&packed) + 16 * i));
-    }
-    return;
-  }
+#if defined(__AVX512F__)
+  if constexpr (sizeof packed == 64)
+    return _mm512_stream_si512(reinterpret_cast<__m512i*>(to), read<__m512i>(&packed));
+#endif
+#if defined(__AVX2__)
+  if constexpr (sizeof packed == 32)
+    return _mm256_stream_si256(reinterpret_cast<__m256i*>(to), read<__m256i>(&packed));
+#endif
+  if constexpr (sizeof packed == 16)
+    return _mm_stream_si128(reinterpret_cast<__m128i*>(to), read<__m128i>(&packed));
 #endif
   store(to, values);
 }

@@ -23,7 +23,7 @@ struct DeviceView : DeviceResource {
     Scratch& scratch = scratches[{stream, thread}];
     if (scratch.gains == nullptr) {
       scratch = {upload(std::vector<SeamSums>(view.seams.size())),
-                 upload(std::vector<Gain>(view.inputs.size(), {{1, 1, 1, 1}}))};
+                 upload(std::vector<Gain>(view.inputs.size()))};
     }
     return scratch;
   }

@@ -49,6 +49,11 @@ class Camera {
   // Needed once before log_quality, which fades out toward hidden pixels.
   void measure_mask();
 
+  // How much further along the optical axis a point is than another at the same height.
+  double depth_past(Point point, double x, double y) const {
+    return ray_from_ego_[8] * (point.x - x) + ray_from_ego_[9] * (point.y - y);
+  }
+
   // The logarithm of the blending weight of a visible point.
   double log_quality(const Sight& sight) const;
 

@@ -27,8 +27,22 @@ struct Render {
   uint8_t unseen_color[3];
 };
 
-struct alignas(16) Gain {
-  float of[4];  // three channels and a spare, for vector loads
+// Scales a level up to a knee, then heads for white. So clipped highlights stay white under a low
+// gain, and bright ground keeps its detail under a high one.
+struct Gain {
+  float factor[3] = {1, 1, 1}, knee[3] = {}, bend[3] = {};
+
+  FASTBEV_INLINE void set(int channel, float value) {
+    constexpr float kHighlight = 216;
+    factor[channel] = value;
+    knee[channel] = kHighlight / greater(value, 1.0f);
+    bend[channel] = (1 - value) * 255 / (255 - knee[channel]);
+  }
+
+  template <class Level>
+  FASTBEV_INLINE Level apply(int channel, Level level) const {
+    return factor[channel] * level + bend[channel] * greater(level - knee[channel], Level{});
+  }
 };
 
 // One point on the ground, as the two cameras of a seam see it.
@@ -41,7 +55,7 @@ struct Seam {
   uint32_t first_probe, probes;
 };
 
-constexpr int kMaxProbesPerSeam = 1024;
+constexpr int kMaxProbesPerSeam = 512;
 
 // Integer sums, so that their order cannot matter.
 struct SeamSums {
@@ -102,9 +116,9 @@ struct GainSystem {
   }
 
   FASTBEV_INLINE Gain gain(int camera, int cameras) const {
-    Gain result{};
+    Gain result;
     for (int c = 0; c < 3; ++c)
-      result.of[c] = expf(rows[camera][cameras + c] / rows[camera][camera]);
+      result.set(c, expf(rows[camera][cameras + c] / rows[camera][camera]));
     return result;
   }
 };
@@ -117,7 +131,8 @@ FASTBEV_INLINE void render_pixel(const Render& render, const SampleLists& lists,
   for (uint32_t i = start[0], end = start[1]; i < end; ++i) {
     Sample sample = lists.samples[i];
     if (sample.weight < 0 && !render.any_dropped) break;
-    sample.weight = fabsf(sample.weight);
+    const float weight = fabsf(sample.weight);
+    sample.weight = 1;
     const Pixel pixel = lists.packing.unpack(sample.pixel);
     const Image& image = render.cameras[pixel.layer];
     if (image.data == nullptr) continue;
@@ -126,10 +141,10 @@ FASTBEV_INLINE void render_pixel(const Render& render, const SampleLists& lists,
     for (int c = 0; c < 3; ++c) {
       const uint8_t* top = image.at(pixel) + c * image.channel;
       const uint8_t* bottom = top + image.row;
-      color[c] += gain.of[c] * (w.of[0] * top[0] + w.of[1] * top[image.column] +
-                                w.of[2] * bottom[0] + w.of[3] * bottom[image.column]);
+      color[c] += weight * gain.apply(c, w.of[0] * top[0] + w.of[1] * top[image.column] +
+                                             w.of[2] * bottom[0] + w.of[3] * bottom[image.column]);
     }
-    total += sample.weight;
+    total += weight;
   }
   uint8_t* out = render.picture.at({0, row, column});
   const float scale = total > 0 ? 1 / total : 0;

@@ -8,6 +8,7 @@ namespace {
 
 // A poor view keeps a weight that float32 can hold, to stand in for a dropped camera.
 constexpr double kLeastLogWeight = -50;
+constexpr double kBodyworkFalloff = 60, kLeastLogClearance = -14;  // as in the Python twin
 
 bool valid_sides(Extent extent) {
   return lesser(extent.rows, extent.columns) >= 1 &&
@@ -92,6 +93,18 @@ uint64_t Scene::fingerprint() const {
   return hash.value();
 }
 
+// A camera that looks back along the vehicle's side tends to see bodywork in place of the ground.
+double Scene::log_clearance(const Camera& camera, Point point) const {
+  const double* f = rig_.footprint;
+  const double width = lesser(f[1] - f[0], f[3] - f[2]);
+  if (width == 0) return 0;
+  double depth = 0;
+  for (int corner = 0; corner < 4; ++corner) {
+    depth = lesser(depth, camera.depth_past(point, f[corner / 2], f[2 + corner % 2]));
+  }
+  return greater(kBodyworkFalloff * depth / width, kLeastLogClearance);
+}
+
 void Scene::look(Point point, Sightings& sightings) const {
   sightings.count = 0;
   if (under_vehicle(point)) return;
@@ -110,7 +123,8 @@ void Scene::look(Point point, Sightings& sightings) const {
   if (overlap_ == FASTBEV_OVERLAP_BLEND) {
     double best = -HUGE_VAL;
     for (Sighting& s : sightings) {
-      s.weight = cameras_[s.camera].log_quality(s.sight);
+      const Camera& camera = cameras_[s.camera];
+      s.weight = camera.log_quality(s.sight) + log_clearance(camera, point);
       best = greater(best, s.weight);
     }
     for (Sighting& s : sightings) s.weight = std::exp(greater(kLeastLogWeight, s.weight - best));

@@ -46,6 +46,8 @@ class Scene {
   void look(Point point, Sightings& sightings) const;
 
  private:
+  double log_clearance(const Camera& camera, Point point) const;
+
   fastbev_rig rig_;
   fastbev_grid grid_;
   int32_t overlap_;

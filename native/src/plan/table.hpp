@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "core/lazy.hpp"
-#include "plan/sample.hpp"
+#include "plan/walk.hpp"
 
 namespace fastbev::detail {
 
@@ -27,6 +27,14 @@ struct Table {
 
   // One nearest sample for each tap, listed by input pixel in a fixed order.
   std::unique_ptr<Table> transposed() const;
+
+  // Built on first use, since only channels-last data on the CPU needs it.
+  const Walk& walk() const {
+    return walk_.get([&] { return std::make_unique<Walk>(*this); });
+  }
+
+ private:
+  Lazy<Walk> walk_;
 };
 
 }  // namespace fastbev::detail

@@ -126,6 +126,7 @@ std::unique_ptr<View> build_view(const fastbev_rig* rig, const fastbev_grid* gri
   view->table->fill(
       [&](Pixel pixel, std::vector<Sample>& samples) { builder.append(pixel, samples); });
   builder.choose_probes();
+  view->strips = std::make_unique<Strips>(*view->table);
   return view;
 }
 

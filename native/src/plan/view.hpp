@@ -4,7 +4,7 @@
 #include <string>
 
 #include "plan/picture.hpp"
-#include "plan/table.hpp"
+#include "plan/strips.hpp"
 
 struct fastbev_view {
   struct Input {
@@ -15,6 +15,7 @@ struct fastbev_view {
   fastbev_view_options options;
   std::vector<Input> inputs;
   std::unique_ptr<fastbev::detail::Table> table;
+  std::unique_ptr<fastbev::detail::Strips> strips;
   std::vector<fastbev::detail::Seam> seams;  // none when the view is not balanced
   std::vector<fastbev::detail::Probe> probes;
   fastbev::detail::PerDevice uploads;

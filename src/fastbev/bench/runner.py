@@ -2,6 +2,7 @@
 
 import pkgutil
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from importlib import import_module
 
@@ -62,7 +63,7 @@ def measure(name: str, case: Case, machine: Machine) -> Row:
     allocated = allocated_bytes(case.ours[0].bind(inputs[0]), machine.device)
     for form in case.baselines:
         try:
-            with recycled_memory():
+            with nullcontext() if form.default_malloc else recycled_memory():
                 timings.append(_check_and_time(form, inputs, reference))
         except Exception as failure:  # another library's fault must not cost the whole run
             problem = f"{type(failure).__name__}: {failure}".splitlines()[0]

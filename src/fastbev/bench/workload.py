@@ -26,6 +26,8 @@ class Form:
     tolerance: Tolerance
     # A call that waits for the device cannot be captured, so the host's clock times it.
     synchronous: bool = False
+    # A baseline gets its best allocator, unless it is to show what users see without one.
+    default_malloc: bool = False
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import sys
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ AnyArray: TypeAlias = "NDArray[Any] | torch.Tensor"
 Array = TypeVar("Array", NDArray[Any], "torch.Tensor")
 
 HOST = -1
+CACHE_LINE = 64
 DTYPES = {"float32": 0, "float16": 1, "bfloat16": 2, "uint8": 3}
 _NUMPY_DTYPES = {np.dtype(name): code for name, code in DTYPES.items() if name != "bfloat16"}
 _TORCH_DTYPES = {f"torch.{name}": code for name, code in DTYPES.items()}
@@ -35,12 +37,14 @@ def is_tensor(value: object) -> TypeGuard[torch.Tensor]:
 
 
 def require_array(name: str, value: object, axes: Sequence[str], like: object = None) -> None:
-    """Checks for an array with these axes, from the same library as `like` if that is given."""
+    """Checks for an array with these axes, from the library and on the device of `like`."""
     if not (isinstance(value, np.ndarray) or is_tensor(value)):
         raise Error(f"{name} is a {type(value).__name__}, expected a NumPy array or a torch tensor")
     if like is not None and is_tensor(value) != is_tensor(like):
         kind = "a torch tensor" if is_tensor(like) else "a NumPy array"
         raise Error(f"{name} is a {type(value).__name__}, expected {kind} like the other arguments")
+    if is_tensor(like) and is_tensor(value) and value.device != like.device:
+        raise Error(f"{name} is on the device {value.device}, the other arguments on {like.device}")
     if value.ndim != len(axes):
         raise Error(f"{name} has shape {tuple(value.shape)}, expected ({', '.join(axes)})")
 
@@ -85,14 +89,22 @@ def empty(like: Array, shape: Sequence[int], innermost: int = -1) -> Array:
     stored = list(shape)
     stored.append(stored.pop(innermost))
     if isinstance(like, np.ndarray):
-        return np.moveaxis(np.empty(stored, like.dtype), -1, innermost)
+        return np.moveaxis(_aligned_empty(stored, like.dtype), -1, innermost)
     # Not a view, so that autograd lets the caller change the result in place.
-    strides, step = [], 1
+    strides: list[int] = []
+    step = 1
     for size in reversed(stored):
         strides.insert(0, step)
         step = step * size
     strides.insert(innermost % len(shape), strides.pop())
     return like.new_empty_strided(shape, strides)
+
+
+def _aligned_empty(shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Starts on a cache line, which lets kernels write past the cache."""
+    size = math.prod(shape) * dtype.itemsize
+    storage = np.empty(size + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, storage, offset=-storage.ctypes.data % CACHE_LINE)
 
 
 def device_index(device: object) -> int:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 from fastbev import _native
 from fastbev.errors import Error
 from fastbev.ops.native import (
@@ -29,7 +31,7 @@ def project(features: Array, plan: Plan, out: Array | None = None) -> Array:
     if is_tensor(features):
         from fastbev.ops import torch_ops
 
-        return torch_ops.project(features, plan.key, out)
+        return cast(Array, torch_ops.project(features, plan.key, out))
     return run_forward(
         features, plan.handle, new_bev(features, plan.handle) if out is None else out
     )
@@ -42,7 +44,7 @@ def project_backward(bev_gradient: Array, plan: Plan, out: Array | None = None) 
     if is_tensor(bev_gradient):
         from fastbev.ops import torch_ops
 
-        return torch_ops.project_backward(bev_gradient, plan.key, channels_last, out)
+        return cast(Array, torch_ops.project_backward(bev_gradient, plan.key, channels_last, out))
     if out is None:
         out = new_features(bev_gradient, plan.handle, channels_last)
     return run_backward(bev_gradient, plan.handle, out)

@@ -10,28 +10,26 @@ from fastbev.ops import projection, registry
 from fastbev.ops.torch_library import operator, require_no_gradient
 
 
-def project(features: Tensor, plan: str, out: Tensor | None) -> Tensor:
+def project(features: Any, plan: str, out: Any) -> Any:
     _keep_if_traced(plan)
     if out is None:
-        result: Tensor = torch.ops.fastbev.project(features, plan)
-        return result
+        return torch.ops.fastbev.project(features, plan)
     require_no_gradient(features, out)
     torch.ops.fastbev.project_into(features, plan, out)
     return out
 
 
-def project_backward(bev: Tensor, plan: str, channels_last: bool, out: Tensor | None) -> Tensor:
+def project_backward(bev: Any, plan: str, channels_last: bool, out: Any) -> Any:
     _keep_if_traced(plan)
     if out is None:
-        result: Tensor = torch.ops.fastbev.project_backward(bev, plan, channels_last)
-        return result
+        return torch.ops.fastbev.project_backward(bev, plan, channels_last)
     require_no_gradient(bev, out)
     torch.ops.fastbev.project_backward_into(bev, plan, out)
     return out
 
 
 def _keep_if_traced(key: str) -> None:
-    if torch.jit.is_tracing():
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         registry.keep(key)
 
 

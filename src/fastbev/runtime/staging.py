@@ -22,7 +22,7 @@ class _Mirror:
         self.pinned = _native.Memory(device, self.size, True)
         self.remote = _native.Memory(device, self.size, False)
         memory = (ctypes.c_uint8 * self.size).from_address(self.pinned.address)
-        self.array = np.frombuffer(memory, np.uint8).reshape(shape)
+        self.array = np.ctypeslib.as_array(memory).reshape(shape)
         self.tensor = (self.remote.address, DTYPES["uint8"], device, shape, self.array.strides)
 
 

@@ -64,7 +64,7 @@ class SurroundView:
 
         None is a dropped camera: the others fill in where they can, and the rest is unseen.
         """
-        ordered = self._in_rig_order(images)
+        ordered: list[Any] = self._in_rig_order(images)
         like: Any = next(
             (array for array in (*ordered, out) if array is not None), np.empty(0, np.uint8)
         )
@@ -73,11 +73,11 @@ class SurroundView:
                 _require_image(
                     f"the image of camera {camera.name!r}", image, shape, like, "calibration"
                 )
-        picture = empty(like, self._shape) if out is None else out
+        picture: Array = empty(like, self._shape) if out is None else out
         _require_image("out", picture, self._shape, like, "grid")
         target = describe("out", picture, writable=True)
-        if self._staging is not None and isinstance(picture, np.ndarray):
-            self._staging.render(self._view, ordered, picture)
+        if self._staging is not None and isinstance(like, np.ndarray):
+            self._staging.render(self._view, ordered, np.asarray(picture))
             return picture
         tensors = [None if image is None else describe("an image", image) for image in ordered]
         self._view.render(tensors, target, stream_of(picture))

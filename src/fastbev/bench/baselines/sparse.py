@@ -1,5 +1,6 @@
 """The projection as a product with a ready sparse matrix. Batch 1, channels-last."""
 
+from dataclasses import replace
 from functools import cache, partial
 
 import torch
@@ -32,7 +33,9 @@ def csr_forms(projection: Projection, dtype: torch.dtype, device: torch.device) 
     ]
 
 
-def embedding_bag_form(projection: Projection, dtype: torch.dtype, device: torch.device) -> Form:
+def embedding_bag_forms(
+    projection: Projection, dtype: torch.dtype, device: torch.device
+) -> list[Form]:
     matrix = cache(partial(projection.matrix, dtype, device))
 
     def bind(features: torch.Tensor) -> Call:
@@ -46,7 +49,8 @@ def embedding_bag_form(projection: Projection, dtype: torch.dtype, device: torch
             include_last_offset=True,
         )
 
-    return Form(EMBEDDING_BAG, "32-bit indices", bind, projection.bev_from_rows, _tolerance(dtype))
+    best = Form(EMBEDDING_BAG, "32-bit indices", bind, projection.bev_from_rows, _tolerance(dtype))
+    return [best, replace(best, method=f"{EMBEDDING_BAG}, glibc malloc", default_malloc=True)]
 
 
 def _tolerance(dtype: torch.dtype) -> Tolerance:

@@ -102,7 +102,7 @@ def standard_case(projection: Projection, device: torch.device) -> Case:
             targets.faster_than(grid_sample.METHOD, 20),
         ]
     else:
-        baselines.append(sparse.embedding_bag_form(projection, dtype, device))
+        baselines += sparse.embedding_bag_forms(projection, dtype, device)
         goals = [targets.near_floor(2), targets.faster_than(sparse.EMBEDDING_BAG, 2)]
     return _forward(projection, dtype, channels_last, 1, baselines, goals)
 

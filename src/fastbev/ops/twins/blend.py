@@ -14,6 +14,8 @@ MARGIN_POWER = 2
 FEATHER_FRACTION = 0.1  # of the image's shorter side
 FEATHER_ANGLE = math.radians(10)
 LEAST_MARGIN = 1e-3
+BODYWORK_FALLOFF = 60  # for each width of the vehicle
+LEAST_LOG_CLEARANCE = -14
 
 
 def blend_weight(camera: Camera, points_in_ego: Floats, pixels: Floats) -> Floats:
@@ -32,7 +34,20 @@ def blend_weight(camera: Camera, points_in_ego: Floats, pixels: Floats) -> Float
     margin = np.minimum(clearance / feather, (camera.lens.max_angle - angle) / FEATHER_ANGLE)
 
     sharpness = resolution**RESOLUTION_POWER * np.exp(-OFF_AXIS_FALLOFF * angle**2)
-    return np.asarray(sharpness * margin.clip(LEAST_MARGIN, 1) ** MARGIN_POWER)
+    fade = margin.clip(LEAST_MARGIN, 1) ** MARGIN_POWER
+    return np.asarray(sharpness * fade * _clear_of_bodywork(camera, points_in_ego))
+
+
+def _clear_of_bodywork(camera: Camera, points_in_ego: Floats) -> Floats | float:
+    """Falls from 1 as a point lies less far along the optical axis than the footprint reaches."""
+    footprint = camera.footprint
+    if footprint is None:
+        return 1.0
+    corners = np.array([(x, y, 0) for x in footprint.x for y in footprint.y])
+    reach = camera.rays_to(corners)[:, 2].max()
+    depth = camera.rays_to(points_in_ego * (1, 1, 0))[:, 2] - reach
+    width = min(np.ptp(footprint.x), np.ptp(footprint.y))
+    return np.asarray(np.exp((BODYWORK_FALLOFF * depth / width).clip(LEAST_LOG_CLEARANCE, 0)))
 
 
 def _distance_to_hidden(mask: Bools) -> Floats:
