@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import uuid
 from pathlib import Path
 
@@ -13,7 +14,7 @@ PathLike = str | os.PathLike[str]
 def read_bytes(path: PathLike, limit: int) -> bytes:
     """The contents of a file of at most `limit` bytes."""
     try:
-        with open(path, "rb") as file:
+        with open(os.fspath(path), "rb") as file:
             data = file.read(limit + 1)
     except (OSError, ValueError) as error:
         raise Error(f"cannot read {path}: {_reason(error)}") from None
@@ -31,18 +32,34 @@ def read_text(path: PathLike, limit: int) -> str:
 
 
 def write_atomically(path: PathLike, data: bytes) -> None:
-    """Writes to a temporary name and renames it, so that a failure leaves the old file intact."""
-    temporary = Path(path).parent / f".{uuid.uuid4().hex}.tmp"
+    """Writes to a temporary name and renames it, so that a failure leaves the old file intact.
+
+    As with a plain write, a link is followed and an existing file keeps its permissions.
+    """
+    try:
+        _replace(Path(os.path.realpath(path)), data)
+    except (OSError, ValueError) as error:
+        raise Error(f"cannot write {path}: {_reason(error)}") from None
+
+
+def _replace(target: Path, data: bytes) -> None:
+    # A rename asks only the folder's permission, and would replace even a device.
+    exists = os.path.lexists(target)
+    if exists and not target.is_file():
+        raise OSError("it is not a file")
+    if exists and not os.access(target, os.W_OK):
+        raise OSError("it is read-only")
+    temporary = target.parent / f".{uuid.uuid4().hex}.tmp"
     try:
         with open(temporary, "xb") as file:
+            if exists:
+                shutil.copymode(target, temporary)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        os.replace(temporary, path)
-    except (OSError, ValueError) as error:
-        raise Error(f"cannot write {path}: {_reason(error)}") from None
+        os.replace(temporary, target)
     finally:
-        with contextlib.suppress(OSError, ValueError):
+        with contextlib.suppress(OSError):
             temporary.unlink()
 
 

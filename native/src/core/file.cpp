@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstdlib>
 #include <cstring>
 #include <random>
 
@@ -16,6 +17,11 @@ void require_io(bool succeeded, const char* verb, const std::string& path) {
   if (!succeeded) {
     fail(FASTBEV_IO_ERROR, "cannot %s %.400s: %s", verb, path.c_str(), std::strerror(errno));
   }
+}
+
+std::string without_links(const char* path) {
+  const std::unique_ptr<char, void (*)(void*)> resolved(realpath(path, nullptr), std::free);
+  return resolved != nullptr ? resolved.get() : path;
 }
 
 }  // namespace
@@ -37,9 +43,21 @@ void InputFile::read(void* data, size_t size) {
 
 AtomicFile::AtomicFile(const char* path)
     : path_(path),
-      temporary_(path_ + "." + std::to_string(std::random_device()()) + ".tmp"),
-      file_(std::fopen(temporary_.c_str(), "wbxe"), std::fclose) {
+      target_(without_links(path)),
+      temporary_(target_.substr(0, target_.rfind('/') + 1) + "." +
+                 std::to_string(std::random_device()()) + ".tmp"),
+      file_(nullptr, std::fclose) {
+  // A rename asks only the folder's permission, and would replace even a device.
+  struct stat old{};
+  const bool exists = stat(path, &old) == 0;
+  if (exists && !S_ISREG(old.st_mode)) {
+    fail(FASTBEV_IO_ERROR, "cannot write %.400s: not a file", path);
+  }
+  require_io(!exists || access(path, W_OK) == 0, "write", path_);
+  file_.reset(std::fopen(temporary_.c_str(), "wbxe"));
   require_io(file_ != nullptr, "write", path_);
+  // Some file systems have no permissions to keep, and refuse this.
+  if (exists) fchmod(fileno(file_.get()), old.st_mode & 0777);
 }
 
 AtomicFile::~AtomicFile() {
@@ -52,7 +70,7 @@ void AtomicFile::write(const void* data, size_t size) {
 
 void AtomicFile::commit() {
   require_io(std::fflush(file_.get()) == 0 && fsync(fileno(file_.get())) == 0 &&
-                 std::rename(temporary_.c_str(), path_.c_str()) == 0,
+                 std::rename(temporary_.c_str(), target_.c_str()) == 0,
              "write", path_);
   committed_ = true;
 }

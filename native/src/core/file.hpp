@@ -21,6 +21,7 @@ class InputFile {
   size_t size_ = 0;
 };
 
+// As with a plain write, a link is followed and an existing file keeps its permissions.
 class AtomicFile {
  public:
   explicit AtomicFile(const char* path);
@@ -31,7 +32,7 @@ class AtomicFile {
   void commit();
 
  private:
-  std::string path_, temporary_;
+  std::string path_, target_, temporary_;
   FileHandle file_;
   bool committed_ = false;
 };
