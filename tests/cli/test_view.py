@@ -1,3 +1,4 @@
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -130,8 +131,37 @@ def test_an_input_is_never_overwritten(refusal, car):
     front = FOLDER / "front.png"
     before = front.read_bytes()
     assert "one of the inputs" in refusal(*VIEW, f"front={front}", "-o", front)
-    assert "front" in refusal(*VIEW, "-o", front)
+    assert "one of the inputs" in refusal(*VIEW, "-o", front)
+    (FOLDER / "front retake.png").write_bytes(before)
+    assert "2 images fit camera 'front'" in refusal(*VIEW, "-o", front)
     assert front.read_bytes() == before
+
+
+def test_the_rig_may_come_through_a_pipe(run, car):
+    reader, writer = os.pipe()
+    with open(writer, "wb") as pipe:
+        pipe.write((FOLDER / "rig.yaml").read_bytes())
+    with open(reader):
+        assert run("view", f"/dev/fd/{reader}", FOLDER, "-o", "top.png", *SMALL).status == 0
+
+
+def test_a_name_that_is_not_utf_8_is_written_and_reported(run, car):
+    name = os.fsdecode(b"caf\xe9.png")
+    assert run(*VIEW, "-o", name, *SMALL).out.startswith(r"wrote caf\udce9.png")
+    assert Path(name).is_file()
+
+
+def test_a_link_to_itself_gets_one_line(refusal, car):
+    Path("loop.png").symlink_to("loop.png")
+    assert "cannot write loop.png" in refusal(*VIEW, "-o", "loop.png", *SMALL)
+    assert "cannot read loop.png" in refusal(*VIEW, "front=loop.png", "-o", "top.png")
+
+
+@pytest.mark.parametrize("name", ["cut.bmp", "cut.tif", "cut.ppm"])
+def test_opencv_adds_no_lines_to_a_refusal(refusal, car, name):
+    write_image(Path(name), photograph_road(car["front"]))
+    os.truncate(name, os.path.getsize(name) // 2)
+    assert "not a readable image" in refusal(*VIEW, f"front={name}", "-o", "top.png")
 
 
 @pytest.mark.parametrize(

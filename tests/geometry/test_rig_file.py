@@ -1,5 +1,6 @@
 import os
 import re
+import struct
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -137,6 +138,21 @@ def test_only_black_is_hidden_in_a_mask(load, path, white):
     visible = np.random.default_rng(0).random((9, 16)) < 0.5
     cv2.imwrite(str(path.parent / "m.png"), np.multiply.outer(visible, white))
     assert np.array_equal(load(TEXT + "    mask: m.png\n")[0].mask, visible)
+
+
+def test_a_mask_drawn_in_transparency_alone_is_refused(load, path):
+    cv2.imwrite(str(path.parent / "m.png"), np.uint8(np.eye(9, 16)[..., None] * [0, 0, 0, 255]))
+    with pytest.raises(Error, match=r"m\.png is black on transparency"):
+        load(TEXT + "    mask: m.png\n")
+
+
+def test_a_mask_is_not_turned_by_exif(load, path):
+    visible = np.tile(np.arange(16) < 8, (9, 1))
+    plain = cv2.imencode(".jpg", visible * np.uint8(255))[1].tobytes()
+    upside_down = b"Exif\0\0MM\0*" + struct.pack(">IHHHIHHI", 8, 1, 0x112, 3, 1, 3, 0, 0)
+    segment = b"\xff\xe1" + struct.pack(">H", len(upside_down) + 2) + upside_down
+    (path.parent / "m.jpg").write_bytes(plain[:2] + segment + plain[2:])
+    assert np.array_equal(load(TEXT + "    mask: m.jpg\n")[0].mask, visible)
 
 
 def test_a_mask_of_another_size_is_named(load, path):

@@ -1,9 +1,11 @@
 """The `fastbev` command."""
 
+import io
 import sys
 from collections.abc import Sequence
 from typing import Annotated
 
+import cv2
 import typer
 
 from fastbev.cli import bench, demo, info, view
@@ -40,6 +42,10 @@ def _options(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    # OpenCV would print its own lines about a damaged image before ours.
+    getattr(cv2.utils, "logging", cv2).setLogLevel(0)  # it moved between releases
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a path need not fit the terminal
     try:
         app(arguments, prog_name="fastbev")
     except (Error, OSError) as error:

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -22,11 +23,15 @@ def view(
     device: DeviceOption = Device.cpu,
 ) -> None:
     """Stitch one image from each camera into a view from above."""
+    from fastbev.geometry import rig_file  # pydantic is slow to import
+
     data.check_image_name(output)
-    rig = Rig.load(rig_path)
-    masks = data.mask_files(rig_path)
-    paths = data.match_images(rig.names, images, ignored=[output, *masks])
-    if output.resolve() in {path.resolve() for path in (*paths.values(), *masks)}:
+    cameras, footprint, masks = rig_file.read(rig_path)
+    rig = Rig(cameras, footprint)
+    # An earlier picture may be named after a camera, but its size tells it from a frame.
+    earlier = [] if any(data.could_be_from(output, camera) for camera in rig) else [output]
+    paths = data.match_images(rig.names, images, ignored=[*earlier, *masks])
+    if os.path.realpath(output) in map(os.path.realpath, (*paths.values(), *masks)):
         raise Error(f"{output} is one of the inputs: choose another output")
     grid = draw.fit_grid(rig, x, y, cell)
     frames = {camera.name: data.read_image(paths[camera.name], camera) for camera in rig}

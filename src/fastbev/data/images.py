@@ -38,6 +38,14 @@ def read_image(path: Path, camera: Camera) -> Image:
     return np.asarray(cv2.cvtColor(image, cv2.COLOR_BGR2RGB), np.uint8)
 
 
+def could_be_from(path: Path, camera: Camera) -> bool:
+    """Whether this is an image of the camera's size."""
+    try:
+        return path.is_file() and read_image(path, camera).size > 0
+    except Error:
+        return False
+
+
 def check_image_name(path: Path) -> None:
     if path.suffix.lower() not in SUFFIXES:
         raise Error(f"{path} is not the name of an image: end it in .png or .jpg")
@@ -46,7 +54,10 @@ def check_image_name(path: Path) -> None:
 def write_image(path: Path, image: Image) -> None:
     """Writes an RGB image whole or not at all, in the format that the name's suffix says."""
     check_image_name(path)
-    encoded, data = cv2.imencode(path.suffix, cv2.cvtColor(image, cv2.COLOR_RGB2BGR))
+    try:
+        encoded, data = cv2.imencode(path.suffix, cv2.cvtColor(image, cv2.COLOR_RGB2BGR))
+    except cv2.error:  # how older releases refuse
+        encoded = False
     if not encoded:
         raise Error(f"cannot store this picture as {path.suffix}: use .png")
     files.write_atomically(path, data.tobytes())

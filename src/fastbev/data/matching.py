@@ -6,7 +6,6 @@ import unicodedata
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from fastbev import files
 from fastbev.data.images import SUFFIXES
 from fastbev.errors import Error
 
@@ -19,12 +18,12 @@ def match_images(
     NAME=PATH overrules the rest. `ignored` files count only when they are given that way.
     """
     named, listed, found = _sort_arguments(names, arguments)
-    taken = {path.resolve() for path in (*ignored, *named.values())}
+    taken = {os.path.realpath(path) for path in (*ignored, *named.values())}
     candidates: dict[str, list[Path]] = {name: [] for name in names if name not in named}
     for path in (*listed, *found):
-        if path.resolve() in taken:
+        if os.path.realpath(path) in taken:
             continue
-        taken.add(path.resolve())
+        taken.add(os.path.realpath(path))
         fits = _cameras_in(path.stem, names)
         if path in listed and not (fits := fits or _cameras_in(path.parent.name, names)):
             raise Error(f"{path} names none of the cameras ({', '.join(names)}): give NAME={path}")
@@ -43,14 +42,6 @@ def match_images(
                 f"choose one with {name}=PATH"
             )
     return {name: named[name] if name in named else candidates[name][0] for name in names}
-
-
-def mask_files(rig_path: Path) -> list[Path]:
-    """The masks that a valid rig file names. They lie among images, and are often named alike."""
-    from fastbev.geometry import plain_yaml, rig_file, rig_schema  # pydantic is slow to import
-
-    rig = rig_schema.validate(plain_yaml.parse(files.read_text(rig_path, rig_file.MAX_FILE_BYTES)))
-    return [rig_path.parent / camera.mask for camera in rig.cameras.values() if camera.mask]
 
 
 def _sort_arguments(

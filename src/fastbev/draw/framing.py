@@ -58,7 +58,7 @@ def _well_seen_ground(camera: Camera) -> Floats:
 
 
 def _whole_cells(extent: Interval, cell: float) -> Interval:
-    low, high = extent
+    low, high = map(float, extent)  # NumPy would warn of an overflow that Grid then refuses
     return low, low + max(float(np.ceil((high - low) / cell - 1e-6)), 1) * cell
 
 

@@ -80,9 +80,8 @@ class Rig:
         # Imported late because pydantic takes longer to import than the rest of fastbev.
         from fastbev.geometry import rig_file
 
-        cameras, footprint = rig_file.read(path)
-        with checks.about(str(path)):
-            return Rig(cameras, footprint)
+        contents = rig_file.read(path)
+        return Rig(contents.cameras, contents.footprint)
 
     def save(self, path: PathLike) -> None:
         """Writes a rig file that loads as an equal rig. Masks become PNG files beside it."""

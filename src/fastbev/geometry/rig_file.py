@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import yaml
@@ -21,14 +22,23 @@ MAX_FILE_BYTES = 256 << 10
 MAX_MASK_BYTES = 256 << 20
 
 
-def read(path: files.PathLike) -> tuple[list[Camera], Footprint | None]:
-    text = files.read_text(path, MAX_FILE_BYTES)
+class Contents(NamedTuple):
+    cameras: list[Camera]
+    footprint: Footprint | None
+    mask_files: list[Path]
+
+
+def read(path: files.PathLike) -> Contents:
+    text, folder = files.read_text(path, MAX_FILE_BYTES), Path(path).parent
     with checks.about(str(path)):
         rig = rig_schema.validate(plain_yaml.parse(text))
-        if len(rig.cameras) > MAX_CAMERAS:  # before any mask is decoded
+        if not 1 <= len(rig.cameras) <= MAX_CAMERAS:  # before any mask is decoded
             raise Error(f"the rig has {len(rig.cameras)} cameras, expected 1 to {MAX_CAMERAS}")
-        cameras = [_camera(name, entry, Path(path).parent) for name, entry in rig.cameras.items()]
-        return cameras, Footprint(**dict(rig.footprint)) if rig.footprint else None
+        return Contents(
+            [_camera(name, entry, folder) for name, entry in rig.cameras.items()],
+            Footprint(**dict(rig.footprint)) if rig.footprint else None,
+            [folder / entry.mask for entry in rig.cameras.values() if entry.mask],
+        )
 
 
 def write(path: files.PathLike, cameras: Sequence[Camera], footprint: Footprint | None) -> None:
@@ -109,12 +119,15 @@ def _read_mask(path: Path) -> Bools:
 
     data = np.frombuffer(files.read_bytes(path, MAX_MASK_BYTES), np.uint8)
     try:
-        image = cv2.imdecode(data, cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH)
+        image = cv2.imdecode(data, cv2.IMREAD_UNCHANGED)  # like the images, never turned by EXIF
     except cv2.error:
         image = None
     if image is None:
         raise Error(f"the mask {path} is not a readable image")
-    return np.asarray(np.atleast_3d(image).any(axis=2))
+    color, alpha = np.split(np.atleast_3d(image), [3], axis=2)
+    if not color.any() and not alpha.all():
+        raise Error(f"the mask {path} is black on transparency: make what is visible white")
+    return np.asarray(color.any(axis=2))
 
 
 def _encode_mask(mask: Bools) -> bytes:
