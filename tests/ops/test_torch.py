@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from functools import partial
 
 import pytest
 import torch
@@ -192,3 +193,11 @@ def test_a_copy_of_a_module_outlives_the_original(device):
 def test_meta_tensors_give_the_shape(case):
     features = case.features(4).to("meta")
     assert fastbev.project(features, case.plan).shape == case.bev_shape(features)
+
+
+def test_forward_mode_is_refused_and_not_silently_zero(case):
+    features = case.features(3).float()
+    bev = fastbev.project(features, case.plan)
+    for function, value in (fastbev.project, features), (fastbev.ops.project_backward, bev):
+        with pytest.raises(fastbev.Error, match="forward-mode"):
+            torch.func.jvp(partial(function, plan=case.plan), (value,), (value,))

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from fastbev.errors import Error
 
@@ -31,3 +32,9 @@ def operator(
 def require_no_gradient(*tensors: torch.Tensor) -> None:
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         raise Error("out= cannot carry a gradient: leave it out, or use torch.no_grad()")
+
+
+def require_no_tangent(tensor: torch.Tensor) -> None:
+    # torch.library has no forward-mode rules, and silently takes the derivative to be zero.
+    if forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
+        raise Error("forward-mode derivatives (jvp) are not supported: project the tangent itself")

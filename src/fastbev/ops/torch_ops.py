@@ -7,10 +7,11 @@ from torch import Tensor
 
 from fastbev import _native
 from fastbev.ops import projection, registry
-from fastbev.ops.torch_library import operator, require_no_gradient
+from fastbev.ops.torch_library import operator, require_no_gradient, require_no_tangent
 
 
 def project(features: Any, plan: str, out: Any) -> Any:
+    require_no_tangent(features)
     _keep_if_traced(plan)
     if out is None:
         return torch.ops.fastbev.project(features, plan)
@@ -20,6 +21,7 @@ def project(features: Any, plan: str, out: Any) -> Any:
 
 
 def project_backward(bev: Any, plan: str, channels_last: bool, out: Any) -> Any:
+    require_no_tangent(bev)
     _keep_if_traced(plan)
     if out is None:
         return torch.ops.fastbev.project_backward(bev, plan, channels_last)
