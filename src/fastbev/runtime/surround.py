@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,6 @@ from fastbev.ops.native import (
     describe,
     device_index,
     empty,
-    is_tensor,
     require_array,
     stream_of,
 )
@@ -51,13 +51,16 @@ class SurroundView:
         levels = checks.finite("unseen_color", unseen_color, (3,)).tolist()
         if any(level not in range(256) for level in levels):
             raise Error(f"unseen_color is {unseen_color}, expected three whole numbers, 0 to 255")
-        self._rig = rig
+        self._rig, self._grid = rig, grid
         self._shapes = [(camera.height, camera.width, 3) for camera in rig]
         self._shape = (grid.shape[2], grid.shape[1], 3)
         index = device_index(device)
         self._staging = None if index == HOST else Staging(index, self._shapes, self._shape)
         color = tuple(map(int, levels))
         self._view = _native.View.build(rig, grid, bool(balance), bool(antialias), color)
+        self._rebuild = partial(
+            SurroundView, balance=balance, antialias=antialias, unseen_color=color, device=device
+        )
 
     def __call__(self, images: Mapping[str, Array | None], out: Array | None = None) -> Array:
         """{name: (H, W, 3) uint8} to an (X, Y, 3) picture in the same channel order.
@@ -75,18 +78,17 @@ class SurroundView:
                 )
         picture: Array = empty(like, self._shape) if out is None else out
         _require_image("out", picture, self._shape, like, "grid")
-        target = describe("out", picture, writable=True)
-        if self._staging is not None and isinstance(like, np.ndarray):
-            self._staging.render(self._view, ordered, np.asarray(picture))
-            return picture
-        tensors = [None if image is None else describe("an image", image) for image in ordered]
-        self._view.render(tensors, target, stream_of(picture))
-        if is_tensor(picture) and picture.is_cuda:
-            import torch
-
-            if torch.cuda.is_current_stream_capturing():
-                _captured.add(self._view)
+        if not isinstance(picture, np.ndarray):
+            self._render_tensors(ordered, picture)
+        elif self._staging is None:
+            self._render(ordered, picture)
+        else:
+            describe("out", picture, writable=True)  # refuses a read-only one
+            self._staging.render(self._view, ordered, picture)
         return picture
+
+    def __reduce__(self) -> tuple[Callable[[Rig, Grid], SurroundView], tuple[Rig, Grid]]:
+        return self._rebuild, (self._rig, self._grid)
 
     @property
     def seen(self) -> NDArray[np.bool_]:
@@ -99,6 +101,25 @@ class SurroundView:
         seen = np.empty(self._shape[:2], np.bool_)
         self._view.seen(sum(1 << self._rig.names.index(name) for name in chosen), seen)
         return seen
+
+    def _render(self, images: Sequence[Array | None], picture: Array) -> None:
+        tensors = [None if image is None else describe("an image", image) for image in images]
+        self._view.render(tensors, describe("out", picture, writable=True), stream_of(picture))
+
+    def _render_tensors(self, images: Sequence[Any], picture: Any) -> None:
+        """Tells torch of a write that it cannot see."""
+        import torch
+
+        if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+            raise Error("a SurroundView cannot be traced: call it outside the traced function")
+        if torch.compiler.is_compiling():
+            eager = torch.compiler.disable(self._render_tensors)  # type: ignore[no-untyped-call]
+            eager(images, picture)
+            return
+        self._render(images, picture)
+        torch.autograd.graph.increment_version(picture)
+        if picture.is_cuda and torch.cuda.is_current_stream_capturing():
+            _captured.add(self._view)
 
     def _in_rig_order(self, images: Mapping[str, Array | None]) -> list[Array | None]:
         names = self._rig.names
