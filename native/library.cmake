@@ -34,7 +34,7 @@ macro(add_cpu_kernels isa name)
 endmacro()
 
 file(GLOB host_sources CONFIGURE_DEPENDS ${source_dir}/api/*.cpp ${source_dir}/core/*.cpp
-     ${source_dir}/cpu/*.cpp ${source_dir}/plan/*.cpp)
+     ${source_dir}/cpu/*.cpp ${source_dir}/ops/*.cpp ${source_dir}/plan/*.cpp)
 list(REMOVE_ITEM host_sources ${source_dir}/cpu/kernels.cpp)
 add_objects(fastbev_host ${host_sources})
 

@@ -6,8 +6,8 @@
  * Every call that can fail returns a status and leaves the reason in fastbev_last_error(). The
  * library never aborts or prints. Handles are immutable and may be shared among threads. Work on a
  * CUDA device is queued on the caller's stream, and a handle must outlive that work and any CUDA
- * graph that captured it. A handle's first use on a device uploads its tables; after that a call
- * allocates nothing and does not synchronise.
+ * graph that captured it. The first use of a handle in each way (device, stream, direction, layout)
+ * may prepare tables; after that a call allocates nothing and does not synchronise.
  */
 #ifndef FASTBEV_H
 #define FASTBEV_H
@@ -45,7 +45,8 @@ enum {
   FASTBEV_BAD_FORMAT = 5, /* damaged, or written by a newer release */
   FASTBEV_IO_ERROR = 6,
   FASTBEV_CUDA_ERROR = 7,
-  FASTBEV_INTERNAL_ERROR = 8
+  FASTBEV_INTERNAL_ERROR = 8,
+  FASTBEV_SHORT_WORKSPACE = 9
 };
 
 /* Why this thread's latest failed call failed. Never null. */
@@ -83,7 +84,13 @@ FASTBEV_API fastbev_status fastbev_cuda_device_info(int32_t device, fastbev_devi
 #define FASTBEV_HOST (-1) /* as a device; CUDA devices count from 0 */
 #define FASTBEV_MAX_RANK 6
 
-enum { FASTBEV_FLOAT32 = 0, FASTBEV_FLOAT16 = 1, FASTBEV_BFLOAT16 = 2, FASTBEV_UINT8 = 3 };
+enum {
+  FASTBEV_FLOAT32 = 0,
+  FASTBEV_FLOAT16 = 1,
+  FASTBEV_BFLOAT16 = 2,
+  FASTBEV_UINT8 = 3,
+  FASTBEV_INT32 = 4 /* for indices */
+};
 
 /* A view of the caller's memory, used in place. Strides count elements, so planar, channels-last
  * and pitched buffers are all described alike. An output may not overlap itself or an input. */
@@ -106,7 +113,11 @@ FASTBEV_API fastbev_status fastbev_copy_kernel(const fastbev_tensor* from, const
 /* ---- Geometry. Zero a struct, then set what you need. ---------------------------------------- */
 
 enum { FASTBEV_LENS_PINHOLE = 0, FASTBEV_LENS_FISHEYE = 1 };
-enum { FASTBEV_PLACED_BY_POSE = 0, FASTBEV_PLACED_BY_HOMOGRAPHY = 1 };
+enum {
+  FASTBEV_PLACED_BY_POSE = 0,
+  FASTBEV_PLACED_BY_HOMOGRAPHY = 1,
+  FASTBEV_PLACED_BY_PROJECTION = 2 /* only in a fastbev_calibration */
+};
 
 typedef struct fastbev_lens {
   int32_t model;

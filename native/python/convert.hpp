@@ -38,6 +38,13 @@ struct Owned {
   T* handle = nullptr;
 };
 
+template <class Handle, class Function, class... Arguments>
+std::unique_ptr<Handle> make(Function function, Arguments... arguments) {
+  auto made = std::make_unique<Handle>();
+  call(function, arguments..., &made->handle);
+  return made;
+}
+
 using Flags = nb::ndarray<bool, nb::c_contig, nb::device::cpu>;
 
 inline uint8_t* bytes_of(const Flags& flags) { return reinterpret_cast<uint8_t*>(flags.data()); }
@@ -72,4 +79,5 @@ struct type_caster<fastbev_tensor> {
 }  // namespace nanobind::detail
 
 void bind_plans(nb::module_& module);
+void bind_operators(nb::module_& module);
 void bind_devices(nb::module_& module);

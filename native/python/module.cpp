@@ -20,5 +20,6 @@ NB_MODULE(_native, module) {
       },
       nb::object(nb::module_::import_("fastbev.errors").attr("Error")).release().ptr());
   bind_plans(module);
+  bind_operators(module);
   bind_devices(module);
 }

@@ -2,19 +2,13 @@
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/unique_ptr.h>
 
+#include "fastbev_operators.h"
 #include "scene.hpp"
 
 namespace {
 
 using Plan = Owned<fastbev_plan, fastbev_plan_destroy>;
 using View = Owned<fastbev_view, fastbev_view_destroy>;
-
-template <class Handle, class Function, class... Arguments>
-std::unique_ptr<Handle> make(Function function, Arguments... arguments) {
-  auto made = std::make_unique<Handle>();
-  call(function, arguments..., &made->handle);
-  return made;
-}
 
 fastbev_plan_info info_of(const Plan& plan) {
   fastbev_plan_info info{};
@@ -40,6 +34,14 @@ void bind_plans(nb::module_& module) {
             const fastbev_plan_options options{rows, columns, sampling, overlap};
             return make<Plan>(fastbev_plan_build, &scene.rig, &scene.grid, &options);
           })
+      .def_static("from_samples",
+                  [](std::array<int32_t, 8> n, nb::bytes samples) {
+                    const fastbev_plan_info shape{
+                        {n[0], n[1], n[2], n[3]}, n[4], n[5], n[6], n[7], 0, 0, 0, 0};
+                    return make<Plan>(fastbev_plan_from_samples, &shape,
+                                      static_cast<const fastbev_sample*>(samples.data()),
+                                      samples.size() / sizeof(fastbev_sample));
+                  })
       .def_static("load",
                   [](nb::bytes path) { return make<Plan>(fastbev_plan_load, path.c_str()); })
       .def_static("from_bytes",

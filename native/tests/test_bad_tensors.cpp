@@ -12,7 +12,7 @@ struct Fault {
 
 // Each is wrong for an input and for an output, of a plan and of a view.
 const Fault kFaults[] = {
-    {"unknown type", [](fastbev_tensor& t) { t.dtype = 4; }},
+    {"unknown type", [](fastbev_tensor& t) { t.dtype = 5; }},
     {"negative type", [](fastbev_tensor& t) { t.dtype = -1; }},
     {"another type", [](fastbev_tensor& t) { t.dtype = FASTBEV_FLOAT16; }},
     {"unknown device", [](fastbev_tensor& t) { t.device = -2; }},

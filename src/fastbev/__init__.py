@@ -2,26 +2,47 @@
 
 from fastbev.errors import Error
 from fastbev.geometry import Camera, Fisheye, Footprint, Grid, Pinhole, Rig, builtin_rig, pose
-from fastbev.ops import Plan, project
+from fastbev.ops import (
+    Calibration,
+    LivePlan,
+    LiveSplatPlan,
+    Plan,
+    SplatPlan,
+    deform,
+    deform_cameras,
+    newly_in_view,
+    project,
+    splat,
+    warp,
+)
 from fastbev.ops.install import backends, include_path, library_path, version
 from fastbev.runtime import SurroundView
 
 __version__ = version()
 
 __all__ = [
+    "Calibration",
     "Camera",
     "Error",
     "Fisheye",
     "Footprint",
     "Grid",
+    "LivePlan",
+    "LiveSplatPlan",
     "Pinhole",
     "Plan",
     "Rig",
+    "SplatPlan",
     "SurroundView",
     "backends",
     "builtin_rig",
+    "deform",
+    "deform_cameras",
     "include_path",
     "library_path",
+    "newly_in_view",
     "pose",
     "project",
+    "splat",
+    "warp",
 ]

@@ -1,4 +1,5 @@
-from typing import TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,43 @@ def cuda_architectures() -> str: ...
 def cuda_devices() -> list[tuple[str, int, int, int, int]]: ...
 def copy_kernel(source: Tensor, destination: Tensor, stream: int, /) -> None: ...
 def fingerprint(rig: object, grid: object, /) -> int: ...
+def optics(rig: object, grid: object, /) -> list[list[float]]: ...
+def rig_cells(rig: object, grid: object, frustum: list[float], cells: Tensor, /) -> None: ...
+def live_cells(
+    calibration: tuple[Any, ...],
+    grid: list[float],
+    frustum: list[float],
+    cells: Tensor,
+    stream: int,
+    /,
+) -> None: ...
+
+# A description, the tensors and a stream.
+_Operator: TypeAlias = Callable[[tuple[Any, ...], Sequence[Tensor | None], int], None]
+# With a workspace's address and size before the stream. Gives 0, or the size that it lacked.
+_WithWorkspace: TypeAlias = Callable[[tuple[Any, ...], Sequence[Tensor | None], int, int, int], int]
+
+live_project: _Operator
+live_seen: _Operator
+warp: _Operator
+warp_seen: _Operator
+resample: _Operator
+resample_positions_backward: _Operator
+deform: _Operator
+deform_points_backward: _Operator
+splat_backward: _Operator
+pool_dots: _Operator
+live_project_backward: _WithWorkspace
+live_calibration_backward: _WithWorkspace
+warp_backward: _WithWorkspace
+resample_backward: _WithWorkspace
+deform_backward: _WithWorkspace
+splat: _WithWorkspace
+pool: _WithWorkspace
+
+class SplatPlan:
+    @staticmethod
+    def build(cells: Tensor, heights: int, rows: int, columns: int, /) -> SplatPlan: ...
 
 class Plan:
     cameras: int
@@ -26,6 +64,8 @@ class Plan:
     def build(
         rig: object, grid: object, rows: int, columns: int, sampling: int, overlap: int, /
     ) -> Plan: ...
+    @staticmethod
+    def from_samples(shape: list[int], samples: bytes, /) -> Plan: ...
     @staticmethod
     def load(path: bytes, /) -> Plan: ...
     @staticmethod

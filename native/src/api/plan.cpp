@@ -27,6 +27,18 @@ fastbev_status fastbev_plan_build(const fastbev_rig* rig, const fastbev_grid* gr
   });
 }
 
+fastbev_status fastbev_plan_from_samples(const fastbev_plan_info* shape,
+                                         const fastbev_sample* samples, size_t count,
+                                         fastbev_plan** plan) {
+  return guarded([&] {
+    FASTBEV_NOT_NULL(plan);
+    *plan = nullptr;
+    FASTBEV_NOT_NULL(shape);
+    if (count > 0) FASTBEV_NOT_NULL(samples);
+    *plan = build_listed_plan(*shape, samples, count).release();
+  });
+}
+
 void fastbev_plan_destroy(fastbev_plan* plan) { delete plan; }
 
 fastbev_status fastbev_plan_describe(const fastbev_plan* plan, fastbev_plan_info* info) {

@@ -21,7 +21,7 @@ void project(const Plan* plan, const fastbev_tensor* feature_side, const fastbev
   const CheckedTensor bev(bev_side, forward ? "the output" : "the BEV gradient", "(B, Z * C, Y, X)",
                           {batch, grid.layers * channels, grid.rows, grid.columns});
   const CheckedTensor &input = forward ? features : bev, &output = forward ? bev : features;
-  if (!forward) input.require_floating();
+  forward ? input.require_data() : input.require_floating();
   output.require_dtype(input->dtype);
   output.require_output_for(input);
   if (output.empty()) return;

@@ -36,4 +36,23 @@ FASTBEV_INLINE constexpr int bits_for(int64_t count) {
   return bits;
 }
 
+FASTBEV_INLINE int count_bits(uint64_t bits) {
+#ifdef __CUDA_ARCH__
+  return __popcll(bits);
+#else
+  int count = 0;
+  for (; bits != 0; bits &= bits - 1) ++count;
+  return count;
+#endif
+}
+
+// `bits` is not 0.
+FASTBEV_INLINE int lowest_bit(uint64_t bits) {
+#ifdef __CUDA_ARCH__
+  return __ffsll(int64_t(bits)) - 1;
+#else
+  return __builtin_ctzll(bits);
+#endif
+}
+
 }  // namespace fastbev::detail

@@ -5,6 +5,7 @@
 
 #include "core/lazy.hpp"
 #include "core/location.hpp"
+#include "core/portable.hpp"
 #include "cuda/backend.hpp"
 
 namespace fastbev::detail {
@@ -38,12 +39,12 @@ Text device_text(int device) {
 }  // namespace
 
 int element_size(int32_t dtype) {
-  constexpr int sizes[] = {4, 2, 2, 1};
+  constexpr int sizes[] = {4, 2, 2, 1, 4};
   return sizes[dtype];
 }
 
 const char* dtype_name(int32_t dtype) {
-  constexpr const char* names[] = {"float32", "float16", "bfloat16", "uint8"};
+  constexpr const char* names[] = {"float32", "float16", "bfloat16", "uint8", "int32"};
   return names[dtype];
 }
 
@@ -51,7 +52,7 @@ CheckedTensor::CheckedTensor(const fastbev_tensor* tensor, const char* name, con
                              std::initializer_list<int64_t> shape)
     : tensor_(tensor), name_(name) {
   FASTBEV_REQUIRE(tensor != nullptr, "%s is null", name);
-  FASTBEV_REQUIRE(tensor->dtype >= 0 && tensor->dtype <= FASTBEV_UINT8,
+  FASTBEV_REQUIRE(tensor->dtype >= 0 && tensor->dtype <= FASTBEV_INT32,
                   "%s has the unknown dtype %d", name, tensor->dtype);
   FASTBEV_REQUIRE(tensor->device >= FASTBEV_HOST && tensor->device < kMaxDevices,
                   "%s is on the unknown device %d", name, tensor->device);
@@ -113,6 +114,43 @@ void CheckedTensor::require_floating() const {
   FASTBEV_REQUIRE(tensor_->dtype <= FASTBEV_BFLOAT16,
                   "%s has dtype %s, expected float32, float16 or bfloat16", name_,
                   dtype_name(tensor_->dtype));
+}
+
+void CheckedTensor::require_data() const {
+  FASTBEV_REQUIRE(tensor_->dtype <= FASTBEV_UINT8,
+                  "%s has dtype %s, expected float32, float16, bfloat16 or uint8", name_,
+                  dtype_name(tensor_->dtype));
+}
+
+void CheckedTensor::require_float32_or(int32_t dtype) const {
+  if (tensor_->dtype == FASTBEV_FLOAT32) return;
+  require_floating();
+  FASTBEV_REQUIRE(tensor_->dtype == dtype, "%s has dtype %s, expected float32 or the data's %s",
+                  name_, dtype_name(tensor_->dtype), dtype_name(dtype));
+}
+
+void CheckedTensor::require_rows(int axis) const {
+  FASTBEV_REQUIRE(empty() || tensor_->shape[axis] == 1 || tensor_->strides[axis] == 1,
+                  "%s has a stride of %" PRId64 " along its channels, expected 1", name_,
+                  tensor_->strides[axis]);
+}
+
+void CheckedTensor::require_narrow() const {
+  if (empty()) return;
+  int64_t span = 1, elements = 1;
+  for (int axis = 1; axis < tensor_->rank; ++axis) {
+    span += std::llabs(tensor_->strides[axis]) * (tensor_->shape[axis] - 1);
+    elements *= tensor_->shape[axis];
+  }
+  FASTBEV_REQUIRE(greater(span, elements) <= INT32_MAX,
+                  "one sample of %s spans %" PRId64 " elements, past the limit of 2^31 - 1", name_,
+                  greater(span, elements));
+}
+
+void CheckedTensor::require_batch(int64_t batch) const {
+  FASTBEV_REQUIRE(tensor_->shape[0] == batch || tensor_->shape[0] == 1,
+                  "%s has a batch of %" PRId64 ", expected 1 or %" PRId64, name_, tensor_->shape[0],
+                  batch);
 }
 
 void CheckedTensor::require_device_of(const CheckedTensor& other) const {

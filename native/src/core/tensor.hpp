@@ -19,10 +19,17 @@ class CheckedTensor {
                 std::initializer_list<int64_t> shape);
 
   const fastbev_tensor* operator->() const { return tensor_; }
+  // The same argument of a call, even if the caller gave one tensor for two.
+  bool is(const CheckedTensor& other) const { return name_ == other.name_; }
   bool empty() const { return begin_ == end_; }
 
   void require_dtype(int32_t dtype) const;
   void require_floating() const;
+  void require_data() const;  // floating or uint8
+  void require_float32_or(int32_t dtype) const;
+  void require_rows(int channel_axis) const;
+  void require_narrow() const;              // offsets within one sample fit 32 bits
+  void require_batch(int64_t batch) const;  // or 1, which serves any
   void require_device_of(const CheckedTensor& other) const;
   void require_writable() const;
   // On the input's device, and apart from it.

@@ -36,15 +36,6 @@ class Tiling {
   int64_t across_, per_sample_, count_;
 };
 
-// Only whole cache lines stream well.
-bool worth_streaming(const Gather& job) {
-  const int size = element_size(job.dtype);
-  const Maps& to = job.to;
-  const int64_t steps = to.batch | to.layer | to.row | to.column | job.channels;
-  return job.to_extent.size() * job.batch * job.channels * size >= kStreamingBytes &&
-         reinterpret_cast<uintptr_t>(to.data) % 64 == 0 && steps * size % 64 == 0;
-}
-
 bool has_packed_pixels(const Render& job, const View& view) {
   bool packed = job.picture.channel == 1;
   for (int i = 0; i < job.camera_count; ++i) {
@@ -80,6 +71,14 @@ void find_gains(const Render& job, const View& view, Gain* gains) {
 }
 
 }  // namespace
+
+bool worth_streaming(const Gather& job) {
+  const int size = element_size(job.dtype);
+  const Maps& to = job.to;
+  const int64_t steps = to.batch | to.layer | to.row | to.column | job.channels;
+  return job.to_extent.size() * job.batch * job.channels * size >= kStreamingBytes &&
+         reinterpret_cast<uintptr_t>(to.data) % 64 == 0 && steps * size % 64 == 0;
+}
 
 void gather(const Gather& job, const Table& table) {
   if (job.from.channel == 1 && job.to.channel == 1 && job.channels >= 8) {

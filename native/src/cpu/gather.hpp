@@ -28,6 +28,13 @@ class ChannelsLastGather {
     if (stream_) finish_streaming();
   }
 
+  void run(const SampleLists& lists, Pixel at, int cells) const {
+    for (int i = 0; i < cells; ++i, ++at.column) {
+      sum_cell(lists.samples + lists.starts[i], lists.samples + lists.starts[i + 1],
+               to_ + job_.to.offset(at));
+    }
+  }
+
  private:
   FASTBEV_INLINE const T* input(uint32_t pixel) const {
     return from_ + job_.from.offset(walk_.from.unpack(pixel));
@@ -151,6 +158,30 @@ inline void gather_strided(const Gather& job, const SampleLists& lists, Tile til
               lists.starts + job.to_extent.index(layer, row, column),
               lesser(kLanes, tile.column_end - column), channel_end - channel);
         }
+      }
+    }
+  });
+}
+
+inline void gather_cells(const Gather& job, const SampleLists& lists, int batch, Pixel first,
+                         int cells, bool stream) {
+  with_type(job.dtype, [&](auto type) {
+    using T = decltype(type);
+    if (job.from.channel == 1 && job.to.channel == 1 && job.channels >= 8) {
+      WalkLists walk{};
+      walk.from = lists.packing;
+      return job.bilinear
+                 ? ChannelsLastGather<T, true>(job, walk, batch, stream).run(lists, first, cells)
+                 : ChannelsLastGather<T, false>(job, walk, batch, stream).run(lists, first, cells);
+    }
+    const T* from = static_cast<const T*>(job.from.data) + batch * job.from.batch;
+    T* to = static_cast<T*>(job.to.data) + batch * job.to.batch + job.to.offset(first);
+    const auto run = job.bilinear ? gather_run<T, true> : gather_run<T, false>;
+    for (int64_t channel = 0; channel < job.channels; channel += kPlanes) {
+      for (int cell = 0; cell < cells; cell += kLanes) {
+        run(job, lists, from + channel * job.from.channel,
+            to + channel * job.to.channel + cell * job.to.column, lists.starts + cell,
+            lesser(kLanes, cells - cell), int(lesser<int64_t>(kPlanes, job.channels - channel)));
       }
     }
   });

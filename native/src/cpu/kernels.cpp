@@ -4,6 +4,7 @@
 
 #include "cpu/gather.hpp"
 #include "cpu/render.hpp"
+#include "cpu/rows.hpp"
 
 namespace fastbev::detail::cpu::FASTBEV_ISA {
 namespace {
@@ -23,7 +24,8 @@ void copy(void* to, const void* from, size_t size) {
 }  // namespace
 
 extern const Kernels kKernels;
-const Kernels kKernels = {FASTBEV_ISA_NAME, gather_channels_last, gather_strided, render_band,
-                          copy};
+const Kernels kKernels = {
+    FASTBEV_ISA_NAME, gather_channels_last, gather_strided, render_band, copy,
+    gather_cells,     finish_streaming,     sum_rows,       dot_rows,    spread_row};
 
 }  // namespace fastbev::detail::cpu::FASTBEV_ISA

@@ -16,6 +16,17 @@ struct Tile {
 
 constexpr int kPlanes = 16;  // the most channels in one call of gather_strided
 
+constexpr int kMaxLanes = 16, kCellsPerRun = 16;
+
+// A row of channels, by its offset in elements.
+struct Term {
+  int64_t offset;
+  float weight;
+};
+
+// Only whole cache lines stream well, and only outputs too large for the cache should.
+bool worth_streaming(const Gather& job);
+
 struct Kernels {
   const char* name;
   // `stream` writes past the cache, for outputs too large to stay in it.
@@ -25,6 +36,20 @@ struct Kernels {
   // For packed pixels, in images whose offsets fit 32 bits.
   void (*render_band)(const Render&, const SampleLists&, const PassLists&, const Gain*, int band);
   void (*copy)(void* to, const void* from, size_t size);
+
+  // Up to kCellsPerRun cells of a row, with lists of their own. Streaming must be finished.
+  void (*gather_cells)(const Gather&, const SampleLists&, int batch, Pixel first, int cells,
+                       bool stream);
+  void (*finish_streaming)();
+  // Sums terms, and `sums` too if it `carries`, into `out`, or into `sums` if that is null.
+  void (*sum_rows)(int32_t dtype, const void* rows, const Term*, int count, int channels,
+                   bool carries, float* sums, void* out);
+  // Sets each term's weight to its row's dot product with `row`. Steps are between channels.
+  void (*dot_rows)(int32_t dtype, const void* row, int64_t row_step, const void* others,
+                   int64_t other_step, Term*, int count, int channels);
+  // Adds a row to each term's row of `sums`, which is padded to a multiple of kMaxLanes.
+  void (*spread_row)(int32_t dtype, const void* row, int channels, float* sums, const Term*,
+                     int count);
 };
 
 const Kernels& kernels();

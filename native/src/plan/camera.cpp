@@ -77,6 +77,18 @@ Camera::Camera(const fastbev_camera& description, int index)
   ground_only() ? place_by_homography() : place_by_pose();
 }
 
+Eye<double> Camera::eye() const {
+  Eye<double> eye{{},
+                  {{signed_fx_, 0, description_.lens.cx}, {0, signed_fy_, description_.lens.cy}},
+                  {left_, top_, right_, bottom_},
+                  double(width()),
+                  double(height()),
+                  lens_,
+                  {description_.mask, height(), width(), width(), 1}};
+  for (int i = 0; i < 12; ++i) eye.ray_from_ego.m[i / 4][i % 4] = ray_from_ego_[i];
+  return eye;
+}
+
 void Camera::place_by_pose() {
   const auto& pose = description_.ego_from_camera;
   FASTBEV_REQUIRE(all_finite(pose), "%s: ego_from_camera is not finite", label_.c_str());

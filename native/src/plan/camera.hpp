@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/hash.hpp"
-#include "plan/lens.hpp"
+#include "ops/eye.hpp"
 
 namespace fastbev::detail {
 
@@ -58,6 +58,8 @@ class Camera {
   double log_quality(const Sight& sight) const;
 
   void add_to(Hash& hash) const;
+
+  Eye<double> eye() const;
 
  private:
   void place_by_pose();

@@ -24,14 +24,16 @@ struct Lens {
   Real max_radius2;  // the square of its tangent, for a pinhole
 
   // To the plane that the focal lengths scale. False where the lens is not valid.
-  FASTBEV_INLINE bool project(Ray<Real> ray, Real& a, Real& b) const {
+  template <class Number>
+  FASTBEV_INLINE bool project(Ray<Number> ray, Number& a, Number& b) const {
     return model == FASTBEV_LENS_FISHEYE ? fisheye(ray, a, b) : pinhole(ray, a, b);
   }
 
   // A pinhole's radial factor at the squared radius s, and its derivative by s. False past a pole.
-  FASTBEV_INLINE bool radial(Real s, Real& factor, Real& slope) const {
-    const Real top = 1 + s * (k[0] + s * (k[1] + s * k[4]));
-    const Real bottom = 1 + s * (k[5] + s * (k[6] + s * k[7]));
+  template <class Number>
+  FASTBEV_INLINE bool radial(Number s, Number& factor, Number& slope) const {
+    const Number top = 1 + s * (k[0] + s * (k[1] + s * k[4]));
+    const Number bottom = 1 + s * (k[5] + s * (k[6] + s * k[7]));
     factor = top / bottom;
     slope =
         (k[0] + s * (2 * k[1] + 3 * s * k[4]) - factor * (k[5] + s * (2 * k[6] + 3 * s * k[7]))) /
@@ -39,30 +41,33 @@ struct Lens {
     return bottom > 0;
   }
 
-  FASTBEV_INLINE bool pinhole(Ray<Real> ray, Real& a, Real& b) const {
+  template <class Number>
+  FASTBEV_INLINE bool pinhole(Ray<Number> ray, Number& a, Number& b) const {
     if (!(ray.z > 0)) return false;
-    const Real x = ray.x / ray.z, y = ray.y / ray.z, s = x * x + y * y;
+    const Number x = ray.x / ray.z, y = ray.y / ray.z, s = x * x + y * y;
     if (!(s <= max_radius2)) return false;
     a = x;
     b = y;
     if (!distorted) return true;
-    Real factor, slope;
+    Number factor, slope;
     radial(s, factor, slope);
     const Real p1 = k[2], p2 = k[3];
     a = x * factor + 2 * p1 * x * y + p2 * (s + 2 * x * x);
     b = y * factor + 2 * p2 * x * y + p1 * (s + 2 * y * y);
     // Tangential terms can fold the image too, which shows in the Jacobian.
-    const Real xx = factor + 2 * x * x * slope + 2 * p1 * y + 6 * p2 * x;
-    const Real yy = factor + 2 * y * y * slope + 2 * p2 * x + 6 * p1 * y;
-    const Real xy = 2 * (x * y * slope + p1 * x + p2 * y);
+    const Number xx = factor + 2 * x * x * slope + 2 * p1 * y + 6 * p2 * x;
+    const Number yy = factor + 2 * y * y * slope + 2 * p2 * x + 6 * p1 * y;
+    const Number xy = 2 * (x * y * slope + p1 * x + p2 * y);
     return xx > 0 && xx * yy > xy * xy;
   }
 
-  FASTBEV_INLINE bool fisheye(Ray<Real> ray, Real& a, Real& b) const {
-    const Real across = std::sqrt(ray.x * ray.x + ray.y * ray.y);
-    const Real angle = std::atan2(across, ray.z), s = angle * angle;
-    const Real radius = angle * (1 + s * (k[0] + s * (k[1] + s * (k[2] + s * k[3]))));
-    const Real scale = across > 0 ? radius / across : Real(0);
+  template <class Number>
+  FASTBEV_INLINE bool fisheye(Ray<Number> ray, Number& a, Number& b) const {
+    using std::atan2, std::sqrt;
+    const Number across = sqrt(ray.x * ray.x + ray.y * ray.y);
+    const Number angle = atan2(across, ray.z), s = angle * angle;
+    const Number radius = angle * (1 + s * (k[0] + s * (k[1] + s * (k[2] + s * k[3]))));
+    const Number scale = across > 0 ? radius / across : 1 / ray.z;
     a = ray.x * scale;
     b = ray.y * scale;
     return angle <= max_angle && (across > 0 || ray.z > 0);

@@ -1,5 +1,7 @@
 #include "plan/plan.hpp"
 
+#include <numeric>
+
 #include "core/error.hpp"
 #include "plan/format.hpp"
 #include "plan/scene.hpp"
@@ -41,6 +43,37 @@ std::unique_ptr<Plan> build_plan(const fastbev_rig* rig, const fastbev_grid* gri
     }
   });
   plan->fingerprint = scene.fingerprint();
+  plan->checksum = checksum_of(*plan);
+  return plan;
+}
+
+std::unique_ptr<Plan> build_listed_plan(const fastbev_plan_info& shape,
+                                        const fastbev_sample* samples, size_t count) {
+  const fastbev_plan_options& options = shape.options;
+  FASTBEV_REQUIRE(
+      options.overlap >= FASTBEV_OVERLAP_MEAN && options.overlap <= FASTBEV_OVERLAP_BLEND,
+      "unknown overlap %d", options.overlap);
+  FASTBEV_REQUIRE(count <= FASTBEV_MAX_SAMPLES, "%zu samples is past the limit of %d", count,
+                  FASTBEV_MAX_SAMPLES);
+  const Extent map{shape.cameras, options.feature_height, options.feature_width};
+  auto plan = std::make_unique<Plan>(map, Extent{shape.heights, shape.rows, shape.columns},
+                                     options.sampling, options.overlap);
+  Table& table = plan->forward;
+  table.starts.assign(table.to.size() + 1, 0);
+  for (size_t i = 0; i < count; ++i) {
+    const fastbev_sample& s = samples[i];
+    FASTBEV_REQUIRE(s.cell >= (i == 0 ? 0 : samples[i - 1].cell) && s.cell < table.to.size(),
+                    "sample %zu has the cell %d, which is off the grid or out of order", i, s.cell);
+    FASTBEV_REQUIRE(s.camera >= 0 && s.camera < map.layers,
+                    "sample %zu has the camera %d, expected 0 to %d", i, s.camera, map.layers - 1);
+    FASTBEV_REQUIRE(std::isfinite(s.x) && std::isfinite(s.y) && s.weight >= 0 && s.weight <= 1,
+                    "sample %zu is at (%g, %g) with weight %g, expected finite values and 0 to 1",
+                    i, s.x, s.y, s.weight);
+    ++table.starts[s.cell + 1];
+    table.samples.push_back(
+        make_sample(table.packing, map, s.camera, s.x, s.y, table.bilinear, float(s.weight)));
+  }
+  std::partial_sum(table.starts.begin(), table.starts.end(), table.starts.begin());
   plan->checksum = checksum_of(*plan);
   return plan;
 }

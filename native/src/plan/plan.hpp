@@ -1,7 +1,7 @@
 // A plan: a table from feature pixels to grid cells, and what identifies it.
 #pragma once
 
-#include "fastbev.h"
+#include "fastbev_operators.h"
 #include "plan/table.hpp"
 
 struct fastbev_plan {
@@ -30,6 +30,9 @@ using Plan = fastbev_plan;
 
 std::unique_ptr<Plan> build_plan(const fastbev_rig* rig, const fastbev_grid* grid,
                                  const fastbev_plan_options& options);
+
+std::unique_ptr<Plan> build_listed_plan(const fastbev_plan_info& shape,
+                                        const fastbev_sample* samples, size_t count);
 
 // `pixel_from_cell` takes (column, row, 1) of `grid` to a pixel of one map.
 std::unique_ptr<Plan> build_homography_plan(const float* pixel_from_cell, Extent map, Extent grid);

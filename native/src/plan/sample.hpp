@@ -7,6 +7,10 @@
 
 namespace fastbev::detail {
 
+struct Pixel {
+  int32_t layer, row, column;
+};
+
 // Layers are cameras on the image side and heights on the BEV side.
 struct Extent {
   int32_t layers, rows, columns;
@@ -15,10 +19,10 @@ struct Extent {
   FASTBEV_INLINE int64_t index(int layer, int row, int column) const {
     return (int64_t{layer} * rows + row) * columns + column;
   }
-};
-
-struct Pixel {
-  int32_t layer, row, column;
+  FASTBEV_INLINE Pixel pixel(uint32_t index) const {
+    const uint32_t line = index / columns, layer = layers > 1 ? line / rows : 0;
+    return {int32_t(layer), int32_t(line - layer * rows), int32_t(index - line * columns)};
+  }
 };
 
 // Packs a pixel into 32 bits, so that one table serves any strides without a division.

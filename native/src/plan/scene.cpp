@@ -42,6 +42,25 @@ void require_map_extent(Extent extent) {
                   extent.columns, FASTBEV_MAX_SIDE);
 }
 
+void require_footprint(const double* f) {
+  FASTBEV_REQUIRE(f[0] <= f[1] && f[2] <= f[3] && std::isfinite(f[1] - f[0] + f[3] - f[2]),
+                  "the footprint is x %g to %g, y %g to %g; expected finite, rising ranges", f[0],
+                  f[1], f[2], f[3]);
+}
+
+void require_grid(const fastbev_grid& grid) {
+  require_grid_extent({grid.height_count == 0 ? 1 : grid.height_count, grid.rows, grid.columns});
+  FASTBEV_REQUIRE(grid.cell > 0 && std::isfinite(grid.cell),
+                  "the grid's cell is %g, expected a positive size", grid.cell);
+  FASTBEV_REQUIRE(std::isfinite(grid.x0) && std::isfinite(grid.y0),
+                  "the grid's x0 and y0 are %g and %g", grid.x0, grid.y0);
+  if (grid.height_count > 0) FASTBEV_NOT_NULL(grid.heights);
+  for (int i = 0; i < grid.height_count; ++i) {
+    FASTBEV_REQUIRE(std::isfinite(grid.heights[i]), "one of the grid's heights is %g",
+                    grid.heights[i]);
+  }
+}
+
 Scene::Scene(const fastbev_rig* rig, const fastbev_grid* grid, int32_t overlap)
     : overlap_(overlap) {
   FASTBEV_NOT_NULL(rig);
@@ -52,26 +71,13 @@ Scene::Scene(const fastbev_rig* rig, const fastbev_grid* grid, int32_t overlap)
   FASTBEV_REQUIRE(overlap >= FASTBEV_OVERLAP_MEAN && overlap <= FASTBEV_OVERLAP_BLEND,
                   "unknown overlap %d", overlap);
   require_camera_count(rig->camera_count);
-  const double* f = rig->footprint;
-  FASTBEV_REQUIRE(f[0] <= f[1] && f[2] <= f[3] && std::isfinite(f[1] - f[0] + f[3] - f[2]),
-                  "the footprint is x %g to %g, y %g to %g; expected finite, rising ranges", f[0],
-                  f[1], f[2], f[3]);
-
-  require_grid_extent(
-      {grid->height_count == 0 ? 1 : grid->height_count, grid->rows, grid->columns});
-  FASTBEV_REQUIRE(grid->cell > 0 && std::isfinite(grid->cell),
-                  "the grid's cell is %g, expected a positive size", grid->cell);
-  FASTBEV_REQUIRE(std::isfinite(grid->x0) && std::isfinite(grid->y0),
-                  "the grid's x0 and y0 are %g and %g", grid->x0, grid->y0);
+  require_footprint(rig->footprint);
+  require_grid(*grid);
   heights_ = {0.0};
-  if (grid->height_count > 0) {
-    FASTBEV_NOT_NULL(grid->heights);
-    heights_.assign(grid->heights, grid->heights + grid->height_count);
-  }
+  if (grid->height_count > 0) heights_.assign(grid->heights, grid->heights + grid->height_count);
 
   for (int i = 0; i < rig->camera_count; ++i) cameras_.emplace_back(rig->cameras[i], i);
   for (const double height : heights_) {
-    FASTBEV_REQUIRE(std::isfinite(height), "one of the grid's heights is %g", height);
     for (const Camera& camera : cameras_) {
       FASTBEV_REQUIRE(height == 0 || !camera.ground_only(),
                       "%s has a ground homography and no pose, so it cannot see height %g",

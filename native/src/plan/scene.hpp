@@ -8,6 +8,8 @@ namespace fastbev::detail {
 
 void require_grid_extent(Extent extent);
 void require_map_extent(Extent extent);
+void require_footprint(const double* footprint);
+void require_grid(const fastbev_grid& grid);
 
 struct Sighting {
   Sight sight;

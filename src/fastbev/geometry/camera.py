@@ -88,7 +88,7 @@ class Camera:
             raised = points[..., 2][np.isfinite(points[..., 2]) & (points[..., 2] != 0)]
             if raised.size:
                 raise Error(f"ray_from_ground serves height 0 only, not {raised[0]:g}: give a pose")
-            return np.asarray((points + np.array([0.0, 0.0, 1.0])) @ self._ray_from_ground.T)
+            return np.asarray((points + np.array([0.0, 0.0, 1.0])) @ self.ground_homography.T)
 
     def project(self, points_in_ego: ArrayLike) -> tuple[Floats, Bools]:
         """Points (..., 3) in metres to pixels (..., 2) and visible (...).
@@ -109,7 +109,7 @@ class Camera:
         with checks.about(self._subject):
             pixels = checks.vectors("pixels", pixels, 2)
         rays, valid = self.lens.rays(self._mirrored(pixels))
-        first, second, third = self._ray_from_ground.T
+        first, second, third = self.ground_homography.T
         # The adjugate, unlike the inverse, exists for a camera that lies on the ground.
         adjugate = np.cross([second, third, first], [third, first, second])
         x, y, w = np.moveaxis(rays @ adjugate.T, -1, 0)
@@ -191,7 +191,7 @@ class Camera:
         if self.ego_from_camera is not None:
             return replace(self, ego_from_camera=motion @ self.ego_from_camera)
         old_from_new = poses.inverse(motion)[np.ix_((0, 1, 3), (0, 1, 3))]
-        return replace(self, ray_from_ground=self._ray_from_ground @ old_from_new)
+        return replace(self, ray_from_ground=self.ground_homography @ old_from_new)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Camera) and all(
@@ -214,7 +214,8 @@ class Camera:
         return f"camera {self.name!r}"
 
     @property
-    def _ray_from_ground(self) -> Floats:
+    def ground_homography(self) -> Floats:
+        """`ray_from_ground`, for a camera placed by a pose too."""
         if self.ego_from_camera is not None:
             return poses.inverse(self.ego_from_camera)[:3, (0, 1, 3)]
         assert self.ray_from_ground is not None

@@ -1,6 +1,30 @@
 """Plans and the operators that use them."""
 
+from fastbev.ops.calibration import Calibration
+from fastbev.ops.deformable import deform, deform_cameras
+from fastbev.ops.live import LivePlan
 from fastbev.ops.plan import Plan
+from fastbev.ops.pooling import pool
 from fastbev.ops.projection import project, project_backward
+from fastbev.ops.resampling import resample
+from fastbev.ops.splat_plan import LiveSplatPlan, SplatPlan
+from fastbev.ops.splatting import splat, splat_cells
+from fastbev.ops.warping import newly_in_view, warp
 
-__all__ = ["Plan", "project", "project_backward"]
+__all__ = [
+    "Calibration",
+    "LivePlan",
+    "LiveSplatPlan",
+    "Plan",
+    "SplatPlan",
+    "deform",
+    "deform_cameras",
+    "newly_in_view",
+    "pool",
+    "project",
+    "project_backward",
+    "resample",
+    "splat",
+    "splat_cells",
+    "warp",
+]

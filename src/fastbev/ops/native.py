@@ -22,7 +22,7 @@ Array = TypeVar("Array", NDArray[Any], "torch.Tensor")
 
 HOST = -1
 CACHE_LINE = 64
-DTYPES = {"float32": 0, "float16": 1, "bfloat16": 2, "uint8": 3}
+DTYPES = {"float32": 0, "float16": 1, "bfloat16": 2, "uint8": 3, "int32": 4}
 _NUMPY_DTYPES = {np.dtype(name): code for name, code in DTYPES.items() if name != "bfloat16"}
 _TORCH_DTYPES = {f"torch.{name}": code for name, code in DTYPES.items()}
 
@@ -65,7 +65,7 @@ def describe(name: str, array: AnyArray, writable: bool = False) -> _native.Tens
         dtype = _TORCH_DTYPES.get(str(array.dtype))
         address, device, strides = array.data_ptr(), array.get_device(), array.stride()
     if dtype is None:
-        raise Error(f"{name} has dtype {array.dtype}, expected one of {', '.join(DTYPES)}")
+        raise Error(f"{name} has dtype {array.dtype}, expected float32, float16, bfloat16 or uint8")
     return address, dtype, device, tuple(array.shape), strides
 
 
@@ -76,6 +76,15 @@ def stream_of(array: AnyArray) -> int:
     import torch
 
     return int(torch.cuda.current_stream(array.device).cuda_stream)
+
+
+def is_capturing(array: AnyArray) -> bool:
+    """Whether work on the array would go into a CUDA graph."""
+    if isinstance(array, np.ndarray) or not array.is_cuda:
+        return False
+    import torch
+
+    return bool(torch.cuda.is_current_stream_capturing())
 
 
 def has_unit_stride(array: AnyArray, axis: int) -> bool:

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Literal, get_args
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from fastbev import _native
 from fastbev.errors import Error
@@ -19,6 +19,9 @@ from fastbev.ops import registry
 # In the order of the C ABI's numbers.
 Sampling = Literal["bilinear", "nearest"]
 Overlap = Literal["mean", "first", "last", "blend"]
+
+# The C ABI's fastbev_sample.
+_SAMPLE = np.dtype([("cells", "i4"), ("cameras", "i4"), ("positions", "f8", 2), ("weights", "f8")])
 
 
 @dataclass(frozen=True, init=False)
@@ -37,7 +40,8 @@ class Plan:
     def __init__(self, handle: _native.Plan) -> None:
         if not isinstance(handle, _native.Plan):
             raise Error("make a Plan with Plan.build or Plan.load")
-        key, handle = registry.share(handle)
+        key = f"{handle.checksum:016x}"
+        handle = registry.share(key, handle)
         checks.assign(
             self,
             cameras=handle.cameras,
@@ -66,6 +70,36 @@ class Plan:
         require_scene(rig, grid)
         options = choice("sampling", sampling, Sampling), choice("overlap", overlap, Overlap)
         return Plan(_native.Plan.build(rig, grid, *map_shape(feature_shape), *options))
+
+    @staticmethod
+    def from_samples(
+        maps_shape: Sequence[int],
+        grid_shape: Sequence[int],
+        cells: ArrayLike,
+        cameras: ArrayLike,
+        positions: ArrayLike,
+        weights: ArrayLike,
+        sampling: Sampling = "bilinear",
+    ) -> "Plan":
+        """From samples that the caller worked out, for (N, h, w) maps and a (Z, Y, X) grid.
+
+        Sample i adds camera `cameras[i]` at the pixel `positions[i]`, as (x, y) and clamped to the
+        map, times `weights[i]` (0 to 1) to the cell `cells[i] = (z * Y + y) * X + x`.
+        """
+        sides = [*checks.finite("maps_shape", maps_shape, (3,))]
+        sides += [*checks.finite("grid_shape", grid_shape, (3,))]
+        count, h, w, *grid = (checks.whole("a size", side, 1, MAX_SIDE) for side in sides)
+        samples = np.empty(checks.floats("cells", cells).size, _SAMPLE)
+        for name, given in zip(
+            _SAMPLE.names or (), (cells, cameras, positions, weights), strict=True
+        ):
+            values = checks.finite(name, given, samples[name].shape, 2**31 - 1)
+            samples[name] = values
+            if (samples[name] != values).any():
+                raise Error(f"{name} holds a fraction, expected whole numbers")
+        samples = samples[np.argsort(samples["cells"], kind="stable")]
+        shape = [h, w, choice("sampling", sampling, Sampling), 0, count, *grid]
+        return Plan(_native.Plan.from_samples(shape, samples.tobytes()))
 
     @staticmethod
     def load(path: PathLike, rig: Rig | None = None, grid: Grid | None = None) -> "Plan":

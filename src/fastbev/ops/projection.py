@@ -6,6 +6,8 @@ from typing import cast
 
 from fastbev import _native
 from fastbev.errors import Error
+from fastbev.ops.calls import dispatch
+from fastbev.ops.live import LivePlan, live_project
 from fastbev.ops.native import (
     Array,
     describe,
@@ -21,12 +23,18 @@ FEATURE_AXES = ("B", "cameras", "C", "h", "w")
 BEV_AXES = ("B", "Z * C", "Y", "X")
 
 
-def project(features: Array, plan: Plan, out: Array | None = None) -> Array:
+def project(features: Array, plan: Plan | LivePlan, out: Array | None = None) -> Array:
     """(B, N, C, h, w) features to a (B, Z * C, Y, X) view, in which unseen cells are 0.
 
     The result has the features' library, dtype and device, and is channels-last if they are.
-    `out` may have any layout. With torch it is differentiable, unless `out` is given.
+    `out` may have any layout. With torch it is differentiable, unless `out` is given: by the
+    features, and with a bilinear LivePlan by its matrices and intrinsics too.
     """
+    if isinstance(plan, LivePlan):
+        require_array("features", features, FEATURE_AXES)
+        if out is not None:
+            require_array("out", out, BEV_AXES, like=features)
+        return cast(Array, dispatch(live_project, features, *plan.arguments(features), out=out))
     _require_arguments("features", features, FEATURE_AXES, plan, out, BEV_AXES)
     if is_tensor(features):
         from fastbev.ops import torch_ops

@@ -1,21 +1,23 @@
 """Native plans by key, since a torch operator can take a string but not an object."""
 
 import weakref
+from typing import Any, TypeVar, cast
 
 from fastbev import _native
 from fastbev.errors import Error
 
-_alive: weakref.WeakValueDictionary[str, _native.Plan] = weakref.WeakValueDictionary()
-_kept: dict[str, _native.Plan] = {}
+Handle = TypeVar("Handle", _native.Plan, _native.SplatPlan)
+
+_alive: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+_kept: dict[str, Any] = {}
 
 
-def share(plan: _native.Plan) -> tuple[str, _native.Plan]:
-    """The plan's key, and the one native plan that serves everything with that content."""
-    key = f"{plan.checksum:016x}"
-    return key, _alive.setdefault(key, plan)
+def share(key: str, plan: Handle) -> Handle:
+    """The one native plan that serves everything with the content that `key` stands for."""
+    return cast(Handle, _alive.setdefault(key, plan))
 
 
-def find(key: str) -> _native.Plan:
+def find(key: str) -> Any:
     plan = _alive.get(key)
     if plan is None:
         raise Error(

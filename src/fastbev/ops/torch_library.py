@@ -37,4 +37,4 @@ def require_no_gradient(*tensors: torch.Tensor) -> None:
 def require_no_tangent(tensor: torch.Tensor) -> None:
     # torch.library has no forward-mode rules, and silently takes the derivative to be zero.
     if forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
-        raise Error("forward-mode derivatives (jvp) are not supported: project the tangent itself")
+        raise Error("forward-mode derivatives (jvp) are not supported: use the backward pass")

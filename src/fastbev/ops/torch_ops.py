@@ -1,12 +1,13 @@
 """`project` as torch operators. Importing this registers them."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from fastbev import _native
 from fastbev.ops import projection, registry
+from fastbev.ops.native import is_capturing
 from fastbev.ops.torch_library import operator, require_no_gradient, require_no_tangent
 
 
@@ -36,14 +37,14 @@ def _keep_if_traced(key: str) -> None:
 
 
 def _plan_to_run(key: str, tensor: Tensor) -> _native.Plan:
-    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+    if is_capturing(tensor):
         registry.keep(key)
-    return registry.find(key)
+    return cast(_native.Plan, registry.find(key))
 
 
 def _plan_to_compile(key: str) -> _native.Plan:
     registry.keep(key)
-    return registry.find(key)
+    return cast(_native.Plan, registry.find(key))
 
 
 def _forward(features: Tensor, key: str) -> Tensor:

@@ -1,0 +1,55 @@
+// The cell that each depth along each pixel's ray falls in.
+#pragma once
+
+#include "ops/eye.hpp"
+
+namespace fastbev::detail {
+
+template <class Real>
+struct Frustum {
+  Numbers<5> cells;  // (B, N, D, h, w)
+  int32_t batch, rows, columns, depth_count;
+  Real z_min, z_max;
+  Ground<Real> ground;
+  Real depths[FASTBEV_MAX_DEPTHS];
+
+  FASTBEV_INLINE int32_t cell_of(Ray<Real> point) const {
+    const Extent extent = ground.extent;
+    const Real x = (point.x - ground.x0) / ground.cell, y = (point.y - ground.y0) / ground.cell;
+    if (!(x >= 0 && x < Real(extent.columns) && y >= 0 && y < Real(extent.rows) &&
+          point.z >= z_min && point.z < z_max) ||
+        ground.under_vehicle(point)) {
+      return -1;
+    }
+    int layer = 0;
+    for (int i = 1; i < extent.layers; ++i) {
+      layer += 2 * point.z >= ground.heights[i - 1] + ground.heights[i];
+    }
+    return int32_t(extent.index(layer, int(y), int(x)));
+  }
+
+  // Fills in depths from `first` up to `end` for one feature pixel.
+  FASTBEV_INLINE void trace(const Eye<Real>& eye, int sample, Pixel pixel, int first,
+                            int end) const {
+    const Real u = (Real(pixel.column) + Real(0.5)) * eye.width / Real(columns) - Real(0.5),
+               v = (Real(pixel.row) + Real(0.5)) * eye.height / Real(rows) - Real(0.5);
+    Ray<Real> ray;
+    const bool shown = eye.ray_through(u, v, ray);
+    const Affine<Real> ego_from_ray = eye.ray_from_ego.inverse();
+    const Ray<Real> origin = ego_from_ray({0, 0, 0}), step = ego_from_ray.turn(ray);
+    for (int i = first; i < end; ++i) {
+      const Real d = depths[i];
+      cells.template as<int32_t>(sample, pixel.layer, i, pixel.row, pixel.column) =
+          shown ? cell_of({origin.x + d * step.x, origin.y + d * step.y, origin.z + d * step.z})
+                : -1;
+    }
+  }
+
+  void trace_all(const Eye<Real>& eye, int sample, int camera) const {
+    for (int i = 0; i < rows * columns; ++i) {
+      trace(eye, sample, {camera, i / columns, i % columns}, 0, depth_count);
+    }
+  }
+};
+
+}  // namespace fastbev::detail

@@ -1,0 +1,73 @@
+// Depth-weighted pooling, and pooling by index: what their kernels read.
+#pragma once
+
+#include "fastbev_operators.h"
+#include "ops/numbers.hpp"
+#include "plan/sample.hpp"
+
+namespace fastbev::detail {
+
+struct Splat {
+  Numbers<5> features;      // (B, N, C, h, w)
+  Numbers<5> depth, cells;  // (B, N, D, h, w)
+  Maps bev;
+  Extent map, grid;
+  int32_t batch, channels, depths;
+
+  FASTBEV_INLINE int32_t points() const { return int32_t(map.size()) * depths; }
+
+  // Points are numbered so that one column's rows, which mostly share a cell, follow each other.
+  FASTBEV_INLINE Pixel pixel_of(uint32_t point, int& bin) const {
+    const uint32_t line = point / map.rows, column = line / depths;
+    bin = int(line - column * depths);
+    return {int(column / map.columns), int(point - line * map.rows), int(column % map.columns)};
+  }
+
+  // -1 for none.
+  FASTBEV_INLINE int32_t cell_of(int sample, Pixel pixel, int bin) const {
+    const int32_t cell = cells.as<int32_t>(sample, pixel.layer, bin, pixel.row, pixel.column);
+    return cell >= 0 && cell < grid.size() ? cell : -1;
+  }
+
+  FASTBEV_INLINE int32_t feature_offset(Pixel pixel) const {
+    return features.within(pixel.layer, 0, pixel.row, pixel.column);
+  }
+  FASTBEV_INLINE int32_t bev_offset(int32_t cell) const {
+    return int32_t(bev.offset(grid.pixel(cell)));
+  }
+  FASTBEV_INLINE int64_t depth_offset(int sample, Pixel pixel, int bin) const {
+    return depth.at(sample, pixel.layer, bin, pixel.row, pixel.column);
+  }
+};
+
+struct Pool {
+  Numbers<2> rows, sums;  // the row is the first axis
+  Numbers<2> sum_of, row_of, weight_of, weights, faults;
+  int32_t terms, row_count, sum_count, weight_count, channels;
+  bool sorted, weighted;
+
+  FASTBEV_INLINE static int32_t index(const Numbers<2>& indices, int32_t term, int32_t count) {
+    const int32_t value = indices ? indices.as<int32_t>(term) : term;
+    return value >= 0 && value < count ? value : -1;
+  }
+
+  // Each is -1 if it is out of range.
+  FASTBEV_INLINE int32_t sum(int32_t term) const { return index(sum_of, term, sum_count); }
+  FASTBEV_INLINE int32_t row(int32_t term) const { return index(row_of, term, row_count); }
+  FASTBEV_INLINE int32_t weight(int32_t term) const {
+    return weighted ? index(weight_of, term, weight_count) : 0;
+  }
+
+  FASTBEV_INLINE float weight_at(int32_t index) const {
+    return weighted ? weights.get(weights.at(index)) : 1;
+  }
+
+  FASTBEV_INLINE int32_t faults_of(int32_t term) const {
+    const bool falls =
+        sorted && sum_of && term > 0 && sum_of.as<int32_t>(term) < sum_of.as<int32_t>(term - 1);
+    return ((sum(term) | row(term) | weight(term)) < 0 ? FASTBEV_FAULT_RANGE : 0) |
+           (falls ? FASTBEV_FAULT_ORDER : 0);
+  }
+};
+
+}  // namespace fastbev::detail

@@ -1,0 +1,54 @@
+#include "ops/splat_plan.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+namespace fastbev::detail {
+namespace {
+
+// Calls visit(point, cell) for each point that has a cell, in rising order.
+template <class Visit>
+void for_each_point(const Splat& job, int sample, Visit&& visit) {
+  uint32_t point = 0;
+  for (Pixel pixel{}; pixel.layer < job.map.layers; ++pixel.layer) {
+    for (pixel.column = 0; pixel.column < job.map.columns; ++pixel.column) {
+      for (int bin = 0; bin < job.depths; ++bin) {
+        for (pixel.row = 0; pixel.row < job.map.rows; ++pixel.row, ++point) {
+          if (const int32_t cell = job.cell_of(sample, pixel, bin); cell >= 0) visit(point, cell);
+        }
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void list_points(const Splat& job, int sample, uint32_t* starts, uint32_t* points) {
+  uint32_t* const end = starts + job.grid.size() + 2;
+  std::fill(starts, end, 0);
+  for_each_point(job, sample, [&](uint32_t, int32_t cell) { ++starts[cell + 2]; });
+  std::partial_sum(starts, end, starts);
+  // Filling moves each entry from its list's start to its end, which is the next list's start.
+  for_each_point(job, sample,
+                 [&](uint32_t point, int32_t cell) { points[starts[cell + 1]++] = point; });
+}
+
+}  // namespace fastbev::detail
+
+fastbev_splat_plan::fastbev_splat_plan(const fastbev::detail::Splat& job)
+    : shape(job), cells(job.points(), -1), starts(job.grid.size() + 2), points(job.points()) {
+  using namespace fastbev::detail;
+  // A pixel's depths lie together, as the gradients read them.
+  const int32_t column = job.depths * job.map.rows;
+  shape.cells = {cells.data(), FASTBEV_INT32, 0, {column * job.map.columns, 1, job.depths, column}};
+  list_points(job, 0, starts.data(), points.data());
+  starts.pop_back();
+  points.resize(starts.back());
+  for (size_t cell = 0; cell + 1 < starts.size(); ++cell) {
+    for (uint32_t i = starts[cell]; i < starts[cell + 1]; ++i) {
+      int bin;
+      const Pixel pixel = job.pixel_of(points[i], bin);
+      shape.cells.as<int32_t>(0, pixel.layer, bin, pixel.row, pixel.column) = int32_t(cell);
+    }
+  }
+}

@@ -1,0 +1,35 @@
+// The points of each cell, listed once for many frames.
+#pragma once
+
+#include <vector>
+
+#include "core/lazy.hpp"
+#include "ops/splat.hpp"
+
+namespace fastbev::detail {
+
+// Cell i owns points[starts[i]] up to points[starts[i + 1]], in rising order.
+struct PointLists {
+  const uint32_t *starts, *points;
+};
+
+// A counting sort. `starts` has room for two more than the cells, and `points` for all points.
+void list_points(const Splat& job, int sample, uint32_t* starts, uint32_t* points);
+
+}  // namespace fastbev::detail
+
+struct fastbev_splat_plan {
+  // Of the job it reads the cells and the sizes.
+  explicit fastbev_splat_plan(const fastbev::detail::Splat& job);
+
+  fastbev::detail::Splat shape;  // with the plan's own cells
+  std::vector<int32_t> cells;
+  std::vector<uint32_t> starts, points;
+  fastbev::detail::PerDevice uploads;
+};
+
+namespace fastbev::detail {
+
+using SplatPlan = fastbev_splat_plan;
+
+}  // namespace fastbev::detail

@@ -1,0 +1,110 @@
+// The transpose of sampling: rows of a gradient, spread over the pixels that they were read from.
+//
+// Each sample of the batch has `maps` maps that do not overlap, each with `pixels` pixels in one or
+// more levels, and `entries` entries that may land on it. Like a source, a spreader may `share`.
+#pragma once
+
+#include "ops/deform.hpp"
+#include "ops/sources.hpp"
+
+namespace fastbev::detail {
+
+struct Spread {
+  const void* from;
+  void* to;
+  int64_t from_batch;
+  int32_t dtype, channels, batch, maps, pixels, entries, level_count;
+  fastbev_level levels[FASTBEV_MAX_LEVELS];
+};
+
+struct Entry {
+  int32_t level, pixel;
+  Sample sample;  // its `pixel` is the offset of a row within one sample of `from`
+};
+
+// A tap that the position gives no share gets nothing, not even a NaN.
+FASTBEV_INLINE bool has_tap(const Sample& sample, int tap) {
+  return sample.right != float(1 - tap % 2) && sample.down != float(1 - tap / 2);
+}
+
+template <class Source>
+struct SourceSpreader {
+  static constexpr bool kShares = Source::kShares;
+  Gather job;  // the forward pass's, with gradients in place of its data
+  Source source;
+
+  Spread spread() const {
+    const Extent map = job.from_extent;
+    return {job.to.data,
+            job.from.data,
+            job.to.batch,
+            job.dtype,
+            job.channels,
+            job.batch,
+            map.layers,
+            map.rows * map.columns,
+            int32_t(job.to_extent.size()),
+            1,
+            {{map.rows, map.columns, 0}}};
+  }
+
+  FASTBEV_INLINE size_t shared_bytes() const { return source.shared_bytes(); }
+  FASTBEV_INLINE void share(int batch, void* memory, int thread, int threads) const {
+    source.share(batch, memory, thread, threads);
+  }
+
+  FASTBEV_INLINE bool entry(int batch, const void* memory, int map, int index, Entry& entry) const {
+    const Pixel at = job.to_extent.pixel(index);
+    Spot spot;
+    if (!spot_on(source, batch, memory, at, map, spot)) return false;
+    entry = {0, spot.y.first * job.from_extent.columns + spot.x.first,
+             spot.sample(uint32_t(job.to.offset(at)))};
+    return true;
+  }
+
+  FASTBEV_INLINE int64_t target(int batch, int map, int pixel) const {
+    const int columns = job.from_extent.columns;
+    return batch * job.from.batch + job.from.offset({map, pixel / columns, pixel % columns});
+  }
+};
+
+struct DeformSpreader : Unshared {
+  Deform job;
+
+  Spread spread() const {
+    Spread result{job.output.data,
+                  job.values.data,
+                  job.output.batch,
+                  job.values.dtype,
+                  job.channels,
+                  job.batch,
+                  job.cameras * job.heads,
+                  job.pixels,
+                  job.queries * job.level_count * job.points,
+                  job.level_count,
+                  {}};
+    for (int i = 0; i < job.level_count; ++i) result.levels[i] = job.levels[i];
+    return result;
+  }
+
+  FASTBEV_INLINE bool entry(int batch, const void*, int map, int index, Entry& entry) const {
+    const int line = index / job.points, point = index - line * job.points;
+    const int level = line % job.level_count, camera = map / job.heads;
+    const Query at{batch, line / job.level_count, map % job.heads};
+    if (job.anchors && job.seen.as<uint8_t>(batch, camera, at.query) == 0) return false;
+    Spot spot;
+    if (!job.locate(at, job.levels[level], point, job.point(at, level, point), camera,
+                    job.share_of(job.cameras_of(at)), spot)) {
+      return false;
+    }
+    entry = {level, job.pixel_of(job.levels[level], spot),
+             spot.sample(uint32_t(job.output.within(at.query, at.head)))};
+    return true;
+  }
+
+  FASTBEV_INLINE int64_t target(int batch, int map, int pixel) const {
+    return job.values.at(batch, map / job.heads, pixel, map % job.heads);
+  }
+};
+
+}  // namespace fastbev::detail

@@ -1,0 +1,188 @@
+"""Camera calibration held in arrays, so that it can differ for every sample."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from fastbev import _native
+from fastbev.errors import Error
+from fastbev.geometry import Camera, Footprint, Grid, Rig, checks
+from fastbev.geometry.limits import MAX_SIDE
+from fastbev.ops.calls import beside, converted, is_floating, optional
+from fastbev.ops.native import AnyArray, describe, is_tensor
+
+# The C ABI's placements.
+BY_POSE, BY_HOMOGRAPHY, BY_PROJECTION = 0, 1, 2
+
+# Matrices, intrinsics, optics, masks, the placement, then image height, width and footprint.
+Arguments = tuple[Any, Any, Any, Any, int, list[float]]
+
+
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    """N cameras for each of B samples, or for a batch of 1 that serves any. See the constructors.
+
+    Values are never read on the host, so they are not checked: a camera whose matrices are singular
+    or not finite sees nothing. A pose may scale and mirror, as BEV augmentation does.
+    """
+
+    placement: int
+    matrices: AnyArray
+    image_shape: tuple[int, int]
+    footprint: Footprint | None = None
+    intrinsics: AnyArray | None = None
+    optics: AnyArray | None = None
+    masks: AnyArray | None = None
+
+    @staticmethod
+    def from_poses(
+        intrinsics: AnyArray,
+        ego_from_camera: AnyArray,
+        image_shape: Sequence[int],
+        footprint: Footprint | None = None,
+    ) -> Calibration:
+        """Pinholes of (H, W) images, from (B, N, 3, 3) intrinsics and (B, N, 4, 4) poses."""
+        poses = _matrices("ego_from_camera", ego_from_camera, (3, 4), 4)
+        return _pinholes(BY_POSE, poses, image_shape, footprint).with_intrinsics(intrinsics)
+
+    @staticmethod
+    def from_projections(
+        pixel_from_ego: AnyArray, image_shape: Sequence[int], footprint: Footprint | None = None
+    ) -> Calibration:
+        """(B, N, 3 or 4, 4) matrices that give (u d, v d, d), with the depth d > 0 in front."""
+        matrices = _matrices("pixel_from_ego", pixel_from_ego, (3, 4), 4)
+        return _pinholes(BY_PROJECTION, matrices, image_shape, footprint)
+
+    @staticmethod
+    def from_homographies(
+        pixel_from_ground: AnyArray, image_shape: Sequence[int], footprint: Footprint | None = None
+    ) -> Calibration:
+        """(B, N, 3, 3) matrices from (x, y, 1) in metres to (u w, v w, w), with w > 0 in front."""
+        matrices = _matrices("pixel_from_ground", pixel_from_ground, (3,), 3)
+        return _pinholes(BY_HOMOGRAPHY, matrices, image_shape, footprint)
+
+    @staticmethod
+    def of(rigs: Rig | Sequence[Rig]) -> Calibration:
+        """A rig, or one for each sample, with their lenses, sizes, padding and masks. In NumPy."""
+        batch = [rigs] if isinstance(rigs, Rig) else rigs
+        if not (isinstance(batch, Sequence) and batch and all(isinstance(r, Rig) for r in batch)):
+            raise Error(f"rigs is {checks.shown(rigs)}, expected a Rig or a list of them")
+        if len({(len(rig), rig.footprint) for rig in batch}) > 1:
+            raise Error("the rigs of a batch need the same number of cameras and one footprint")
+        cameras = [camera for rig in batch for camera in rig]
+        posed = all(camera.ego_from_camera is not None for camera in cameras)
+        shape = max(c.height for c in cameras), max(c.width for c in cameras)
+
+        def stacked(each: Any, dtype: Any = np.float32) -> Any:
+            return np.array([[each(camera) for camera in rig] for rig in batch], dtype)
+
+        masked = any(camera.mask is not None for camera in cameras)
+        return Calibration(
+            BY_POSE if posed else BY_HOMOGRAPHY,
+            stacked(lambda c: c.ego_from_camera[:3] if posed else c.ground_homography),
+            shape,
+            batch[0].footprint,
+            stacked(_intrinsics),
+            np.array([_native.optics(rig, Grid((0, 1), (0, 1), 1)) for rig in batch], np.float32),
+            stacked(lambda camera: _mask(camera, shape), np.uint8) if masked else None,
+        )
+
+    def with_poses(self, ego_from_camera: AnyArray) -> Calibration:
+        """The same cameras at new (B, N, 4, 4) poses."""
+        if self.intrinsics is None:
+            raise Error("projections and homographies hold their poses: make a new Calibration")
+        poses = _matrices("ego_from_camera", ego_from_camera, (3, 4), 4)
+        return replace(self, placement=BY_POSE, matrices=poses)
+
+    def with_intrinsics(self, intrinsics: AnyArray) -> Calibration:
+        """New (B, N, 3, 3) intrinsics, whose top two rows may hold any affine map of the image."""
+        return replace(self, intrinsics=_matrices("intrinsics", intrinsics, (2, 3), 3))
+
+    def to(self, device: Any) -> Calibration:
+        """As torch tensors on a device, so that calls need no upload."""
+        import torch
+
+        arrays = self.arguments(torch.empty(0, device=device))[:4]
+        return Calibration(self.placement, arrays[0], self.image_shape, self.footprint, *arrays[1:])
+
+    @property
+    def batch(self) -> int:
+        sizes = [a.shape[0] for a in (self.matrices, self.intrinsics, self.optics) if a is not None]
+        return next((size for size in sizes if size != 1), 1)
+
+    @property
+    def home(self) -> AnyArray:
+        """An array in the library and on the device of results that depend on nothing else."""
+        return self.intrinsics if is_tensor(self.intrinsics) else self.matrices
+
+    def arguments(self, data: AnyArray) -> Arguments:
+        """As kernel functions take it, beside the data."""
+        sides = (0.0,) * 4 if self.footprint is None else (*self.footprint.x, *self.footprint.y)
+        return (
+            beside("the calibration", self.matrices, data),
+            beside("the calibration", self.intrinsics, data),
+            beside("the calibration", self.optics, data),
+            beside("the calibration", self.masks, data),
+            self.placement,
+            [float(self.image_shape[0]), float(self.image_shape[1]), *sides],
+        )
+
+
+def described(
+    matrices: Any, intrinsics: Any, optics: Any, masks: Any, placement: int, numbers: list[float]
+) -> tuple[Any, ...]:
+    tensors = (
+        optional("intrinsics", intrinsics),
+        optional("optics", optics),
+        optional("masks", masks),
+    )
+    return placement, describe("the camera matrices", matrices), *tensors, numbers
+
+
+def require_calibration(calibration: object) -> None:
+    if not isinstance(calibration, Calibration):
+        raise Error(f"calibration is {checks.shown(calibration)}, expected a Calibration")
+
+
+def _matrices(name: str, array: Any, rows: tuple[int, ...], columns: int) -> Any:
+    """(B, N, the least of rows, columns) in float32."""
+    if not is_tensor(array):
+        array = checks.floats(name, array)
+    if array.ndim not in (3, 4) or array.shape[-2] not in rows or array.shape[-1] != columns:
+        raise Error(
+            f"{name} has shape {tuple(array.shape)}, expected (B, cameras, {rows[-1]}, {columns})"
+        )
+    if not is_floating(array):
+        raise Error(f"{name} has dtype {array.dtype}, expected a floating type")
+    return converted(array if array.ndim == 4 else array[None], "float32")[:, :, : rows[0]]
+
+
+def _pinholes(placement: int, matrices: Any, shape: Any, footprint: object) -> Calibration:
+    if not (
+        isinstance(shape, Sequence)
+        and len(shape) == 2
+        and all(isinstance(side, int | np.integer) and 1 <= side <= MAX_SIDE for side in shape)
+    ):
+        raise Error(f"image_shape is {checks.shown(shape)}, expected (H, W) of 1 to {MAX_SIDE}")
+    if footprint is not None and not isinstance(footprint, Footprint):
+        raise Error(f"footprint is {checks.shown(footprint)}, expected a Footprint")
+    return Calibration(placement, matrices, (int(shape[0]), int(shape[1])), footprint)
+
+
+def _intrinsics(camera: Camera) -> list[list[float]]:
+    lens, (flip_x, flip_y) = camera.lens, camera.mirror
+    return [
+        [-lens.fx if flip_x else lens.fx, 0, lens.cx],
+        [0, -lens.fy if flip_y else lens.fy, lens.cy],
+    ]
+
+
+def _mask(camera: Camera, shape: tuple[int, int]) -> Any:
+    mask = np.ones(shape, np.uint8)
+    if camera.mask is not None:
+        mask[: camera.height, : camera.width] = camera.mask
+    return mask

@@ -1,0 +1,91 @@
+"""Weighted sums of rows by index: the sparse product that the peers' pooling kernels compute."""
+
+from __future__ import annotations
+
+from typing import Any, cast
+
+from fastbev import _native
+from fastbev.errors import Error
+from fastbev.geometry import checks
+from fastbev.ops import calls
+from fastbev.ops.native import Array, empty, is_capturing, require_array
+
+_OUT_OF_RANGE = 1
+
+
+def pool(
+    rows: Array,
+    count: int,
+    sum_of: Array | None = None,
+    row_of: Array | None = None,
+    weights: Array | None = None,
+    weight_of: Array | None = None,
+    ordered: bool = False,
+    check: bool = True,
+) -> Array:
+    """(R, C) rows to (count, C): term i adds `weights[weight_of[i]] * rows[row_of[i]]` to row
+    `sum_of[i]`. Indices that are left out are i itself. Differentiable by rows and weights.
+
+    `ordered` promises that `sum_of` never falls, which saves a sort. `check` waits for the device
+    and refuses a broken promise or an index out of range; without it, and while a CUDA graph is
+    captured, such a term is dropped.
+    """
+    require_array("rows", rows, ("R", "C"))
+    if not (isinstance(count, int) and 0 <= count < 2**31):
+        raise Error(f"count is {checks.shown(count)}, expected a whole number below 2^31")
+    sums, sources, places = (
+        _indices(name, array, rows)
+        for name, array in (("sum_of", sum_of), ("row_of", row_of), ("weight_of", weight_of))
+    )
+    if sums is None and sources is None:
+        raise Error("give sum_of, row_of or both")
+    terms = (sources if sums is None else sums).shape[0]
+    _require_one_each("count", count, sums, terms)
+    _require_one_each("the number of rows", rows.shape[0], sources, terms)
+    if weights is not None:
+        require_array("weights", weights, ("W",), like=rows)
+        _require_one_each("the number of weights", weights.shape[0], places, terms)
+        weights = calls.weighing("weights", weights, rows)
+    arguments = rows, weights, sums, sources, places, count, ordered, check
+    return cast(Array, calls.dispatch(pool_rows, *arguments))
+
+
+def _indices(name: str, array: Any, rows: Any) -> Any:
+    if array is None:
+        return None
+    require_array(name, array, ("terms",), like=rows)
+    return calls.as_indices(name, array)
+
+
+def _require_one_each(name: str, size: int, indices: Any, terms: int) -> None:
+    if indices is None and size != terms:
+        raise Error(f"{name} is {size}, but without indices it must be that of the terms, {terms}")
+
+
+def _described(weights: Any, sum_of: Any, row_of: Any, weight_of: Any) -> list[Any]:
+    named = {"sum_of": sum_of, "row_of": row_of, "weight_of": weight_of, "weights": weights}
+    return [calls.optional(name, array) for name, array in named.items()]
+
+
+def pool_rows(rows: Any, *arguments: Any, dry: bool = False) -> Any:
+    *terms, count, ordered, check = arguments
+    out = empty(rows, (count, rows.shape[1]))
+    if dry:
+        return out
+    faults = calls.new(rows, (1,), "int32") if check and not is_capturing(rows) else None
+    description, inputs = (*_described(*terms), ordered), {"rows": calls.as_rows(rows, 1)}
+    calls.launch_with_workspace(_native.pool, description, inputs, out, faults)
+    if faults is not None and (found := faults.item()):
+        if found & _OUT_OF_RANGE:
+            weights = "" if terms[0] is None else f", {len(terms[0])} weights"
+            raise Error(f"an index is out of range for {len(rows)} rows{weights} and {count} sums")
+        raise Error("the terms are not sorted by their sum's index")
+    return out
+
+
+def pool_dots(gradient: Any, rows: Any, *terms: Any, dry: bool = False) -> Any:
+    out = calls.new(rows, (terms[2] if terms[1] is None else terms[1]).shape, "float32")
+    if not dry:
+        inputs = {"rows": calls.as_rows(rows, 1), "the gradient": calls.as_rows(gradient, 1)}
+        calls.launch(_native.pool_dots, (*_described(*terms), False), inputs, out)
+    return out

@@ -1,0 +1,69 @@
+"""Sampling maps at positions from an array."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, cast
+
+from fastbev import _native
+from fastbev.ops import calls
+from fastbev.ops.native import Array, describe, empty, has_unit_stride, require_array
+from fastbev.ops.plan import Sampling, choice
+
+Outside = Literal["zeros", "border"]
+POSITION_AXES = ("B", "Y", "X", "2")
+
+
+def resample(
+    maps: Array,
+    positions: Array,
+    sampling: Sampling = "bilinear",
+    outside: Outside = "zeros",
+    corners: bool = False,
+) -> Array:
+    """(B, C, h, w) maps at (B, Y, X, 2) positions, as (B, C, Y, X). Differentiable by both.
+
+    Positions are (x, y) from -1 to 1 between the map's edges, or with `corners` between the centres
+    of its outer pixels. One that is not finite gives 0.
+    """
+    require_array("the input", maps, ("B", "C", "h", "w"))
+    require_array("the positions", positions, POSITION_AXES, like=maps)
+    shape = maps.shape[0], *positions.shape[1:3], 2
+    calls.require_shape("the positions", positions, POSITION_AXES, shape)
+    rule = [
+        choice("sampling", sampling, Sampling),
+        choice("outside", outside, Outside),
+        int(corners),
+    ]
+    xy = calls.weighing("the positions", positions, maps)
+    return cast(Array, calls.dispatch(resample_maps, maps, xy, rule))
+
+
+def _described(xy: Any, rule: list[int]) -> tuple[Any, ...]:
+    return describe("the positions", xy), rule[0], bool(rule[1]), bool(rule[2])
+
+
+def resample_maps(maps: Any, xy: Any, rule: list[int], dry: bool = False) -> Any:
+    out = empty(maps, (*maps.shape[:2], *xy.shape[1:3]), 1 if has_unit_stride(maps, 1) else -1)
+    if not dry:
+        calls.launch(_native.resample, _described(xy, rule), {"the input": maps}, out)
+    return out
+
+
+def resample_backward(
+    gradient: Any, shape: list[int], xy: Any, rule: list[int], dry: bool = False
+) -> Any:
+    out = empty(gradient, shape, 1)
+    if not dry:
+        inputs = {"the gradient": calls.as_rows(gradient, 1)}
+        calls.launch_with_workspace(_native.resample_backward, _described(xy, rule), inputs, out)
+    return out
+
+
+def resample_positions_backward(
+    gradient: Any, maps: Any, xy: Any, rule: list[int], dry: bool = False
+) -> Any:
+    out = calls.new(xy, xy.shape, "float32")
+    if not dry:
+        inputs = {"the input": maps, "the gradient": gradient}
+        calls.launch(_native.resample_positions_backward, _described(xy, rule), inputs, out)
+    return out

@@ -1,0 +1,98 @@
+"""Depth-weighted pooling, as in Lift-Splat-Shoot, without the depth-by-feature product."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+from fastbev import _native
+from fastbev.errors import Error
+from fastbev.ops import calls, registry
+from fastbev.ops.native import Array, describe, empty, has_unit_stride, require_array
+from fastbev.ops.projection import BEV_AXES, FEATURE_AXES
+from fastbev.ops.splat_plan import LiveSplatPlan, SplatPlan, checked_grid_shape
+
+DEPTH_AXES = ("B", "cameras", "D", "h", "w")
+
+
+def splat(
+    features: Array, depth: Array, plan: SplatPlan | LiveSplatPlan, out: Array | None = None
+) -> Array:
+    """Sums (B, N, C, h, w) features, weighted by (B, N, D, h, w) depth, into (B, Z * C, Y, X).
+
+    The result is channels-last if the features are, which is also the fast layout. With torch it
+    is differentiable by features and depth, unless `out` is given.
+    """
+    require_array("features", features, FEATURE_AXES)
+    if isinstance(plan, SplatPlan):
+        return cast(Array, _splat(features, depth, None, plan.key, plan.grid_shape, out))
+    if not isinstance(plan, LiveSplatPlan):
+        raise Error(f"plan is a {type(plan).__name__}, expected a SplatPlan or a LiveSplatPlan")
+    cells = plan.cells_beside(features, features.shape[3:])
+    return cast(Array, _splat(features, depth, cells, "", plan.grid.shape, out))
+
+
+def splat_cells(features: Array, depth: Array, cells: Array, grid_shape: Sequence[int]) -> Array:
+    """`splat` to (B or 1, N, D, h, w) cells, `(z * Y + y) * X + x`. Any out of range is dropped."""
+    require_array("features", features, FEATURE_AXES)
+    require_array("cells", cells, DEPTH_AXES, like=features)
+    indices, shape = calls.as_indices("cells", cells), checked_grid_shape(grid_shape)
+    return cast(Array, _splat(features, depth, indices, "", shape, None))
+
+
+def _splat(features: Any, depth: Any, cells: Any, key: str, grid: Sequence[int], out: Any) -> Any:
+    require_array("depth", depth, DEPTH_AXES, like=features)
+    if out is not None:
+        require_array("out", out, BEV_AXES, like=features)
+    weights = calls.weighing("depth", depth, features)
+    return calls.dispatch(splat_points, features, weights, cells, key, list(grid), out=out)
+
+
+def _described(cells: Any, key: str, grid: list[int]) -> tuple[Any, ...]:
+    return registry.find(key) if key else None, calls.optional("cells", cells), grid[0]
+
+
+def splat_points(
+    features: Any,
+    depth: Any,
+    cells: Any,
+    key: str,
+    grid: list[int],
+    out: Any = None,
+    dry: bool = False,
+) -> Any:
+    shape = features.shape[0], grid[0] * features.shape[2], grid[1], grid[2]
+    if out is None:
+        out = empty(features, shape, 1 if has_unit_stride(features, 2) else -1)
+    calls.require_shape("out", out, BEV_AXES, shape)
+    if not dry:
+        rows = out if has_unit_stride(out, 1) else empty(out, shape, 1)
+        inputs = {"features": calls.as_rows(features, 2), "depth": depth}
+        describe("out", out, writable=True)
+        calls.launch_with_workspace(_native.splat, _described(cells, key, grid), inputs, rows)
+        if rows is not out:
+            out[...] = rows
+    return out
+
+
+def splat_backward(
+    gradient: Any,
+    features: Any,
+    depth: Any,
+    cells: Any,
+    key: str,
+    grid: list[int],
+    dry: bool = False,
+) -> tuple[Any, Any]:
+    results = (
+        empty(features, features.shape, 2),
+        empty(depth, depth.shape, 2 if has_unit_stride(depth, 2) else -1),
+    )
+    if not dry:
+        inputs = {
+            "features": calls.as_rows(features, 2),
+            "depth": depth,
+            "the gradient": calls.as_rows(gradient, 1),
+        }
+        calls.launch(_native.splat_backward, _described(cells, key, grid), inputs, *results)
+    return results
