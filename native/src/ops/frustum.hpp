@@ -13,12 +13,16 @@ struct Frustum {
   Ground<Real> ground;
   Real depths[FASTBEV_MAX_DEPTHS];
 
-  FASTBEV_INLINE int32_t cell_of(Ray<Real> point) const {
+  FASTBEV_INLINE int32_t cell_of(Ray<Real> exact) const {
+    // Round figures put whole planes of points on edges. They must fall one way in any precision.
+    constexpr Real kOnEdge = Real(5e-5);
+    const Ray<Real> point{exact.x + kOnEdge, exact.y + kOnEdge, exact.z + kOnEdge};
     const Extent extent = ground.extent;
     const Real x = (point.x - ground.x0) / ground.cell, y = (point.y - ground.y0) / ground.cell;
     if (!(x >= 0 && x < Real(extent.columns) && y >= 0 && y < Real(extent.rows) &&
           point.z >= z_min && point.z < z_max) ||
-        ground.under_vehicle(point)) {
+        ground.under_vehicle(point) ||
+        ground.under_vehicle({exact.x - kOnEdge, exact.y - kOnEdge, 0})) {
       return -1;
     }
     int layer = 0;

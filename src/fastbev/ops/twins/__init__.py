@@ -3,16 +3,38 @@
 A twin works from a rig and a grid and never sees a Plan, so faults in planning show too.
 """
 
+from fastbev.ops.twins.live import LiveCamera
 from fastbev.ops.twins.projection import picture, project, project_backward
+from fastbev.ops.twins.resampling import (
+    ambiguous_warp,
+    deform,
+    deform_cameras,
+    newly_in_view,
+    resample,
+    warp,
+)
 from fastbev.ops.twins.sampling import Samples, Taps, ambiguous, samples, taps
+from fastbev.ops.twins.splatting import ambiguous_points, frustum_cells, pool, splat, splat_cells
 
 __all__ = [
+    "LiveCamera",
     "Samples",
     "Taps",
     "ambiguous",
+    "ambiguous_points",
+    "ambiguous_warp",
+    "deform",
+    "deform_cameras",
+    "frustum_cells",
+    "newly_in_view",
     "picture",
+    "pool",
     "project",
     "project_backward",
+    "resample",
     "samples",
+    "splat",
+    "splat_cells",
     "taps",
+    "warp",
 ]
