@@ -102,7 +102,7 @@ fastbev_status fastbev_live_calibration_backward(const fastbev_live_plan* plan,
     result.require_dtype(FASTBEV_FLOAT32);
     const int64_t floats = 2 * grid.size() * source.map.layers;
     FASTBEV_REQUIRE(floats <= INT32_MAX, "cameras times cells is past the limit of 2^30");
-    const Gather job = gather_job(maps, source.map, bev, grid, source.bilinear);
+    const Gather job = slope_job(gather_job(maps, source.map, bev, grid, source.bilinear));
     if (result.empty()) return;
     Workspace workspace(scratch, inputs.device());
     const SlopeJob slopes{job,

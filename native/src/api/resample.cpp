@@ -77,9 +77,10 @@ fastbev_status fastbev_resample_positions_backward(const fastbev_positions* posi
     result.require_dtype(FASTBEV_FLOAT32);
     const PositionSource& source = call.source;
     const Numbers<4> xy = numbers<4>(result);
-    const SlopeJob job{gather_job(call.maps, source.map, call.result, call.grid, source.bilinear),
-                       {xy.data, xy.dtype, xy.batch, {0, xy.steps[0], xy.steps[1], xy.steps[2]}},
-                       source.scale};
+    const SlopeJob job{
+        slope_job(gather_job(call.maps, source.map, call.result, call.grid, source.bilinear)),
+        {xy.data, xy.dtype, xy.batch, {0, xy.steps[0], xy.steps[1], xy.steps[2]}},
+        source.scale};
     if (result.empty()) return;
     FASTBEV_ON_DEVICE(result->device, stream, Sampling<PositionSource>::find_slopes, job, source);
   });

@@ -28,6 +28,12 @@ inline Gather gather_job(const CheckedTensor& maps, Extent map, const CheckedTen
           bilinear};
 }
 
+// A nearest sample has no slope, and its neighbours may lie off the map: no channel is read.
+inline Gather slope_job(Gather job) {
+  if (!job.bilinear) job.channels = 0;
+  return job;
+}
+
 template <class Source>
 void run_gather(const CheckedTensor& maps, const CheckedTensor& bev, Extent grid,
                 const Source& source, fastbev_stream stream) {
