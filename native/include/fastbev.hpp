@@ -40,7 +40,7 @@ inline void check(fastbev_status status) {
 using Shape = std::initializer_list<int64_t>;
 
 inline int64_t element_bytes(int32_t dtype) {
-  return dtype == FASTBEV_FLOAT32 ? 4 : dtype == FASTBEV_UINT8 ? 1 : 2;
+  return dtype == FASTBEV_FLOAT32 || dtype == FASTBEV_INT32 ? 4 : dtype == FASTBEV_UINT8 ? 1 : 2;
 }
 
 // Planar, with rows pitch_bytes apart. A pitch of 0 leaves no gap.

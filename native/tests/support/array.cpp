@@ -19,6 +19,8 @@ To bit_cast(From from) {
 
 // Scaling by 2^-112 moves float32's exponent to float16's, subnormals included.
 uint16_t half_bits(float value) {
+  if (std::isnan(value)) return 0x7e00;
+  if (std::abs(value) > 65504) return value < 0 ? 0xfc00 : 0x7c00;
   const uint32_t magnitude = bit_cast<uint32_t>(std::abs(value) * 0x1p-112f) >> 13;
   return static_cast<uint16_t>((std::signbit(value) ? 0x8000 : 0) | (magnitude & 0x7fff));
 }
@@ -30,8 +32,11 @@ float half_value(uint16_t bits) {
 }
 
 // Truncates, so give it values that dtype holds exactly.
-void store(int32_t dtype, void* base, int64_t offset, float value) {
-  if (dtype == FASTBEV_FLOAT32) {
+void store(int32_t dtype, void* base, int64_t offset, double exact) {
+  const auto value = static_cast<float>(exact);
+  if (dtype == FASTBEV_INT32) {
+    static_cast<int32_t*>(base)[offset] = static_cast<int32_t>(exact);
+  } else if (dtype == FASTBEV_FLOAT32) {
     static_cast<float*>(base)[offset] = value;
   } else if (dtype == FASTBEV_UINT8) {
     static_cast<uint8_t*>(base)[offset] = static_cast<uint8_t>(value);
@@ -42,21 +47,18 @@ void store(int32_t dtype, void* base, int64_t offset, float value) {
   }
 }
 
-float load(int32_t dtype, const void* base, int64_t offset) {
+double load(int32_t dtype, const void* base, int64_t offset) {
+  if (dtype == FASTBEV_INT32) return static_cast<const int32_t*>(base)[offset];
   if (dtype == FASTBEV_FLOAT32) return static_cast<const float*>(base)[offset];
   if (dtype == FASTBEV_UINT8) return static_cast<const uint8_t*>(base)[offset];
   const uint16_t bits = static_cast<const uint16_t*>(base)[offset];
   return dtype == FASTBEV_FLOAT16 ? half_value(bits) : bit_cast<float>(uint32_t{bits} << 16);
 }
 
-int significant_bits(int32_t dtype) {
-  return dtype == FASTBEV_FLOAT32 ? 24 : dtype == FASTBEV_FLOAT16 ? 11 : 8;
-}
-
-void set_strides(fastbev_tensor& tensor, Layout layout) {
-  const int32_t channel = tensor.rank - 3, row = channel + 1, column = channel + 2;
-  const int64_t* shape = tensor.shape;
-  int64_t* strides = tensor.strides;
+Strides strides_of(const Shape& shape, Layout layout) {
+  const int32_t channel = static_cast<int32_t>(shape.size()) - 3, row = channel + 1,
+                column = channel + 2;
+  Shape strides(shape.size());
   int64_t outer = 0;
   if (layout == kPlanar || layout == kPitchedPlanar || layout == kScattered) {
     strides[column] = layout == kScattered ? 2 : 1;
@@ -79,9 +81,14 @@ void set_strides(fastbev_tensor& tensor, Layout layout) {
     strides[column] *= -1;
   }
   if (layout == kReversedChannels) strides[channel] = -1;
+  return {strides, layout == kSlicedChannelsLast ? 1 : 0};
 }
 
 }  // namespace
+
+int significant_bits(int32_t dtype) {
+  return dtype == FASTBEV_FLOAT32 ? 24 : dtype == FASTBEV_FLOAT16 ? 11 : 8;
+}
 
 size_t element_count(const Shape& shape) {
   return std::accumulate(shape.begin(), shape.end(), size_t{1}, std::multiplies<size_t>());
@@ -123,11 +130,19 @@ void Array::for_each_offset(Visit visit) const {
 }
 
 Array::Array(int32_t dtype, const Shape& shape, Layout layout, int32_t where)
-    : first_(layout == kSlicedChannelsLast ? 1 : 0) {
+    : Array(dtype, shape, layout, Values{}, where) {}
+
+Array::Array(int32_t dtype, const Shape& shape, Layout layout, const Values& values, int32_t where)
+    : Array(dtype, shape, strides_of(shape, layout), values, where) {}
+
+Array::Array(int32_t dtype, const Shape& shape, const Strides& strides, const Values& values,
+             int32_t where)
+    : first_(strides.lead) {
   tensor_.dtype = dtype;
   tensor_.device = where;
   for (int64_t size : shape) tensor_.shape[tensor_.rank++] = size;
-  set_strides(tensor_, layout);
+  std::copy(strides.steps.begin(), strides.steps.end(), tensor_.strides);
+  if (element_count(shape) == 0) return;
   int64_t end = first_ + 1;
   for (int32_t axis = 0; axis < tensor_.rank; ++axis) {
     const int64_t reach = (tensor_.shape[axis] - 1) * tensor_.strides[axis];
@@ -138,15 +153,11 @@ Array::Array(int32_t dtype, const Shape& shape, Layout layout, int32_t where)
   if (where != FASTBEV_HOST) resident_ = fastbev::DeviceBuffer(where, host_.size());
   uint8_t* base = resident_.get() ? static_cast<uint8_t*>(resident_.get()) : host_.data();
   tensor_.data = base + first_ * fastbev::element_bytes(dtype);
-  upload();
-}
-
-Array::Array(int32_t dtype, const Shape& shape, Layout layout, const Values& values, int32_t where)
-    : Array(dtype, shape, layout, where) {
-  EXPECT(values.size() == element_count(shape));
-  const double* next = values.data();
-  for_each_offset(
-      [&](int64_t offset) { store(dtype, host_.data(), offset, static_cast<float>(*next++)); });
+  if (!values.empty()) {
+    EXPECT(values.size() == element_count(shape));
+    const double* next = values.data();
+    for_each_offset([&](int64_t offset) { store(dtype, host_.data(), offset, *next++); });
+  }
   upload();
 }
 

@@ -27,6 +27,13 @@ constexpr Layout kLayouts[] = {
 constexpr int32_t kFloatTypes[] = {FASTBEV_FLOAT32, FASTBEV_FLOAT16, FASTBEV_BFLOAT16};
 constexpr int32_t kTypes[] = {FASTBEV_FLOAT32, FASTBEV_FLOAT16, FASTBEV_BFLOAT16, FASTBEV_UINT8};
 
+// Where each axis steps, and how many elements lie unused in front.
+struct Strides {
+  Shape steps;
+  int64_t lead = 0;
+};
+
+int significant_bits(int32_t dtype);
 size_t element_count(const Shape& shape);
 
 // Values that dtype holds exactly: 0 to 255 for uint8, otherwise -1 to 1.
@@ -41,6 +48,9 @@ class Array {
  public:
   Array(int32_t dtype, const Shape& shape, Layout layout, int32_t where = device());
   Array(int32_t dtype, const Shape& shape, Layout layout, const Values& values,
+        int32_t where = device());
+  // Of any rank, and possibly empty. With no values it stays unwritten.
+  Array(int32_t dtype, const Shape& shape, const Strides& strides, const Values& values,
         int32_t where = device());
 
   const fastbev_tensor& tensor() const { return tensor_; }

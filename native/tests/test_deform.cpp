@@ -1,0 +1,196 @@
+// Deformable sampling and its gradients against plain loops.
+#include "support/linear.hpp"
+
+using namespace test;
+
+namespace {
+
+using Sizes = std::vector<std::pair<int32_t, int32_t>>;
+
+struct Options {
+  int64_t anchors = 0, points = 4;
+  Sizes levels = {{3, 5}, {2, 2}};
+  int64_t queries = 7, heads = 2, batch = 2, cameras = anchors > 0 ? 3 : 1;
+  bool wild = false;
+};
+
+struct Deformation {
+  Deformation(const Options& options, const Format& format)
+      : shape{options.batch, options.queries, options.heads, int64_t(options.levels.size()),
+              options.points},
+        pairs{shape[0], shape[1], shape[2], shape[3], shape[4], 2} {
+    for (const auto& [height, width] : options.levels) {
+      levels.push_back({height, width, pixels});
+      pixels += height * width;
+    }
+    const auto add = [&](fastbev_tensor& tensor, int32_t dtype, const Shape& size,
+                         const Values& values) {
+      tensor = arrays.emplace_back(format.numbers(dtype, size, values)).tensor();
+      return arrays.back().values();
+    };
+    const auto add_coordinates = [&](fastbev_tensor& tensor, const Shape& size, double low,
+                                     double high) {
+      const Values values = random_coordinates(size, low, high, 3 + arrays.size());
+      return add(tensor, format.number_type(), size,
+                 options.wild ? sprinkled(values, kWildCoordinates) : values);
+    };
+    tensors.levels = levels.data();
+    tensors.level_count = int32_t(levels.size());
+    weights = add(tensors.weights, format.number_type(), shape,
+                  random_values(format.number_type(), shape, 3));
+    locations = add_coordinates(tensors.locations, pairs, options.anchors ? -1.5 : -0.3, 1.3);
+    if (options.anchors == 0) return;
+    const Shape views{options.batch, options.cameras, options.queries};
+    anchors = add_coordinates(tensors.anchors, {views[0], views[1], views[2], options.anchors, 2},
+                              -0.1, 1.1);
+    // The first query has no camera and the second has all. Any byte but 0 is true.
+    seen = random_indices(views, 2, 9);
+    for (size_t i = 0; i < seen.size(); ++i) {
+      const size_t query = i % options.queries;
+      seen[i] = query < 2 ? query : seen[i] * (1 + i % 255);
+    }
+    add(tensors.seen, FASTBEV_UINT8, views, seen);
+  }
+
+  Shape shape, pairs;
+  std::vector<fastbev_level> levels;
+  int32_t pixels = 0;
+  Values locations, weights, anchors, seen;
+  std::vector<Array> arrays;
+  fastbev_deformation tensors{};
+};
+
+Linear sampling(const Options& options, const Deformation& given, int64_t channels) {
+  const int64_t heads = options.heads, queries = options.queries, cameras = options.cameras;
+  Linear linear({options.batch, cameras, given.pixels, heads, channels}, 4,
+                {options.batch, queries, heads, channels}, 3);
+  for (size_t point = 0; point < given.weights.size(); ++point) {
+    const size_t line = point / options.points, row = line / given.levels.size();
+    const size_t head = row % heads, query = row / heads % queries, b = row / heads / queries;
+    const fastbev_level level = given.levels[line % given.levels.size()];
+    std::vector<size_t> maps;
+    for (size_t map = b * cameras; map < (b + 1) * cameras; ++map) {
+      if (options.anchors == 0 || given.seen[map * queries + query] != 0) maps.push_back(map);
+    }
+    const double scale_x = options.anchors ? 1 : level.width,
+                 scale_y = options.anchors ? 1 : level.height;
+    for (size_t map : maps) {
+      double x = given.locations[2 * point] * scale_x - 0.5;
+      double y = given.locations[2 * point + 1] * scale_y - 0.5;
+      if (options.anchors > 0) {
+        const size_t anchor =
+            (map * queries + query) * options.anchors + point % options.points % options.anchors;
+        x += given.anchors[2 * anchor] * level.width;
+        y += given.anchors[2 * anchor + 1] * level.height;
+      }
+      for (Corner corner : bilinear_corners(x, y, level.height, level.width, Edge::kZeros)) {
+        corner.weight /= maps.size();
+        corner.by_x *= scale_x / maps.size();
+        corner.by_y *= scale_y / maps.size();
+        linear.terms.push_back(
+            {((map * given.pixels + level.start + corner.pixel) * heads + head) * channels,
+             row * channels, point, given.weights[point], corner});
+      }
+    }
+  }
+  return linear;
+}
+
+void expect_right(const Options& options, const Formats& formats) {
+  const Case shape(text(options.anchors, " anchors, ", options.levels.size(), " levels, ",
+                        options.points, " points"));
+  for_each(formats, [&](const Format& format) {
+    const Deformation given(options, format);
+    const Linear linear = sampling(options, given, format.channels);
+    linear.expect_forward(format, [&](auto values, auto output, auto) {
+      return fastbev_deform(&given.tensors, values, output, nullptr);
+    });
+    linear.expect_transposed(format, [&](auto output, auto values, auto workspace) {
+      return fastbev_deform_backward(&given.tensors, output, values, workspace, nullptr);
+    });
+
+    const Case name("the points' gradients");
+    const Values input = linear.from.random(format.dtype),
+                 gradient = linear.to.random(format.dtype);
+    const Array values = linear.from.array(format, false, input);
+    const Array output = linear.to.array(format, false, gradient);
+    const Array locations = format.numbers(format.number_type(), given.pairs);
+    const Array weights = format.numbers(format.number_type(), given.shape);
+    run(format, {&locations, &weights}, [&](auto) {
+      return fastbev_deform_points_backward(&given.tensors, &values.tensor(), &output.tensor(),
+                                            &locations.tensor(), &weights.tensor(), nullptr);
+    });
+    expect_sums(locations, linear.by_position(input, gradient, given.weights.size()), kFloat32Sum);
+    expect_sums(weights, linear.by_scale(input, gradient, given.weights.size()), kFloat32Sum);
+  });
+}
+
+}  // namespace
+
+TEST(deform_every_type_and_width) { expect_right({}, every_type_and_width()); }
+
+TEST(deform_anchored_every_type_and_width) { expect_right({4}, every_type_and_width()); }
+
+TEST(deform_every_spacing) {
+  for (int64_t anchors : {0, 2}) expect_right({anchors}, every_spacing());
+}
+
+TEST(deform_every_count_of_levels_and_points) {
+  const Sizes pyramid = {{5, 7}, {3, 4}, {2, 2}, {1, 2}};
+  for (int64_t anchors : {0, 4}) {
+    for (int levels : {1, 3, 4}) {
+      for (int64_t points : {1, 3, 4, 8}) {
+        expect_right({anchors, points, {pyramid.begin(), pyramid.begin() + levels}, 5, 3},
+                     few_formats());
+      }
+    }
+  }
+}
+
+TEST(deform_anchors_that_do_not_divide_the_points) {
+  for (int64_t anchors : {1, 3}) expect_right({anchors, 8}, few_formats());
+}
+
+TEST(deform_levels_one_pixel_wide) {
+  for (int64_t anchors : {0, 2})
+    expect_right({anchors, 4, {{1, 5}, {4, 1}, {1, 1}}}, few_formats());
+}
+
+TEST(deform_the_most_levels_and_cameras) {
+  expect_right({0, 5, Sizes(FASTBEV_MAX_LEVELS, {2, 3})}, few_formats());
+  expect_right({2, 3, {{2, 3}}, 3, 1, 1, FASTBEV_MAX_CAMERAS}, few_formats());
+}
+
+TEST(deform_eight_heads_as_in_bevformer) {
+  expect_right({4, 8, {{5, 7}, {3, 4}, {2, 2}, {1, 2}}, 9, 8, 1, 6},
+               {{FASTBEV_FLOAT32, 32}, {FASTBEV_FLOAT16, 32, kDense, true}});
+}
+
+TEST(deform_wild_locations_and_anchors) {
+  for (int64_t anchors : {0, 4}) {
+    Options options{anchors};
+    options.wild = true;
+    expect_right(options, few_formats());
+  }
+}
+
+TEST(deform_long_lists_repeat_without_allocating) {
+  for (int64_t anchors : {0, 4})
+    expect_right({anchors, 8, {{2, 2}}, 301, 1, 1}, repeated_formats());
+}
+
+TEST(deform_a_large_map_at_few_points) {
+  expect_right({0, 3, {{37, 41}, {19, 21}}, 5, 2, 1}, {{FASTBEV_FLOAT16, 8}});
+}
+
+TEST(deform_with_an_empty_axis_gives_zeros_or_nothing) {
+  for (int64_t anchors : {0, 2}) {
+    for (int64_t Options::* axis :
+         {&Options::points, &Options::queries, &Options::heads, &Options::batch}) {
+      Options options{anchors};
+      options.*axis = 0;
+      expect_right(options, {Format{}});
+    }
+    expect_right({anchors}, {{FASTBEV_FLOAT32, 0}});
+  }
+}
