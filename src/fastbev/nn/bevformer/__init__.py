@@ -1,0 +1,19 @@
+"""BEVFormer in plain PyTorch. docs/bevformer.md is the manual."""
+
+from fastbev.nn.bevformer.anchors import Anchors
+from fastbev.nn.bevformer.can_bus import CanData, can_bus_vector
+from fastbev.nn.bevformer.config import VARIANTS, BEVFormerConfig
+from fastbev.nn.bevformer.detector import Detector, State
+from fastbev.nn.bevformer.model import BEVFormer, Prediction
+
+__all__ = [
+    "VARIANTS",
+    "Anchors",
+    "BEVFormer",
+    "BEVFormerConfig",
+    "CanData",
+    "Detector",
+    "Prediction",
+    "State",
+    "can_bus_vector",
+]

@@ -1,0 +1,132 @@
+"""BEVFormer's settings, and the three published variants."""
+
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from fastbev.errors import Error
+from fastbev.geometry import Grid, checks, pose
+from fastbev.geometry.checks import Floats
+from fastbev.geometry.limits import MAX_CAMERAS
+from fastbev.nn.preprocessing import Preprocessing
+from fastbev.nn.resnet import ResNetConfig
+from fastbev.nn.settings import Settings
+
+Revision = Literal["rev2022", "rev2023"]
+Few = Annotated[int, Field(ge=1, le=32)]
+Many = Annotated[int, Field(ge=1, le=16384)]
+Side = Annotated[int, Field(ge=1, le=2048)]
+
+NUSCENES_CLASSES = (
+    "car",
+    "truck",
+    "construction_vehicle",
+    "bus",
+    "trailer",
+    "barrier",
+    "motorcycle",
+    "bicycle",
+    "pedestrian",
+    "traffic_cone",
+)
+
+
+class BEVFormerConfig(Settings):
+    """The defaults are BEVFormer-tiny's, but for `pivot`.
+
+    The model works in a lidar frame: x right, y forward, z up. Columns run along x, rows along y.
+    """
+
+    kind: Literal["bevformer"] = "bevformer"
+    classes: tuple[str, ...] = Field(default=NUSCENES_CLASSES, min_length=1, max_length=1024)
+    cameras: int = Field(default=6, ge=1, le=MAX_CAMERAS)
+    preprocessing: Preprocessing = Preprocessing(scale=0.5)
+    backbone: ResNetConfig = ResNetConfig(depth=50, stages=(4,))
+    extra_levels: int = Field(default=0, ge=0, le=4)
+
+    rows: Side = 50
+    columns: Side = 50
+    x: tuple[float, float] = (-51.2, 51.2)
+    y: tuple[float, float] = (-51.2, 51.2)
+    z: tuple[float, float] = (-5.0, 3.0)
+    lidar_position: tuple[float, float, float] = (0.94, 0.0, 1.84)  # in the ego frame; nuScenes's
+
+    # rev2022 shifts the current frame's samples by the ego motion, as well as the history's.
+    revision: Revision = "rev2022"
+    # The (column, row) about which the history turns. None is the lidar's position.
+    pivot: tuple[float, float] | None = None
+
+    width: Many = 256
+    heads: Few = 8
+    feedforward_width: Many = 512
+    encoder_layers: Few = 3
+    decoder_layers: Few = 6
+    anchors: Few = 4  # heights for each cell
+    spatial_points: Few = 8  # for each head and level
+    temporal_points: Few = 4
+    decoder_points: Few = 4
+    queries: Many = 900
+    detections: Many = 300
+    dropout: float = Field(default=0.1, ge=0, lt=1)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "BEVFormerConfig":
+        for axis in "xyz":
+            checks.interval(axis, getattr(self, axis))
+        if self.width % 2 or self.width % self.heads:
+            raise Error(
+                f"width is {self.width}, expected a multiple of 2 and of {self.heads} heads"
+            )
+        if self.spatial_points % self.anchors:
+            raise Error(
+                f"spatial_points is {self.spatial_points}, "
+                f"expected a multiple of the {self.anchors} anchors"
+            )
+        return self
+
+    @property
+    def levels(self) -> int:
+        return len(self.backbone.stages) + self.extra_levels
+
+    @property
+    def ego_from_lidar(self) -> Floats:
+        """A level lidar at `lidar_position`."""
+        return pose(self.lidar_position, np.array([[0, 1, 0], [-1, 0, 0], [0, 0, 1]]))
+
+    def on_grid(self, grid: Grid, z: tuple[float, float] = (-3.0, 5.0)) -> "BEVFormerConfig":
+        """These settings over the cells of a Grid, for training afresh. `z` is in the ego frame.
+
+        `bev.flip(-1).mT` then lays the model's BEV map out as the Grid does.
+        """
+        _, along_y, along_x = grid.shape
+        return self.replace(
+            rows=along_x,
+            columns=along_y,
+            x=(-grid.y[1], -grid.y[0]),
+            y=grid.x,
+            z=z,
+            lidar_position=(0, 0, 0),
+            pivot=None,
+        )
+
+
+# The published models turn their history about cell (100, 100), whatever their size.
+_TINY = BEVFormerConfig(pivot=(100, 100))
+_CAFFE_INPUT = Preprocessing(order="bgr", mean=(103.53, 116.28, 123.675), std=(1, 1, 1))
+_CAFFE_RESNET = ResNetConfig(depth=101, stages=(4,), deformable_stages=(3, 4), stride_on_1x1=True)
+
+VARIANTS = {
+    "tiny": _TINY,
+    "small": _TINY.replace(
+        preprocessing=_CAFFE_INPUT.replace(scale=0.8), backbone=_CAFFE_RESNET, rows=150, columns=150
+    ),
+    "base": _TINY.replace(
+        preprocessing=_CAFFE_INPUT,
+        backbone=_CAFFE_RESNET.replace(stages=(2, 3, 4)),
+        extra_levels=1,
+        rows=200,
+        columns=200,
+        encoder_layers=6,
+    ),
+}

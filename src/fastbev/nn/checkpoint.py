@@ -1,0 +1,69 @@
+"""Model files: safetensors whose metadata holds a format version and the configuration."""
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import safetensors
+import safetensors.torch
+from torch import nn
+
+from fastbev.errors import Error
+from fastbev.files import PathLike, write_atomically
+from fastbev.geometry import checks
+from fastbev.nn.bevformer.config import BEVFormerConfig
+from fastbev.nn.bevformer.model import BEVFormer
+from fastbev.nn.settings import Settings
+from fastbev.nn.weights import with_weights
+
+FORMAT = 1
+_METADATA_KEY = "fastbev"
+
+# By the `kind` of a configuration. A model takes its configuration, and keeps it as `config`.
+KINDS: dict[str, tuple[type[Settings], Callable[[Any], nn.Module]]] = {
+    "bevformer": (BEVFormerConfig, BEVFormer),
+}
+
+
+def save_model(model: nn.Module, path: PathLike) -> None:
+    """Writes a model whole or not at all. The weights keep their precision."""
+    model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper renames the weights
+    config = getattr(model, "config", None)
+    if not isinstance(config, Settings) or (type(config), type(model)) not in KINDS.values():
+        raise Error(f"cannot save this {type(model).__name__}: expected a whole fastbev model")
+    weights = {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
+    header = json.dumps({"format": FORMAT, "config": config.model_dump(mode="json")})
+    write_atomically(path, safetensors.torch.save(weights, {_METADATA_KEY: header}))
+
+
+def load_model(path: PathLike) -> nn.Module:
+    """The model in a file, on the CPU, in float32 and in evaluation mode."""
+    try:
+        with open(path, "rb"), safetensors.safe_open(os.fspath(path), "pt") as file:
+            with checks.about(str(path)):
+                config, build = _described(file.metadata() or {})
+            weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror or error}") from None
+    except safetensors.SafetensorError:
+        raise Error(
+            f"{path} is damaged, or not a fastbev model (`fastbev import` converts a .pth)"
+        ) from None
+    with checks.about(str(path)):
+        return with_weights(lambda: build(config), weights)
+
+
+def _described(metadata: Mapping[str, str]) -> tuple[Settings, Callable[[Any], nn.Module]]:
+    try:
+        header = json.loads(metadata[_METADATA_KEY])
+        if header["format"] != FORMAT:
+            found = checks.shown(header["format"])
+            raise Error(f"its format is {found}, but this fastbev reads {FORMAT}: upgrade it")
+        kind = header["config"]["kind"]
+        if kind not in KINDS:
+            raise Error(f"its kind is {checks.shown(kind)}, expected {' or '.join(KINDS)}")
+    except (KeyError, TypeError, RecursionError, json.JSONDecodeError):
+        raise Error("it holds no fastbev configuration") from None
+    config, build = KINDS[kind]
+    return config(**header["config"]), build

@@ -1,0 +1,74 @@
+"""Camera bytes to a network's input."""
+
+from collections.abc import Iterable, Sequence
+from typing import Literal, get_args
+
+import torch
+from pydantic import Field, PositiveFloat
+from torch import Tensor
+from torch.nn import functional
+
+from fastbev.errors import Error
+from fastbev.geometry import checks
+from fastbev.nn.settings import Settings
+from fastbev.nn.tensors import constant, expect_shape
+
+ChannelOrder = Literal["rgb", "bgr"]
+
+
+class Preprocessing(Settings):
+    """Normalise, resize bilinearly with no antialiasing, and pad the right and bottom with zeros.
+
+    `order`, `mean` and `std` describe the network's channels. The defaults are ImageNet's.
+    """
+
+    order: ChannelOrder = "rgb"
+    mean: tuple[float, float, float] = (123.675, 116.28, 103.53)
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (58.395, 57.12, 57.375)
+    scale: float = Field(default=1.0, gt=0, le=4)
+    pad_to_multiple: int = Field(default=32, ge=1, le=1024)
+
+    def resized_shape(self, height: int, width: int) -> tuple[int, int]:
+        shape = int(height * self.scale), int(width * self.scale)
+        if min(shape) < 1:
+            raise Error(f"nothing is left of a {width} x {height} image at scale {self.scale:g}")
+        return shape
+
+    def input_shape(self, image_shapes: Iterable[tuple[int, int]]) -> tuple[int, int]:
+        """The padded (height, width) that holds images of all these (height, width)."""
+        heights, widths = zip(*(self.resized_shape(*shape) for shape in image_shapes), strict=True)
+        height, width = max(heights), max(widths)
+        return height + -height % self.pad_to_multiple, width + -width % self.pad_to_multiple
+
+    def __call__(self, images: Tensor | Sequence[Tensor], order: ChannelOrder = "rgb") -> Tensor:
+        """uint8 (B, N, H, W, 3) in `order` to float32 (B, N, 3, H', W'), channels-last.
+
+        Cameras of different sizes come as N tensors (B, H, W, 3).
+        """
+        if order not in get_args(ChannelOrder):
+            raise Error(f"order is {checks.shown(order)}, expected 'rgb' or 'bgr'")
+        if not isinstance(images, Sequence):
+            expect_shape("images", images, "B", "N", "H", "W", 3)
+            shape = self.input_shape([(images.shape[2], images.shape[3])])
+            result = self._convert(images.flatten(0, 1), order, shape)
+            return torch.unflatten(result, 0, images.shape[:2]).movedim(-1, 2)
+        if not images:
+            raise Error("images is empty, expected one tensor for each camera")
+        for index, camera in enumerate(images):
+            batch = len(images[0]) if index else "B"
+            expect_shape(f"images[{index}]", camera, batch, "H", "W", 3)
+        shape = self.input_shape((camera.shape[1], camera.shape[2]) for camera in images)
+        return torch.stack([self._convert(c, order, shape) for c in images], 1).movedim(-1, 2)
+
+    def _convert(self, images: Tensor, order: ChannelOrder, padded: tuple[int, int]) -> Tensor:
+        if images.dtype != torch.uint8:
+            raise Error(f"images are {images.dtype}, expected torch.uint8")
+        height, width = self.resized_shape(images.shape[1], images.shape[2])
+        if order != self.order:
+            images = images.flip(-1)
+        images = (images - constant(self.mean, images.device)) / constant(self.std, images.device)
+        if (height, width) != images.shape[1:3]:
+            planes = images.permute(0, 3, 1, 2)
+            planes = functional.interpolate(planes, (height, width), mode="bilinear")
+            images = planes.permute(0, 2, 3, 1)
+        return functional.pad(images, (0, 0, 0, padded[1] - width, 0, padded[0] - height))

@@ -1,0 +1,110 @@
+"""ResNet backbones, under the usual parameter names so that published weights load."""
+
+from typing import Literal
+
+from pydantic import Field, field_validator
+from torch import Tensor, nn
+
+from fastbev.nn.deform_conv import DeformConv
+from fastbev.nn.settings import Settings
+
+Stage = Literal[1, 2, 3, 4]
+
+_BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3)}
+
+
+class ResNetConfig(Settings):
+    depth: Literal[18, 34, 50, 101] = 18
+    width: int = Field(default=64, ge=1, le=512)  # of the stem; each later stage doubles it
+    # The stages to return. Stage s has stride 2 ** (s + 1), and later ones are not built.
+    stages: tuple[Stage, ...] = (1, 2, 3, 4)
+    deformable_stages: tuple[Stage, ...] = ()  # where each block's conv2 is DCNv2
+    stride_on_1x1: bool = False  # bottlenecks only; true for weights that came from Caffe
+
+    @field_validator("stages")
+    @classmethod
+    def _rising(cls, stages: tuple[Stage, ...]) -> tuple[Stage, ...]:
+        if not stages or list(stages) != sorted(set(stages)):
+            raise ValueError(f"got {stages}, expected at least one stage, in rising order")
+        return stages
+
+
+class BasicBlock(nn.Module):
+    def __init__(self, channels: int, width: int, stride: int, deformable: bool) -> None:
+        super().__init__()
+        self.conv1, self.bn1 = _conv(channels, width, 3, stride), nn.BatchNorm2d(width)
+        self.conv2, self.bn2 = _conv2(width, 1, deformable), nn.BatchNorm2d(width)
+        self.downsample = _shortcut(channels, width, stride)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        inner = self.bn1(self.conv1(maps)).relu_()
+        total: Tensor = self.bn2(self.conv2(inner)) + self.downsample(maps)
+        return total.relu_()
+
+
+class Bottleneck(nn.Module):
+    def __init__(
+        self, channels: int, width: int, stride: int, deformable: bool, stride_on_1x1: bool
+    ) -> None:
+        super().__init__()
+        first, second = (stride, 1) if stride_on_1x1 else (1, stride)
+        self.conv1, self.bn1 = _conv(channels, width, 1, first), nn.BatchNorm2d(width)
+        self.conv2, self.bn2 = _conv2(width, second, deformable), nn.BatchNorm2d(width)
+        self.conv3, self.bn3 = _conv(width, 4 * width, 1), nn.BatchNorm2d(4 * width)
+        self.downsample = _shortcut(channels, 4 * width, stride)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        inner = self.bn1(self.conv1(maps)).relu_()
+        inner = self.bn2(self.conv2(inner)).relu_()
+        total: Tensor = self.bn3(self.conv3(inner)) + self.downsample(maps)
+        return total.relu_()
+
+
+class ResNet(nn.Module):
+    """Images (B, 3, H, W) to one map for each of `config.stages`, with `channels` channels."""
+
+    def __init__(self, config: ResNetConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.conv1, self.bn1 = _conv(3, config.width, 7, 2), nn.BatchNorm2d(config.width)
+        self.maxpool = nn.MaxPool2d(3, stride=2, padding=1)
+        channels, produced = config.width, []
+        for stage, count in enumerate(_BLOCKS[config.depth][: config.stages[-1]], start=1):
+            width, deformable = config.width << (stage - 1), stage in config.deformable_stages
+            blocks = nn.Sequential()
+            for stride in [1 if stage == 1 else 2] + [1] * (count - 1):
+                if config.depth < 50:
+                    blocks.append(BasicBlock(channels, width, stride, deformable))
+                    channels = width
+                else:
+                    on_1x1 = config.stride_on_1x1
+                    blocks.append(Bottleneck(channels, width, stride, deformable, on_1x1))
+                    channels = 4 * width
+            self.add_module(f"layer{stage}", blocks)
+            produced.append(channels)
+        self.channels = tuple(produced[stage - 1] for stage in config.stages)
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        maps = self.maxpool(self.bn1(self.conv1(images)).relu_())
+        results = []
+        for stage in range(1, self.config.stages[-1] + 1):
+            maps = getattr(self, f"layer{stage}")(maps)
+            if stage in self.config.stages:
+                results.append(maps)
+        return results
+
+
+def _conv(in_channels: int, out_channels: int, size: int, stride: int = 1) -> nn.Conv2d:
+    conv = nn.Conv2d(in_channels, out_channels, size, stride, padding=size // 2, bias=False)
+    nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
+    return conv
+
+
+def _conv2(width: int, stride: int, deformable: bool) -> nn.Module:
+    return DeformConv(width, width, stride) if deformable else _conv(width, width, 3, stride)
+
+
+def _shortcut(in_channels: int, out_channels: int, stride: int) -> nn.Module:
+    if stride == 1 and in_channels == out_channels:
+        return nn.Identity()
+    return nn.Sequential(_conv(in_channels, out_channels, 1, stride), nn.BatchNorm2d(out_channels))
