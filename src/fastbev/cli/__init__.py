@@ -8,7 +8,7 @@ from typing import Annotated
 import cv2
 import typer
 
-from fastbev.cli import bench, demo, info, view
+from fastbev.cli import bench, demo, import_, info, view
 from fastbev.errors import Error
 from fastbev.ops.install import backends
 
@@ -21,6 +21,7 @@ app = typer.Typer(
 )
 for command in (demo.demo, view.view, bench.bench, info.info):
     app.command()(command)
+app.command("import")(import_.import_)
 
 
 def _print_version(wanted: bool) -> None:
