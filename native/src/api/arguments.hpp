@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "api/maps.hpp"
+#include "core/workspace.hpp"
 #include "ops/eye.hpp"
 #include "plan/scene.hpp"
 
@@ -14,7 +15,7 @@ template <int kRank>
 Numbers<kRank> numbers(const CheckedTensor& tensor) {
   tensor.require_narrow();
   Numbers<kRank> result{tensor->data, tensor->dtype, step(tensor, 0), {}};
-  for (int axis = 1; axis < tensor->rank && !tensor.empty(); ++axis) {
+  for (int axis = 1; axis < tensor->rank; ++axis) {
     result.steps[axis - 1] = int32_t(step(tensor, axis));
   }
   return result;
@@ -50,6 +51,15 @@ class Inputs {
     const CheckedTensor added = add(tensor, name, axes, shape);
     require_output(added);
     return added;
+  }
+
+  // Kernels keep indices there, so a write to it through a tensor could lead them anywhere.
+  Workspace workspace(fastbev_workspace* scratch) const {
+    for (int i = 0; i < count_ && scratch != nullptr && scratch->data != nullptr; ++i) {
+      FASTBEV_REQUIRE(!tensors_[i]->overlaps(scratch->data, scratch->size),
+                      "the workspace overlaps one of the tensors in memory");
+    }
+    return {scratch, device()};
   }
 
   int device() const { return (*tensors_[0])->device; }

@@ -42,8 +42,8 @@ Calibration checked_calibration(const fastbev_calibration& from, int64_t batch, 
     result.mask_rows = int32_t(masks->shape[2]);
     result.mask_columns = int32_t(masks->shape[3]);
     require_map_extent({cameras, result.mask_rows, result.mask_columns});
-    FASTBEV_REQUIRE(result.optics || (result.mask_rows == from.image_height &&
-                                      result.mask_columns == from.image_width),
+    FASTBEV_REQUIRE(given(&from.optics) || (result.mask_rows == from.image_height &&
+                                            result.mask_columns == from.image_width),
                     "the masks are %d x %d, expected the image's %d x %d", result.mask_rows,
                     result.mask_columns, from.image_height, from.image_width);
   }

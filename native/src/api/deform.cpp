@@ -107,7 +107,7 @@ fastbev_status fastbev_deform_backward(const fastbev_deformation* deformation,
     const Deforming call(deformation, value_gradient, output_gradient);
     call.inputs.require_output(call.values);
     if (call.values.empty()) return;
-    Workspace workspace(scratch, value_gradient->device);
+    Workspace workspace = call.inputs.workspace(scratch);
     const DeformSpreader spreader{{}, call.job};
     FASTBEV_ON_DEVICE(value_gradient->device, stream, spread, spreader, workspace);
   });

@@ -79,7 +79,7 @@ fastbev_status fastbev_live_project_backward(const fastbev_live_plan* plan,
     const CheckedTensor to = add_features(feature_gradient, "the feature gradient", source, inputs);
     const CheckedTensor from = add_bev(bev_gradient, "the BEV gradient", to, grid, inputs);
     inputs.require_output(to);
-    run_spread(to, from, grid, source, workspace, stream);
+    run_spread(to, from, grid, source, inputs.workspace(workspace), stream);
   });
 }
 
@@ -104,7 +104,7 @@ fastbev_status fastbev_live_calibration_backward(const fastbev_live_plan* plan,
     FASTBEV_REQUIRE(floats <= INT32_MAX, "cameras times cells is past the limit of 2^30");
     const Gather job = slope_job(gather_job(maps, source.map, bev, grid, source.bilinear));
     if (result.empty()) return;
-    Workspace workspace(scratch, inputs.device());
+    Workspace workspace = inputs.workspace(scratch);
     const SlopeJob slopes{job,
                           {workspace.take<float>(job.batch * floats),
                            FASTBEV_FLOAT32,

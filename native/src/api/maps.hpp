@@ -6,8 +6,9 @@
 
 namespace fastbev::detail {
 
+// An empty tensor's strides were never checked, and its data may be null.
 inline int64_t step(const CheckedTensor& tensor, int axis) {
-  return tensor->shape[axis] > 1 ? tensor->strides[axis] : 0;
+  return tensor->shape[axis] > 1 && !tensor.empty() ? tensor->strides[axis] : 0;
 }
 
 // (B, N, C, h, w)

@@ -64,7 +64,7 @@ fastbev_status fastbev_pool(const fastbev_terms* terms, const fastbev_tensor* ro
       flags.require_dtype(FASTBEV_INT32);
       call.job.faults = numbers<2>(flags);
     }
-    Workspace workspace(scratch, rows->device);
+    Workspace workspace = call.inputs.workspace(scratch);
     FASTBEV_ON_DEVICE(rows->device, stream, pool, call.job, workspace);
   });
 }

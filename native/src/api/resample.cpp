@@ -59,7 +59,8 @@ fastbev_status fastbev_resample_backward(const fastbev_positions* positions,
   return guarded([&] {
     const Resampling call(positions, input_gradient, output_gradient);
     call.inputs.require_output(call.maps);
-    run_spread(call.maps, call.result, call.grid, call.source, workspace, stream);
+    run_spread(call.maps, call.result, call.grid, call.source, call.inputs.workspace(workspace),
+               stream);
   });
 }
 

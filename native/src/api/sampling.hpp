@@ -60,14 +60,13 @@ void run_seen(const CheckedTensor& seen, Extent grid, const Source& source, fast
 
 template <class Source>
 void run_spread(const CheckedTensor& maps, const CheckedTensor& bev, Extent grid,
-                const Source& source, fastbev_workspace* scratch, fastbev_stream stream) {
+                const Source& source, Workspace workspace, fastbev_stream stream) {
   bev.require_floating();
   bev.require_rows(1);
   bev.require_narrow();
   maps.require_rows(maps->rank - 3);
   const SourceSpreader<Source> spreader{gather_job(maps, source.map, bev, grid, source.bilinear),
                                         source};
-  Workspace workspace(scratch, maps->device);
   if (!maps.empty()) FASTBEV_ON_DEVICE(maps->device, stream, spread, spreader, workspace);
 }
 

@@ -93,7 +93,7 @@ fastbev_status fastbev_splat(const fastbev_splatting* splatting, const fastbev_t
     const Splatting call(splatting, features, depth, bev);
     call.inputs.require_output(call.bev);
     if (call.bev.empty()) return;
-    Workspace workspace(scratch, bev->device);
+    Workspace workspace = call.inputs.workspace(scratch);
     FASTBEV_ON_DEVICE(bev->device, stream, splat, call.job, splatting->plan, workspace);
   });
 }

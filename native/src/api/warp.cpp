@@ -65,6 +65,6 @@ fastbev_status fastbev_warp_backward(const fastbev_motion* motion,
     const WarpSource source = source_of(motion, now_gradient, inputs);
     const auto [from, to] =
         add_maps(now_gradient, "the BEV gradient", before_gradient, source.map, inputs);
-    run_spread(to, from, source.map, source, workspace, stream);
+    run_spread(to, from, source.map, source, inputs.workspace(workspace), stream);
   });
 }

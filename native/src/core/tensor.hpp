@@ -22,6 +22,10 @@ class CheckedTensor {
   // The same argument of a call, even if the caller gave one tensor for two.
   bool is(const CheckedTensor& other) const { return name_ == other.name_; }
   bool empty() const { return begin_ == end_; }
+  bool overlaps(const void* data, size_t size) const {
+    const auto start = reinterpret_cast<uintptr_t>(data);
+    return size > 0 && start < end_ && (start >= begin_ || begin_ - start < size);
+  }
 
   void require_dtype(int32_t dtype) const;
   void require_floating() const;

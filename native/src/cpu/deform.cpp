@@ -10,7 +10,7 @@ template <class Body>
 void for_each_block(const Deform& job, const Body& body) {
   constexpr int kQueries = 256;
   const int64_t blocks = ceil_div(job.queries, kQueries);
-  parallel_for(job.batch * job.heads * blocks, [&](int64_t task) {
+  parallel_for(blocks * job.batch * job.heads, [&](int64_t task) {
     const int64_t line = task / blocks;
     const int first = int(task % blocks) * kQueries;
     body(Query{int(line / job.heads), first, int(line % job.heads)},

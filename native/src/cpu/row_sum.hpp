@@ -19,9 +19,9 @@ class RowSum {
   // `list()` calls `add` for each term, with offsets in elements from `rows`.
   template <class List>
   void write(void* out, const void* rows, const List& list) {
-    for (int first = 0; first < channels_; first += kChannels) {
+    for (int64_t first = 0; first < channels_; first += kChannels) {
       rows_ = element(rows, dtype_, first);
-      width_ = lesser(kChannels, channels_ - first);
+      width_ = lesser(kChannels, int(channels_ - first));
       carries_ = false;
       list();
       flush(element(out, dtype_, first));

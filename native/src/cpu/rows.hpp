@@ -75,11 +75,11 @@ inline void dot_rows(int32_t dtype, const void* row, int64_t row_step, const voi
     for (int i = 0; i < count; ++i) {
       const T* b = static_cast<const T*>(others) + terms[i].offset;
       Floats total = {};
-      int c = 0;
+      int64_t c = 0;
       for (; row_step == 1 && other_step == 1 && c + kLanes <= channels; c += kLanes)
         total += load(a + c) * load(b + c);
       for (; c < channels; c += kLanes) {
-        const int some = lesser(kLanes, channels - c);
+        const int some = lesser(kLanes, int(channels - c));
         total += load_some(a + c * row_step, row_step, some) *
                  load_some(b + c * other_step, other_step, some);
       }
