@@ -50,7 +50,8 @@ def assert_works(run, venv, folder):
     run(venv / "python", CHECKOUT / "examples" / "project_ctypes.py")
     headers = Path(run(venv / "python", "-c", "import fastbev; print(fastbev.include_path())")[:-1])
     assert headers.is_relative_to(folder)
-    assert {"fastbev.h", "fastbev.hpp"} <= {path.name for path in headers.iterdir()}
+    names = {path.name for path in headers.iterdir()}
+    assert {"fastbev.h", "fastbev.hpp", "fastbev_operators.h"} <= names
     assert "torch" not in run(venv / "pip", "list")
 
 

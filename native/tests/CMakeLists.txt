@@ -3,6 +3,7 @@ find_package(Threads REQUIRED)
 add_library(fastbev_test_objects OBJECT
   support/allocations.cpp
   support/array.cpp
+  support/functions.cpp
   support/harness.cpp
   support/linear.cpp
   support/live_rig.cpp
@@ -15,7 +16,10 @@ add_library(fastbev_test_objects OBJECT
   test_copy.cpp
   test_deform.cpp
   test_known_values.cpp
+  test_listed_plan.cpp
   test_live.cpp
+  test_operator_calls.cpp
+  test_operator_options.cpp
   test_pool.cpp
   test_process.cpp
   test_project.cpp

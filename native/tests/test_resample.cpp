@@ -114,3 +114,7 @@ TEST(resample_at_no_positions_has_a_gradient_of_zeros) {
     expect_right({FASTBEV_BILINEAR, 0, 0, 4, 5, shape}, {Format{}});
   }
 }
+
+TEST(resample_a_batch_larger_than_one_launch) {
+  expect_right({FASTBEV_BILINEAR, 0, 0, 1, 2, {kPastOneLaunch, 1, 1, 2}}, {{FASTBEV_FLOAT32, 1}});
+}

@@ -199,3 +199,8 @@ TEST(splat_with_no_samples_or_no_channels) {
   expect_right({{1, 3, 5, 4, 3}, 2, 5, 7, 0}, {Format{}});
   expect_right({}, {{FASTBEV_FLOAT32, 0}});
 }
+
+TEST(splat_a_batch_larger_than_one_launch) {
+  expect_right_from_cells({{kPastOneLaunch, 1, 1, 1, 1}, 1, 1, 2, kPastOneLaunch},
+                          {{FASTBEV_FLOAT32, 1}});
+}

@@ -135,3 +135,9 @@ TEST(warp_driving_forward_moves_the_map_back) {
   EXPECT_OK(fastbev_warp(&motion, &before.tensor(), &now.tensor(), nullptr));
   expect_close(now.values(), {6, 7, 0}, FASTBEV_FLOAT32);
 }
+
+TEST(warp_a_batch_larger_than_one_launch) {
+  Options options{{}, 1, 2, FASTBEV_BILINEAR, kPastOneLaunch};
+  for (int64_t b = 0; b < options.batch; ++b) options.steps.push_back({0, 0.09 * (b % 11), 0});
+  expect_right(options, {{FASTBEV_FLOAT32, 1}});
+}

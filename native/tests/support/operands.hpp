@@ -17,6 +17,7 @@ enum Spacing {
 
 constexpr double kWildCoordinates[] = {NAN, INFINITY, -INFINITY, 3e38, -3e38, 5e9, -5e9, 40000};
 constexpr double kWildIndices[] = {-1, -2, INT32_MIN, INT32_MAX, 1 << 30, 1 << 16};
+constexpr int64_t kPastOneLaunch = 65537;  // CUDA launches 65,535 blocks along y or z
 
 struct Format {
   int32_t dtype = FASTBEV_FLOAT32;
