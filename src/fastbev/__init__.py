@@ -1,5 +1,8 @@
 """Cameras in, bird's-eye view out."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from fastbev.errors import Error
 from fastbev.geometry import Camera, Fisheye, Footprint, Grid, Pinhole, Rig, builtin_rig, pose
 from fastbev.ops import (
@@ -17,6 +20,16 @@ from fastbev.ops import (
 )
 from fastbev.ops.install import backends, include_path, library_path, version
 from fastbev.runtime import SurroundView
+
+if TYPE_CHECKING:
+    from fastbev import compat as compat
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "compat":  # on first use, because it imports torch
+            return import_module("fastbev.compat")
+        raise AttributeError(f"module 'fastbev' has no attribute {name!r}")
+
 
 __version__ = version()
 

@@ -1,0 +1,53 @@
+"""Checks and conversions that the drop-ins share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastbev.errors import Error
+from fastbev.geometry import checks
+from fastbev.ops.native import require_array
+
+
+def require_tensor(name: str, value: object, *axes: int | str, like: Tensor | None = None) -> None:
+    """A name stands for an axis of any size."""
+    if not isinstance(value, Tensor):
+        raise Error(f"{name} is a {type(value).__name__}, expected a torch tensor")
+    if value.ndim != len(axes) or any(
+        size != axis
+        for size, axis in zip(value.shape, axes, strict=True)
+        if not isinstance(axis, str)
+    ):
+        expected = ", ".join(map(str, axes))
+        raise Error(f"{name} has shape {tuple(value.shape)}, expected ({expected})")
+    require_array(name, value, ("",) * len(axes), like)
+
+
+def on_host(value: Any) -> Any:
+    """Sizes come as numbers, lists or tensors. Reading one from a GPU waits for it."""
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        return value.tolist()
+    return [on_host(each) for each in value] if isinstance(value, list | tuple) else value
+
+
+def sizes(name: str, value: Any, count: int) -> list[int]:
+    listed = on_host(value)
+    if not (
+        isinstance(listed, list)
+        and len(listed) == count
+        and all(isinstance(size, int | torch.SymInt) and size >= 0 for size in listed)
+    ):
+        raise Error(f"{name} is {checks.shown(listed)}, expected {count} whole numbers from 0 up")
+    return listed
+
+
+def below(indices: Tensor, axis: int, limits: Sequence[int]) -> Tensor:
+    """Whether all entries along `axis` are from 0 up to their limits. NaN is not."""
+    inside = indices.amin(axis) >= 0
+    # One limit at a time, because a tensor of them would have to be uploaded.
+    for index, limit in zip(indices.unbind(axis), limits, strict=True):
+        inside &= index < limit
+    return inside

@@ -1,0 +1,77 @@
+"""The pooling kernels of BEVFusion and BEVDet."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fastbev.errors import Error
+from fastbev.ops.compat.arguments import below, require_tensor, sizes
+from fastbev.ops.pooling import pool
+
+Size = int | Tensor
+
+
+def bev_pool(
+    feats: Tensor, coords: Tensor, B: Size, D: Size, H: Size, W: Size, *, check: bool = True
+) -> Tensor:
+    """BEVFusion's: (P, C) rows, summed at (P, 4) coords (x, y, z, batch) into a channels-last
+    (B, C, D, H, W), in which D is along z, H along x and W along y.
+
+    `check` waits for the device and refuses coords out of range; without it they are dropped.
+    """
+    require_tensor("feats", feats, "P", "C")
+    require_tensor("coords", coords, feats.shape[0], 4, like=feats)
+    if coords.dtype not in (torch.int32, torch.int64):
+        raise Error(f"coords has dtype {coords.dtype}, expected int32 or int64")
+    batch, heights, rows, columns = shape = sizes("(B, D, H, W)", [B, D, H, W], 4)
+    x, y, z, sample = coords.unbind(1)
+    cells = y.add(x.add(z.add(sample, alpha=heights), alpha=rows), alpha=columns)
+    # An entry out of range could otherwise add up to another cell's number.
+    cells = cells.int().where(below(coords, 1, (rows, columns, heights, batch)), -1)
+    try:
+        sums = pool(feats, math.prod(shape), cells, check=check)
+    except Error as error:
+        raise Error(f"pooling coords into (B, D, H, W) = {tuple(shape)}: {error}") from None
+    return sums.view(*shape, feats.shape[1]).movedim(-1, 1)
+
+
+def bev_pool_v2(
+    depth: Tensor,
+    feat: Tensor,
+    ranks_depth: Tensor,
+    ranks_feat: Tensor,
+    ranks_bev: Tensor,
+    bev_feat_shape: Sequence[Size],
+    interval_starts: Tensor | None = None,
+    interval_lengths: Tensor | None = None,
+    *,
+    check: bool = True,
+) -> Tensor:
+    """BEVDet's: depth (B, N, D, h, w) times feat (B, N, h, w, C) at flat ranks sorted by cell, for
+    a shape (B, Z, Y, X, C), as a channels-last (B, C, Z, Y, X) in float32.
+
+    The intervals only repeat what `ranks_bev` says, and are not read. `check` waits for the device
+    and refuses ranks that are out of range or unsorted.
+    """
+    require_tensor("feat", feat, "B", "cameras", "h", "w", "C")
+    require_tensor("depth", depth, "B", "cameras", "D", "h", "w", like=feat)
+    require_tensor("ranks_bev", ranks_bev, "P", like=feat)
+    require_tensor("ranks_feat", ranks_feat, ranks_bev.shape[0], like=feat)
+    require_tensor("ranks_depth", ranks_depth, ranks_bev.shape[0], like=feat)
+    *shape, channels = sizes("bev_feat_shape", bev_feat_shape, 5)
+    if channels != feat.shape[4]:
+        raise Error(f"bev_feat_shape has {channels} channels, but feat has {feat.shape[4]}")
+    cells, pixels, points = _whole(ranks_bev), _whole(ranks_feat), _whole(ranks_depth)
+    rows, weights = feat.float().flatten(0, 3), depth.flatten()
+    try:
+        sums = pool(rows, math.prod(shape), cells, pixels, weights, points, True, check)
+    except Error as error:
+        raise Error(f"pooling by ranks_bev, ranks_feat and ranks_depth: {error}") from None
+    return sums.view(*shape, channels).movedim(-1, 1)
+
+
+def _whole(ranks: Tensor) -> Tensor:
+    """BEVDet works its ranks out in floating point, and its kernel's wrapper truncates them."""
+    return ranks.nan_to_num(-1).long() if ranks.is_floating_point() else ranks
