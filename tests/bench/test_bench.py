@@ -4,32 +4,24 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from bench.support import assert_right_and_judged, measure
 from rigs import lopsided_grid, lopsided_rig
 
 from fastbev import Grid
 from fastbev.bench import runner, targets, timing
-from fastbev.bench.accuracy import Reference
+from fastbev.bench.accuracy import Reference, References
 from fastbev.bench.families import projection as family
 from fastbev.bench.families.surround import picture_case
 from fastbev.bench.machine import Machine
-from fastbev.bench.projection import Projection, bare_rig
-from fastbev.bench.workload import noise
+from fastbev.bench.projection import Projection
+from fastbev.bench.results import Failure
+from fastbev.bench.rigs import bare_rig
+from fastbev.bench.workload import Workload, noise
 from fastbev.ops import twins
 
 BILINEAR = Projection(lopsided_rig(), lopsided_grid(), 8, (13, 22))
 NEAREST = replace(BILINEAR, sampling="nearest", overlap="last")
 CPU = torch.device("cpu")
-
-
-@pytest.fixture(autouse=True)
-def brief_timings(monkeypatch):
-    monkeypatch.setattr(timing, "MIN_HOST_SECONDS", 0)
-
-
-def measure(case, device):
-    # Compiling takes half a minute, and runs the same function as the eager form.
-    eager = [form for form in case.baselines if "compiled" not in form.label]
-    return runner.measure("row", replace(case, baselines=eager), Machine(device, "", 1, 1e9))
 
 
 @pytest.mark.parametrize(
@@ -58,16 +50,14 @@ def test_references_are_the_twin_s_results(p, device):
 def test_every_form_is_right_and_every_target_judged(projection, kind, device):
     device = torch.device(device)
     row = measure(getattr(family, f"{kind}_case")(projection, device), device)
-    assert [timing for timing in row.timings if timing.status != "ok"] == []
-    assert {verdict.outcome for verdict in row.verdicts} <= {"met", "missed"}
+    assert_right_and_judged(row)
     assert row.allocated_bytes == 0
 
 
 def test_every_form_of_the_picture_is_right(device):
     rig, device = bare_rig().map(lambda camera: camera.resize(320, 180)), torch.device(device)
     row = measure(picture_case(rig, Grid((-15, 20), (-12, 10), 0.1), device), device)
-    assert [timing for timing in row.timings if timing.status != "ok"] == []
-    assert {verdict.outcome for verdict in row.verdicts} <= {"met", "missed"}
+    assert_right_and_judged(row)
 
 
 def test_a_bad_baseline_is_reported_and_never_timed():
@@ -90,6 +80,34 @@ def test_scores_skip_ambiguous_cells_but_never_a_nan():
     assert np.isnan(reference.score(torch.tensor([3.0, 4.0, torch.nan])).error)
 
 
+def test_the_worst_of_several_results_counts():
+    large, small = torch.tensor([1e6]).double(), torch.tensor([1.0]).double()
+    references = References([Reference(large), Reference(small)])
+    assert references.score([large, 1.5 * small]).error == pytest.approx(0.5)
+    assert np.isnan(references.score([2 * large, torch.nan * small]).error)
+
+
+def test_scratch_is_the_peak_beyond_the_results(device):
+    def call():
+        torch.ones(2000, device=device)
+        held = torch.ones(3000, device=device)
+        return [held[:1000].clone()]
+
+    assert timing.scratch_bytes(call, torch.device(device)) == 4 * 3000
+
+
+def test_a_failing_workload_loses_no_other(monkeypatch):
+    broken = Workload("broken", lambda device: 1 / 0)
+    first = Workload("first", lambda device: family.standard_case(BILINEAR, device))
+    monkeypatch.setattr(runner, "all_workloads", lambda: {"broken": broken, "first": first})
+    before, failure, after = runner.run_each(
+        ["first", "broken", "single"], Machine(CPU, "", 1, 1e9), baselines=False
+    )
+    assert failure == Failure("broken", "ZeroDivisionError: division by zero")
+    assert before.microseconds("fastbev") > 0
+    assert after.microseconds("fastbev") > 0
+
+
 def test_buffers_overflow_the_cache_and_are_taken_in_turn():
     assert Machine(CPU, "", 60 << 20, 1e9).buffer_sets(10 << 20) == 24
     order = []
@@ -104,6 +122,10 @@ def test_an_allocation_is_noticed(device):
 
 
 def test_the_usual_sets():
-    names = [workload.name for workload in runner.select([], "cpu")]
-    assert names == ["single", "ground", "pillars", "lookup", "picture"]
-    assert runner.select([], "cuda") == list(runner.all_workloads().values())
+    on_cpu, on_gpu = set(runner.select([], "cpu")), set(runner.select([], "cuda"))
+    assert on_cpu == {
+        *("single", "ground", "pillars", "lookup", "pillars-live", "lookup-live", "picture"),
+        *("splat-small", "splat-large", "splat-large-live", "deform", "deform-cameras", "warp"),
+    }
+    assert on_gpu == {name for name in runner.all_workloads() if not name.startswith("compat-")}
+    assert runner.select(["bevformer-base", "warp", "warp"], "cpu") == ["bevformer-base", "warp"]

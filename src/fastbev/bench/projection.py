@@ -1,22 +1,19 @@
 """One projection problem, and what the twin says about it."""
 
 import math
-import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import torch
 
 from fastbev.bench.accuracy import Reference
-from fastbev.geometry import Grid, Rig, builtin_rig
+from fastbev.bench.rigs import intrinsics, poses
+from fastbev.bench.workload import csr
+from fastbev.geometry import Grid, Rig
+from fastbev.geometry.checks import Floats
 from fastbev.ops import Plan, twins
 from fastbev.ops.plan import Overlap, Sampling
-
-
-def bare_rig() -> Rig:
-    """The built-in rig without its footprint, which the peers do not hide."""
-    return Rig(replace(camera, footprint=None) for camera in builtin_rig())
 
 
 @dataclass(frozen=True)
@@ -45,6 +42,12 @@ class Projection:
     def bev_shape(self, batch: int) -> tuple[int, ...]:
         heights, rows, columns = self.grid.shape
         return batch, heights * self.channels, rows, columns
+
+    @cached_property
+    def pixel_from_ego(self) -> Floats:
+        """(N, 3, 4) to feature pixels, for ideal pinholes."""
+        rig = self.rig.map(lambda camera: camera.resize(*self.feature_shape[::-1]))
+        return np.asarray(intrinsics(rig) @ np.linalg.inv(poses(rig))[:, :3])
 
     @cached_property
     def samples(self) -> twins.Samples:
@@ -82,12 +85,7 @@ class Projection:
         row, column = (pixel, cell) if transposed else (cell, pixel)
         shape = shape[::-1] if transposed else shape
         order = torch.argsort(row * shape[1] + column)
-        starts = torch.searchsorted(row[order], torch.arange(shape[0] + 1, device=device))
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", UserWarning)  # that CSR tensors are in beta
-            return torch.sparse_csr_tensor(
-                starts.int(), column[order].int(), weight[order].to(dtype), shape
-            )
+        return csr(row[order], column[order], weight[order].to(dtype), shape)
 
     def pixel_rows(self, features: torch.Tensor) -> torch.Tensor:
         """One frame's features (N, C, h, w) as a (pixels, C) matrix."""

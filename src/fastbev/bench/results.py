@@ -3,7 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from fastbev.bench.bevformer import FrameReport
+
 OURS = "fastbev"
+FIXED = "fixed plan"
+PLAIN = "plain PyTorch"
 
 
 @dataclass(frozen=True)
@@ -15,6 +19,7 @@ class Timing:
     error: float | None = None
     psnr_db: float | None = None
     problem: str | None = None
+    scratch_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,7 @@ class Row:
     description: str
     floor_bytes: int
     floor_microseconds: float
-    build_ms: float
+    build_ms: float | None
     allocated_bytes: int
     buffer_sets: int
     timings: list[Timing]
@@ -49,11 +54,19 @@ class Row:
 
 
 @dataclass(frozen=True)
+class Failure:
+    workload: str
+    problem: str
+
+
+@dataclass(frozen=True)
 class Report:
     device: str
     software: str
     copy_bytes_per_second: float
     rows: list[Row]
+    frames: list[FrameReport]
+    failures: list[Failure]
 
     def wrong_results(self) -> list[str]:
         return [
@@ -61,4 +74,4 @@ class Report:
             for row in self.rows
             for timing in row.timings
             if timing.status == "wrong"
-        ]
+        ] + [frame.workload for frame in self.frames if not frame.agrees]

@@ -5,6 +5,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
+from fastbev.bench import bevformer
 from fastbev.bench.results import Report, Row, Verdict
 
 STYLES = {"met": "green", "missed": "bold red", "not measured": "dim"}
@@ -31,7 +32,8 @@ def render(report: Report) -> Group:
         for timing in row.timings
         if timing.problem
     ]
-    return Group(Text(heading, "bold"), Text(report.software), table, *problems)
+    tables = [*([table] if report.rows else []), *map(bevformer.render, report.frames)]
+    return Group(Text(heading, "bold"), Text(report.software), *tables, *problems)
 
 
 def _times(row: Row) -> list[tuple[str, str]]:

@@ -7,9 +7,11 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import TypeVar
 
 import torch
+from torch.autograd import profiler
 
 from fastbev.bench.workload import Call
 
@@ -25,9 +27,9 @@ PASSES_PER_GRAPH = 3
 def seconds_per_call(calls: Sequence[Call], device: torch.device, synchronous: bool) -> float:
     """Each call has buffers of its own; they are taken in turn so that none stays in cache."""
     if device.type == "cuda":
-        torch.cuda.synchronize()
         if not synchronous:
-            return _graph_seconds(calls)
+            return _graph_seconds(calls, device)
+        torch.cuda.synchronize()
     return _host_seconds(calls)
 
 
@@ -45,16 +47,48 @@ def allocated_bytes(call: Call, device: torch.device) -> int:
     """Memory that a warm call takes: from torch's allocator on a GPU, fresh pages on the CPU."""
     call()
     if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        call()
-        return torch.cuda.max_memory_allocated() - before
+        return _peak_bytes(call, device)[1]
     faults = []
     for _ in range(MIN_HOST_CALLS):
         before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
         call()
         faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
     return statistics.median_low(faults) * resource.getpagesize()
+
+
+def scratch_bytes(call: Callable[[], Sequence[torch.Tensor]], device: torch.device) -> int:
+    """The most that a call holds from torch's allocator at once, beyond its results."""
+    results, peak = _peak_bytes(call, device)
+    return max(peak - sum(result.nbytes for result in results), 0)
+
+
+def _peak_bytes(call: Callable[[], Built], device: torch.device) -> tuple[Built, int]:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        return call(), torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+    with profiler.profile(profile_memory=True) as profile:
+        results = call()
+    changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    changes.sort(key=lambda event: event.start_ns())
+    return results, max(itertools.accumulate((event.nbytes() for event in changes), initial=0))
+
+
+@contextmanager
+def on_capture_stream(device: torch.device) -> Iterator[None]:
+    """A backward pass runs on its forward pass's stream, so it can be captured only from there."""
+    if device.type != "cuda":
+        yield
+        return
+    torch.cuda.synchronize()
+    with torch.cuda.stream(_capture_stream()):
+        yield
+    torch.cuda.synchronize()
+
+
+@cache
+def _capture_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()  # type: ignore[no-untyped-call]
 
 
 @contextmanager
@@ -87,9 +121,9 @@ def _host_seconds(calls: Sequence[Call]) -> float:
     return statistics.median(seconds)
 
 
-def _graph_seconds(calls: Sequence[Call]) -> float:
-    stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
-    with torch.cuda.stream(stream):
+def _graph_seconds(calls: Sequence[Call], device: torch.device) -> float:
+    with on_capture_stream(device):
+        stream = torch.cuda.current_stream()
         results = [call() for call in calls]
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, stream=stream):
@@ -101,6 +135,5 @@ def _graph_seconds(calls: Sequence[Call]) -> float:
         for _ in range(GRAPH_REPLAYS + 1):
             graph.replay()
             marks.append(stream.record_event(torch.cuda.Event(enable_timing=True)))  # type: ignore[no-untyped-call]
-        stream.synchronize()
     milliseconds: float = statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(marks))
     return milliseconds / 1e3 / (PASSES_PER_GRAPH * len(calls))

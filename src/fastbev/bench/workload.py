@@ -1,15 +1,18 @@
 """What a family of workloads hands to the runner."""
 
+import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import torch
 
-from fastbev.bench.accuracy import Reference, Tolerance
+from fastbev.bench.accuracy import Reference, References, Tolerance
 from fastbev.bench.targets import Target
 
 Call = Callable[[], Any]
+Inputs = Any  # what a Case draws: one tensor, or a tuple of them
 Layout = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -20,14 +23,16 @@ class Form:
     method: str
     label: str
     # Given an input, does all that can be done ahead and returns the call to time.
-    bind: Callable[[torch.Tensor], Call]
+    bind: Callable[[Inputs], Call]
     # Arranges that call's result like the reference. Not timed.
-    arrange: Callable[[Any], torch.Tensor]
+    arrange: Callable[[Any], Any]
     tolerance: Tolerance
     # A call that waits for the device cannot be captured, so the host's clock times it.
     synchronous: bool = False
     # A baseline gets its best allocator, unless it is to show what users see without one.
     default_malloc: bool = False
+    # Both passes of a backward form, for its scratch memory. Gives the output and the gradients.
+    both_passes: Callable[[Inputs], Sequence[torch.Tensor]] | None = None
 
 
 @dataclass(frozen=True)
@@ -35,13 +40,13 @@ class Case:
     """A workload made ready on one device."""
 
     description: str
-    draw: Callable[[torch.Generator], torch.Tensor]
-    reference: Callable[[torch.Tensor], Reference]
+    draw: Callable[[torch.Generator], Inputs]
+    reference: Callable[[Inputs], Reference | References]
     floor_bytes: int
-    build_ms: float
     ours: Sequence[Form]
     baselines: Sequence[Form]
     targets: Sequence[Target]
+    build_ms: float | None = None
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,53 @@ class Workload:
     prepare: Callable[[torch.device], Case]
     # Where it runs when no workload is named. By name it runs anywhere.
     default_on: tuple[str, ...] = ("cpu", "cuda")
+
+
+def plain_call(method: str, label: str, function: Callable[..., Any], tolerance: Tolerance) -> Form:
+    """The form of a function that takes the drawn tuple and gives the reference's shape."""
+    return Form(method, label, lambda inputs: partial(function, *inputs), as_is, tolerance)
+
+
+def as_is(result: Any) -> Any:
+    return result
+
+
+def waiting(form: Form) -> Form:
+    """The form under the host's clock, for calls that a CUDA graph may not be able to capture."""
+
+    def bind(inputs: Inputs) -> Call:
+        call = form.bind(inputs)
+
+        def call_and_wait() -> Any:
+            result = call()
+            if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+                torch.cuda.synchronize()
+            return result
+
+        return call_and_wait
+
+    return replace(form, bind=bind, synchronous=True)
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiled on its first call, so that a form that is never run costs nothing."""
+
+    @cache
+    def ready() -> Callable[..., Any]:
+        # Past a few compilations of one function, the compiler would refuse.
+        torch.compiler.reset()
+        return torch.compile(function, fullgraph=True, dynamic=False)
+
+    return lambda *arguments: ready()(*arguments)
+
+
+def usual_dtype(device: torch.device) -> torch.dtype:
+    return torch.float16 if device.type == "cuda" else torch.float32
+
+
+def describe(shape: Sequence[int], dtype: torch.dtype, layout: Layout | None = None) -> str:
+    text = f"{'x'.join(map(str, shape))} {str(dtype).removeprefix('torch.')}"
+    return text if layout is None else f"{text} {layout.__name__}"
 
 
 def noise(shape: Sequence[int], dtype: torch.dtype, generator: torch.Generator) -> torch.Tensor:
@@ -72,3 +124,17 @@ def channels_last(tensor: torch.Tensor) -> torch.Tensor:
 def poisoned(shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
     """An output in which any element left unwritten fails the check."""
     return like.new_full(tuple(shape), torch.nan if like.is_floating_point() else 255)
+
+
+def csr(
+    rows: torch.Tensor, columns: torch.Tensor, values: torch.Tensor, shape: tuple[int, int]
+) -> torch.Tensor:
+    """A sparse matrix with 32-bit indices, from entries in order of row."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # that CSR tensors are in beta
+        return torch.sparse_csr_tensor(row_starts(rows, shape[0]), columns.int(), values, shape)
+
+
+def row_starts(rows: torch.Tensor, count: int) -> torch.Tensor:
+    """Where each of `count` rows starts among sorted entries, and then their number."""
+    return torch.searchsorted(rows, torch.arange(count + 1, device=rows.device), out_int32=True)

@@ -10,8 +10,8 @@ def bench(
     workloads: Annotated[
         list[str] | None,
         typer.Argument(
-            help="single, picture, or ground, pillars or lookup with an optional -batch8, -planar, "
-            "-bfloat16 or -backward. By default, the device's usual set.",
+            help="Such as ground, lookup-live, splat-large, deform-backward, warp, picture, "
+            "compat-bev-pool or bevformer-base. By default, the device's usual set.",
             show_default=False,
         ),
     ] = None,
@@ -29,6 +29,9 @@ def bench(
         print_json(report)
     else:
         Console().print(table.render(report))
+    for failure in report.failures:
+        messages.print(f"fastbev: {failure.workload} failed: {failure.problem}", soft_wrap=True)
     if wrong := report.wrong_results():
         messages.print(f"fastbev: wrong results from {'; '.join(wrong)}", soft_wrap=True)
+    if wrong or report.failures:
         raise typer.Exit(1)

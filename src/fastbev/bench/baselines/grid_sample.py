@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from fastbev.bench.accuracy import Tolerance
 from fastbev.bench.projection import Projection
-from fastbev.bench.workload import Call, Form, Layout, channels_last, planar
+from fastbev.bench.workload import Call, Form, Layout, channels_last, compiled, planar
 
 METHOD = "grid_sample"
 OUTSIDE = -3.0  # where an unused sample points, so that it loads nothing and gives 0
@@ -20,9 +20,9 @@ def forward_forms(
     projection: Projection, dtype: torch.dtype, layouts: Sequence[Layout]
 ) -> list[Form]:
     """The result stays in (C, Z * Y, X) order: the baseline does not pay to rearrange it."""
-    heights, rows, columns = projection.grid.shape
+    arrange = partial(as_bev, projection)
 
-    def form(layout: Layout, compiled: bool, align_corners: bool) -> Form:
+    def form(layout: Layout, compile_it: bool, align_corners: bool) -> Form:
         def lift(maps: torch.Tensor, grid: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
             sampled = functional.grid_sample(
                 maps, grid, projection.sampling, "zeros", align_corners
@@ -32,27 +32,24 @@ def forward_forms(
         @cache
         def ready(device: torch.device) -> Callable[[torch.Tensor], object]:
             grid, scale = _tables(projection, align_corners, dtype, device)
-            if not compiled:
-                return partial(lift, grid=grid, scale=scale)
-            # Past a few compilations of one function, the compiler would refuse.
-            torch.compiler.reset()
-            return partial(
-                torch.compile(lift, fullgraph=True, dynamic=False), grid=grid, scale=scale
-            )
+            function = compiled(lift) if compile_it else lift
+            return lambda maps: function(maps, grid, scale)
 
         def bind(features: torch.Tensor) -> Call:
             return partial(ready(features.device), layout(features)[0])
 
-        def arrange(result: torch.Tensor) -> torch.Tensor:
-            by_height = result.reshape(-1, heights, rows, columns).transpose(0, 1)
-            return by_height.reshape(projection.bev_shape(1))
-
-        how = "compiled" if compiled else "eager, align_corners" if align_corners else "eager"
-        return Form(METHOD, f"{how}, {layout.__name__}", bind, arrange, _tolerance(dtype))
+        how = "compiled" if compile_it else "eager, align_corners" if align_corners else "eager"
+        return Form(METHOD, f"{how}, {layout.__name__}", bind, arrange, tolerance(dtype))
 
     # With align_corners, PyTorch hands bilinear sampling to cuDNN.
     variants = [(False, False), (False, True), (True, False)]
     return [form(layout, *variant) for layout in layouts for variant in variants]
+
+
+def as_bev(projection: Projection, result: torch.Tensor) -> torch.Tensor:
+    """(C, Z * Y, X) as (1, Z * C, Y, X)."""
+    by_height = result.reshape(-1, *projection.grid.shape).transpose(0, 1)
+    return by_height.reshape(projection.bev_shape(1))
 
 
 def backward_forms(projection: Projection, dtype: torch.dtype) -> list[Form]:
@@ -72,7 +69,7 @@ def backward_forms(projection: Projection, dtype: torch.dtype) -> list[Form]:
             return partial(kernel, incoming, maps, grid, mode, zeros_padding, False, wanted)
 
         label = f"eager, {layout.__name__}"
-        return Form(METHOD, label, bind, lambda both: both[0][None], _tolerance(dtype))
+        return Form(METHOD, label, bind, lambda both: both[0][None], tolerance(dtype))
 
     return [form(planar), form(channels_last)]
 
@@ -89,6 +86,6 @@ def _tables(
     return grid.flatten(1, 2).to(device, dtype), scale.flatten(0, 1).to(device, dtype)
 
 
-def _tolerance(dtype: torch.dtype) -> Tolerance:
+def tolerance(dtype: torch.dtype) -> Tolerance:
     """Its coordinates are rounded to the data's type. Wrong geometry gives an error near 1."""
     return Tolerance(error=1e-4 if dtype == torch.float32 else 0.1)

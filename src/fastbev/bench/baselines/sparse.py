@@ -14,6 +14,15 @@ CUSPARSE = "cuSPARSE"
 EMBEDDING_BAG = "embedding_bag"
 
 
+def bags(
+    rows: torch.Tensor, indices: torch.Tensor, starts: torch.Tensor, weights: torch.Tensor
+) -> torch.Tensor:
+    """Sum i takes the weighted rows that `indices[starts[i] : starts[i + 1]]` name."""
+    return functional.embedding_bag(
+        indices, rows, starts, mode="sum", per_sample_weights=weights, include_last_offset=True
+    )
+
+
 def csr_forms(projection: Projection, dtype: torch.dtype, device: torch.device) -> list[Form]:
     matrix = cache(partial(projection.matrix, dtype, device))
 
@@ -28,7 +37,7 @@ def csr_forms(projection: Projection, dtype: torch.dtype, device: torch.device) 
 
     method = CUSPARSE if device.type == "cuda" else "CSR product"
     return [
-        Form(method, label, bind, projection.bev_from_rows, _tolerance(dtype))
+        Form(method, label, bind, projection.bev_from_rows, tolerance(dtype))
         for label, bind in [("addmm, in place", bind_in_place), ("mm", bind_allocating)]
     ]
 
@@ -39,20 +48,13 @@ def embedding_bag_forms(
     matrix = cache(partial(projection.matrix, dtype, device))
 
     def bind(features: torch.Tensor) -> Call:
-        return partial(
-            functional.embedding_bag,
-            matrix().col_indices(),
-            projection.pixel_rows(features[0]),
-            matrix().crow_indices(),
-            mode="sum",
-            per_sample_weights=matrix().values(),
-            include_last_offset=True,
-        )
+        entries = matrix().col_indices(), matrix().crow_indices(), matrix().values()
+        return partial(bags, projection.pixel_rows(features[0]), *entries)
 
-    best = Form(EMBEDDING_BAG, "32-bit indices", bind, projection.bev_from_rows, _tolerance(dtype))
+    best = Form(EMBEDDING_BAG, "32-bit indices", bind, projection.bev_from_rows, tolerance(dtype))
     return [best, replace(best, method=f"{EMBEDDING_BAG}, glibc malloc", default_malloc=True)]
 
 
-def _tolerance(dtype: torch.dtype) -> Tolerance:
+def tolerance(dtype: torch.dtype) -> Tolerance:
     # Its weights are rounded to the data's type as well.
     return Tolerance(error=2 * MAX_ERROR[dtype])

@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from typing import cast
 
 import numpy as np
 import torch
@@ -11,10 +12,11 @@ from numpy.typing import NDArray
 
 from fastbev import ops
 from fastbev.bench import targets
-from fastbev.bench.accuracy import MAX_ERROR, MIN_PSNR_DB, Tolerance
-from fastbev.bench.baselines import grid_sample, sparse
-from fastbev.bench.projection import Projection, bare_rig
-from fastbev.bench.results import OURS
+from fastbev.bench.accuracy import MAX_ERROR, MAX_LIVE_ERROR, MIN_PSNR_DB, Tolerance
+from fastbev.bench.baselines import grid_sample, live, sparse
+from fastbev.bench.projection import Projection
+from fastbev.bench.results import FIXED, OURS
+from fastbev.bench.rigs import bare_rig, calibration, cropped_rig
 from fastbev.bench.timing import timed_build
 from fastbev.bench.workload import (
     Call,
@@ -22,13 +24,17 @@ from fastbev.bench.workload import (
     Form,
     Layout,
     Workload,
+    as_is,
     channels_last,
+    describe,
     noise,
     planar,
     poisoned,
+    usual_dtype,
 )
-from fastbev.geometry import Grid, Rig, inverse
+from fastbev.geometry import Grid, Rig
 from fastbev.ops.install import library_path
+from fastbev.ops.live import LiveOverlap
 
 BUILD_MS = 50
 
@@ -57,7 +63,7 @@ def pillars() -> Projection:
 @cache
 def lookup() -> Projection:
     """As Fast-BEV, which resizes, crops to 704 x 256 and lets the last camera overwrite."""
-    rig = bare_rig().map(lambda camera: camera.resize(704, 396).crop(0, 70, 704, 256))
+    rig = cropped_rig(top=70)
     grid = _square(np.linspace(-0.25, 4.25, 4).tolist())
     return Projection(rig, grid, 64, (64, 176), "nearest", "last")
 
@@ -78,19 +84,19 @@ def _forward(
         return partial(ops.project, features, plan, out=bev)
 
     return Case(
-        description=_describe(shape, dtype, layout),
+        description=describe(shape, dtype, layout),
         draw=lambda generator: layout(noise(shape, dtype, generator)),
         reference=projection.forward_reference,
         floor_bytes=batch * projection.forward_elements() * dtype.itemsize,
         build_ms=build_ms,
-        ours=[Form(OURS, "out=", bind, lambda bev: bev, Tolerance(MAX_ERROR[dtype]))],
+        ours=[Form(OURS, "out=", bind, as_is, Tolerance(MAX_ERROR[dtype]))],
         baselines=baselines,
         targets=[*goals, *_always(dtype)],
     )
 
 
 def standard_case(projection: Projection, device: torch.device) -> Case:
-    dtype = _usual_dtype(device)
+    dtype = usual_dtype(device)
     baselines = [
         *grid_sample.forward_forms(projection, dtype, [planar, channels_last]),
         *sparse.csr_forms(projection, dtype, device),
@@ -108,8 +114,8 @@ def standard_case(projection: Projection, device: torch.device) -> Case:
 
 
 def batch8_case(projection: Projection, device: torch.device) -> Case:
-    goals = _on_gpu(device, targets.near_floor(1.3))
-    return _forward(projection, _usual_dtype(device), channels_last, 8, [], goals)
+    goals = targets.gpu_only(device, targets.near_floor(1.3))
+    return _forward(projection, usual_dtype(device), channels_last, 8, [], goals)
 
 
 def bfloat16_case(projection: Projection, device: torch.device) -> Case:
@@ -118,12 +124,37 @@ def bfloat16_case(projection: Projection, device: torch.device) -> Case:
 
 def planar_case(projection: Projection, device: torch.device, speedup: float = 8) -> Case:
     baselines = grid_sample.forward_forms(projection, torch.float32, [planar])
-    goals = _on_gpu(device, targets.faster_than(grid_sample.METHOD, speedup))
+    goals = targets.gpu_only(device, targets.faster_than(grid_sample.METHOD, speedup))
     return _forward(projection, torch.float32, planar, 1, baselines, goals)
 
 
+def live_case(projection: Projection, device: torch.device) -> Case:
+    """Each set of buffers has calibration tensors of its own, as each training sample has."""
+    dtype = usual_dtype(device)
+    fixed = _forward(projection, dtype, channels_last, 1, [], [])
+    rule = projection.grid, projection.sampling, cast(LiveOverlap, projection.overlap)
+
+    def bind(features: torch.Tensor) -> Call:
+        bev = channels_last(poisoned(projection.bev_shape(1), features))
+        plan = ops.LivePlan(calibration(projection.rig, device), *rule)
+        return partial(ops.project, features, plan, out=bev)
+
+    return replace(
+        fixed,
+        ours=[
+            Form(OURS, "out=", bind, as_is, Tolerance(MAX_LIVE_ERROR[dtype])),
+            replace(fixed.ours[0], method=FIXED),
+        ],
+        baselines=live.forms(projection, dtype, device),
+        targets=[
+            *targets.speed(device, targets.at_most_times(FIXED, 1.5)),
+            targets.error_within(MAX_LIVE_ERROR[dtype]),
+        ],
+    )
+
+
 def backward_case(projection: Projection, device: torch.device) -> Case:
-    dtype = _usual_dtype(device)
+    dtype = usual_dtype(device)
     plan, build_ms = timed_build(projection.plan)
     shape, ambiguous = projection.bev_shape(1), projection.ambiguous.to(device)
 
@@ -135,14 +166,17 @@ def backward_case(projection: Projection, device: torch.device) -> Case:
         return partial(ops.project_backward, gradient, plan, out=out)
 
     return Case(
-        description=f"gradient {_describe(shape, dtype, channels_last)}",
+        description=f"gradient {describe(shape, dtype, channels_last)}",
         draw=draw,
         reference=projection.backward_reference,
         floor_bytes=projection.backward_elements() * dtype.itemsize,
         build_ms=build_ms,
-        ours=[Form(OURS, "out=", bind, lambda out: out, Tolerance(MAX_ERROR[dtype]))],
+        ours=[Form(OURS, "out=", bind, as_is, Tolerance(MAX_ERROR[dtype]))],
         baselines=grid_sample.backward_forms(projection, dtype),
-        targets=[*_on_gpu(device, targets.faster_than(grid_sample.METHOD, 8)), *_always(dtype)],
+        targets=[
+            *targets.gpu_only(device, targets.faster_than(grid_sample.METHOD, 8)),
+            *_always(dtype),
+        ],
     )
 
 
@@ -178,24 +212,14 @@ def _c_call_form(projection: Projection) -> Form:
         return call
 
     tolerance = Tolerance(psnr_db=MIN_PSNR_DB)
-    return Form("C call", "fastbev_project", bind, lambda bev: bev, tolerance, synchronous=True)
+    return Form("C call", "fastbev_project", bind, as_is, tolerance, synchronous=True)
 
 
 def _pixel_from_cell(projection: Projection) -> NDArray[np.float64]:
-    camera, grid = projection.rig[0], projection.grid
-    assert camera.ego_from_camera is not None
-    lens, (x, y, _) = camera.lens, grid.points()[0, 0, 0]
-    pixel_from_ray = np.array([[lens.fx, 0, lens.cx], [0, lens.fy, lens.cy], [0, 0, 1]])
+    grid = projection.grid
+    x, y, _ = grid.points()[0, 0, 0]
     ego_from_cell = np.array([[grid.cell, 0, x], [0, grid.cell, y], [0, 0, 0], [0, 0, 1]])
-    return np.asarray(pixel_from_ray @ inverse(camera.ego_from_camera)[:3] @ ego_from_cell)
-
-
-def _usual_dtype(device: torch.device) -> torch.dtype:
-    return torch.float16 if device.type == "cuda" else torch.float32
-
-
-def _on_gpu(device: torch.device, target: targets.Target) -> list[targets.Target]:
-    return [target] if device.type == "cuda" else []
+    return np.asarray(projection.pixel_from_ego[0] @ ego_from_cell)
 
 
 def _always(dtype: torch.dtype) -> list[targets.Target]:
@@ -204,10 +228,6 @@ def _always(dtype: torch.dtype) -> list[targets.Target]:
         targets.builds_within(BUILD_MS),
         targets.allocates_nothing(),
     ]
-
-
-def _describe(shape: Sequence[int], dtype: torch.dtype, layout: Layout) -> str:
-    return f"{'x'.join(map(str, shape))} {str(dtype).removeprefix('torch.')} {layout.__name__}"
 
 
 def _workload(
@@ -231,4 +251,5 @@ _VARIANTS = [
 WORKLOADS = [
     _workload(single, "", single_case, ("cpu", "cuda")),
     *(_workload(each, *variant) for each in (ground, pillars, lookup) for variant in _VARIANTS),
+    *(_workload(each, "-live", live_case, ("cpu", "cuda")) for each in (pillars, lookup)),
 ]

@@ -8,10 +8,10 @@ import torch
 from fastbev.bench import targets
 from fastbev.bench.accuracy import MIN_PSNR_DB, Reference, Tolerance
 from fastbev.bench.baselines import opencv
-from fastbev.bench.projection import bare_rig
 from fastbev.bench.results import OURS
+from fastbev.bench.rigs import bare_rig
 from fastbev.bench.timing import timed_build
-from fastbev.bench.workload import Call, Case, Form, Workload, noise, poisoned
+from fastbev.bench.workload import Call, Case, Form, Workload, as_is, noise, poisoned
 from fastbev.geometry import Grid, Rig
 from fastbev.ops import twins
 from fastbev.ops.twins.sampling import camera_taps
@@ -20,8 +20,7 @@ from fastbev.runtime import SurroundView
 UNBALANCED = "no gains"
 # The twin has no gains. On noise they are near 1, though not exactly.
 BALANCED_PSNR_DB = 30.0
-GPU_MICROSECONDS = 40  # on an H200
-H100_ALLOWANCE = 1.4
+GPU_MICROSECONDS = 40
 BUILD_MS = 500
 
 
@@ -39,7 +38,7 @@ def picture_case(rig: Rig, grid: Grid, device: torch.device) -> Case:
             images = dict(zip(rig.names, frames, strict=True))
             return partial(view, images, out=poisoned((columns, rows, 3), frames))
 
-        return Form(method, "out=", bind, lambda picture: picture, Tolerance(psnr_db=psnr_db))
+        return Form(method, "out=", bind, as_is, Tolerance(psnr_db=psnr_db))
 
     def reference(frames: torch.Tensor) -> Reference:
         picture = twins.picture(list(frames.cpu().numpy()), rig, grid)
@@ -48,8 +47,7 @@ def picture_case(rig: Rig, grid: Grid, device: torch.device) -> Case:
     build = partial(SurroundView, rig, grid)
     view, build_ms = timed_build(build)
     if device.type == "cuda":
-        allowance = H100_ALLOWANCE if "H100" in torch.cuda.get_device_name() else 1
-        speed = targets.within_microseconds(GPU_MICROSECONDS * allowance)
+        speed = targets.within_microseconds(GPU_MICROSECONDS, device)
     else:
         speed = targets.faster_than(opencv.METHOD, 3)
     return Case(
