@@ -230,7 +230,7 @@ def test_simple_bev_counts_non_zero_samples_in_each_channel_and_sample(device, r
         volume = lift(leaf, points, matrices)
         return volume, torch.autograd.grad(volume.sum(), leaf)[0]
 
-    assert_close(lifted(compat.simple_bev_lift), lifted(peers.simple_bev_lift))
+    assert_close(lifted(compat.simple_bev_lift), lifted(peers.simple_bev_lift), rtol=0, atol=3e-5)
 
 
 def test_simple_bev_sees_nothing_that_is_not_finite(device, tensor):

@@ -47,10 +47,13 @@ def run(
 ) -> Report:
     selected = select(names, device)
     machine = Machine.measure(device)
+    software = (
+        f"fastbev {backends().version}, PyTorch {torch.__version__}, OpenCV {cv2.__version__}"
+    )
     outcomes = run_each(selected, machine, baselines, on_start)
     return Report(
         machine.name,
-        f"fastbev {backends().version}, PyTorch {torch.__version__}, OpenCV {cv2.__version__}",
+        software,
         machine.copy_bytes_per_second,
         [outcome for outcome in outcomes if isinstance(outcome, Row)],
         [outcome for outcome in outcomes if isinstance(outcome, bevformer.FrameReport)],

@@ -41,6 +41,8 @@ def forms(projection: Projection, dtype: torch.dtype, device: torch.device) -> l
             share = share * (share.cumsum(0) == share.sum(0))
         elif len(matrices) > 1:
             share = share / share.sum(0).clamp(min=1)
+        if projection.sampling == "nearest":  # here, before half precision can move a position
+            x, y = x.round(), y.round()
         return x.clamp(0, width - 1), y.clamp(0, height - 1), share
 
     def sample(maps: Tensor) -> Tensor:
@@ -59,7 +61,7 @@ def forms(projection: Projection, dtype: torch.dtype, device: torch.device) -> l
         x, y, share = (part.take(camera * part.shape[1] + cell) for part in located)
         starts = row_starts(cell.contiguous(), by_cell.shape[1])
         if projection.sampling == "nearest":
-            nearest = (camera * height + (y + 0.5).long()) * width + (x + 0.5).long()
+            nearest = (camera * height + y.long()) * width + x.long()
             return sparse.bags(pixels, nearest.int(), starts, share.to(dtype))
         left, top = x.floor().clamp(max=width - 2), y.floor().clamp(max=height - 2)
         first = ((camera * height + top.long()) * width + left.long()).int()
