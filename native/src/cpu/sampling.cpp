@@ -67,6 +67,7 @@ void Sampling<Source>::find_slopes(const SlopeJob& slopes, const Source& source)
   for_each_line(job, source, [&](int batch, const void* shared, Pixel at) {
     for (; at.column < job.to_extent.columns; ++at.column) {
       for (int layer = 0; layer < job.from_extent.layers; ++layer) slopes.put(batch, layer, at, {});
+      if (!job.bilinear) continue;  // flat, and its neighbouring taps may lie off the map
       auto cursor = source.open(batch, shared, at);
       for (Spot spot; source.next(shared, cursor, spot);) {
         Term taps[4] = {
