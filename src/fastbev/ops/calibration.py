@@ -111,8 +111,7 @@ class Calibration:
 
     @property
     def batch(self) -> int:
-        sizes = [a.shape[0] for a in (self.matrices, self.intrinsics, self.optics) if a is not None]
-        return next((size for size in sizes if size != 1), 1)
+        return batch_of(self.matrices, self.intrinsics, self.optics, self.masks)
 
     @property
     def home(self) -> AnyArray:
@@ -130,6 +129,11 @@ class Calibration:
             self.placement,
             [float(self.image_shape[0]), float(self.image_shape[1]), *sides],
         )
+
+
+def batch_of(*arrays: Any) -> int:
+    sizes = [array.shape[0] for array in arrays if array is not None]
+    return next((size for size in sizes if size != 1), 1)
 
 
 def described(

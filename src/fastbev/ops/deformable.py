@@ -81,7 +81,7 @@ def _levels(shapes: Any) -> list[int]:
         raise Error(
             f"level_shapes is {checks.shown(listed)}, expected pairs (h, w) of 1 to {MAX_SIDE}"
         )
-    return [side for shape in listed for side in shape]
+    return [int(side) if isinstance(side, np.integer) else side for s in listed for side in s]
 
 
 # `points` below is locations, weights, the levels' sides, anchors and seen.

@@ -9,7 +9,7 @@ from fastbev import _native
 from fastbev.errors import Error
 from fastbev.geometry import Grid
 from fastbev.ops import calls
-from fastbev.ops.calibration import Calibration, described, require_calibration
+from fastbev.ops.calibration import Calibration, batch_of, described, require_calibration
 from fastbev.ops.native import AnyArray, empty, has_unit_stride
 from fastbev.ops.plan import Sampling, choice
 
@@ -32,8 +32,7 @@ class LivePlan:
     @property
     def seen(self) -> AnyArray:
         """(B, Z, Y, X): whether any camera sees the cell."""
-        cameras = self.calibration
-        seen = calls.dispatch(live_seen, *self.arguments(cameras.home), cameras.batch)
+        seen = calls.dispatch(live_seen, *self.arguments(self.calibration.home))
         return calls.converted(seen, "bool")  # type: ignore[no-any-return]
 
     def arguments(self, data: AnyArray) -> tuple[Any, ...]:
@@ -68,7 +67,7 @@ def live_project(features: Any, *plan: Any, dry: bool = False) -> Any:
 
 
 def live_seen(*plan: Any, dry: bool = False) -> Any:
-    seen = calls.new(plan[0], (plan[9], *calls.grid_shape(plan[6])), "uint8")
+    seen = calls.new(plan[0], (batch_of(*plan[:4]), *calls.grid_shape(plan[6])), "uint8")
     if not dry:
         calls.launch(_native.live_seen, _described(plan), {}, seen)
     return seen

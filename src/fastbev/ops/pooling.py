@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, cast
 
+import numpy as np
+
 from fastbev import _native
 from fastbev.errors import Error
 from fastbev.geometry import checks
@@ -27,11 +29,11 @@ def pool(
     `sum_of[i]`. Indices that are left out are i itself. Differentiable by rows and weights.
 
     `ordered` promises that `sum_of` never falls, which saves a sort. `check` waits for the device
-    and refuses a broken promise or an index out of range; without it, and while a CUDA graph is
-    captured, such a term is dropped.
+    and refuses a broken promise or an index out of range. Without it, and while a CUDA graph is
+    captured, a term out of range is dropped and a broken promise gives wrong sums.
     """
     require_array("rows", rows, ("R", "C"))
-    if not (isinstance(count, int) and 0 <= count < 2**31):
+    if not (isinstance(count, int | np.integer) and 0 <= count < 2**31):
         raise Error(f"count is {checks.shown(count)}, expected a whole number below 2^31")
     sums, sources, places = (
         _indices(name, array, rows)

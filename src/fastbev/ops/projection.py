@@ -101,6 +101,7 @@ def _require_arguments(
 ) -> None:
     require_array(name, array, axes)
     if not isinstance(plan, Plan):
-        raise Error(f"plan is a {type(plan).__name__}, expected a Plan")
+        others = " or a LivePlan" if axes == FEATURE_AXES else ""
+        raise Error(f"plan is a {type(plan).__name__}, expected a Plan{others}")
     if out is not None:
         require_array("out", out, out_axes, like=array)

@@ -16,7 +16,7 @@ from fastbev.errors import Error
 from fastbev.geometry import Grid, Rig, checks
 from fastbev.geometry.limits import MAX_CELLS, MAX_HEIGHTS, MAX_SIDE
 from fastbev.ops import calls, registry
-from fastbev.ops.calibration import Calibration, described, require_calibration
+from fastbev.ops.calibration import Calibration, batch_of, described, require_calibration
 from fastbev.ops.native import AnyArray, describe, is_tensor, stream_of
 from fastbev.ops.plan import map_shape, require_scene
 
@@ -95,22 +95,26 @@ class LiveSplatPlan:
     def __post_init__(self) -> None:
         require_calibration(self.calibration)
         calls.grid_numbers(self.grid)
-        _frustum(self.depths, self.z_range)
+        # As plain numbers, an array of depths is read once and never by a call or a compiler.
+        frustum = tuple(_frustum(self.depths, self.z_range))
+        checks.assign(self, z_range=frustum[:2], depths=frustum[2:])
 
     def cells(self, feature_shape: Sequence[int]) -> AnyArray:
         """(B, N, D, h, w) int32, numbered as a SplatPlan's."""
         return self.cells_beside(self.calibration.home, map_shape(feature_shape))
 
     def cells_beside(self, data: AnyArray, feature_shape: Sequence[int]) -> AnyArray:
-        cameras, frustum = self.calibration, _frustum(self.depths, self.z_range)
-        shape = [cameras.batch, cameras.matrices.shape[1], len(frustum) - 2, *feature_shape]
-        _require_point_count(shape)
+        cameras, frustum = self.calibration, [*self.z_range, *self.depths]
+        # torch.jit.trace hands out sizes as tensors, and cannot record a list of those.
+        shape = [int(side) if is_tensor(side) else side for side in feature_shape]
         arguments = *cameras.arguments(data), calls.grid_numbers(self.grid), frustum, shape
         return cast(AnyArray, calls.dispatch(live_cells, *arguments))
 
 
 def live_cells(*arguments: Any, dry: bool = False) -> Any:
-    *calibration, grid, frustum, shape = arguments
+    *calibration, grid, frustum, feature_shape = arguments
+    shape = batch_of(*calibration[:4]), calibration[0].shape[1], len(frustum) - 2, *feature_shape
+    _require_point_count(shape)
     cells = calls.new(calibration[0], shape, "int32")
     if not dry:
         out = describe("cells", cells)
@@ -148,6 +152,9 @@ def _frustum(depths: Any, z_range: Any) -> list[float]:
         raise Error(f"z_range is {checks.shown(z_range)}, expected a minimum below a maximum")
     if not 1 <= len(listed) <= MAX_DEPTHS:
         raise Error(f"there are {len(listed)} depths, expected 1 to the limit of {MAX_DEPTHS}")
+    for depth in listed:
+        if not 0 < depth < math.inf:
+            raise Error(f"a depth is {depth:g}, expected a positive value")
     return bounds + listed
 
 

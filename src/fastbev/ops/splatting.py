@@ -52,6 +52,16 @@ def _described(cells: Any, key: str, grid: list[int]) -> tuple[Any, ...]:
     return registry.find(key) if key else None, calls.optional("cells", cells), grid[0]
 
 
+def _require_writable(out: Any) -> None:
+    """What libfastbev would check, for an `out` that it never sees."""
+    *_, shape, strides = describe("out", out, writable=True)
+    reach = 0
+    for stride, size in sorted(zip(map(abs, strides), shape, strict=True)):
+        if size > 1 and stride <= reach and all(shape):
+            raise Error("out has strides that make it overlap itself")
+        reach += stride * (size - 1)
+
+
 def splat_points(
     features: Any,
     depth: Any,
@@ -68,7 +78,8 @@ def splat_points(
     if not dry:
         rows = out if has_unit_stride(out, 1) else empty(out, shape, 1)
         inputs = {"features": calls.as_rows(features, 2), "depth": depth}
-        describe("out", out, writable=True)
+        if rows is not out:
+            _require_writable(out)
         calls.launch_with_workspace(_native.splat, _described(cells, key, grid), inputs, rows)
         if rows is not out:
             out[...] = rows

@@ -165,7 +165,7 @@ _FOR_SHAPE = "Tensor gradient, SymInt[] shape"
 _PAIR = "(Tensor, Tensor)"
 
 _define(live.live_project, f"Tensor features, {_LIVE}", _project, into=True)
-_define(live.live_seen, f"{_LIVE}, SymInt batch")
+_define(live.live_seen, _LIVE)
 _define(live.live_project_backward, f"{_FOR_SHAPE}, {_LIVE}")
 _define(live.live_calibration_backward, f"Tensor gradient, Tensor features, {_LIVE}")
 _define(warping.warp_bev, f"Tensor bev, {_MOTION}", _warp, into=True)
@@ -179,7 +179,7 @@ _define(deformable.deform_backward, f"{_FOR_SHAPE}, {_POINTS}")
 _define(
     deformable.deform_points_backward, f"Tensor gradient, Tensor values, {_POINTS}", returns=_PAIR
 )
-_define(splat_plan.live_cells, f"{_CAMERAS}, float[] frustum, SymInt[] shape")
+_define(splat_plan.live_cells, f"{_CAMERAS}, float[] frustum, SymInt[] feature_shape")
 _define(splatting.splat_points, _SPLAT, _splat, into=True)
 _define(splatting.splat_backward, f"Tensor gradient, {_SPLAT}", returns=_PAIR)
 _define(pooling.pool_rows, f"{_TERMS}, SymInt count, bool ordered, bool check", _pool)

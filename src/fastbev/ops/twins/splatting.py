@@ -104,10 +104,10 @@ def _frustum(
 ) -> tuple[Floats, Bools]:
     """Ego points (N, D, h, w, 3), and whether each pixel (N, 1, h, w) shows the world."""
     h, w = feature_shape
-    across = np.stack(np.meshgrid((np.arange(w) + 0.5) / w, (np.arange(h) + 0.5) / h), axis=-1)
+    centres = np.stack(np.meshgrid(np.arange(w), np.arange(h)), axis=-1) + 0.5
     points, shown = [], []
     for camera in map(LiveCamera.of, rig):
-        pixels = across * (camera.width, camera.height) - 0.5 + nudge
+        pixels = centres * (camera.width, camera.height) / (w, h) - 0.5 + nudge
         along, valid = camera.unproject(pixels, np.asarray(depths, np.float64))
         points.append(along)
         shown.append(valid & camera.shows(pixels))
