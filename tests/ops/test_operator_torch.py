@@ -109,7 +109,8 @@ def test_plans_made_outside_a_compiled_function(device, on_device):
     features = signed((2, 5, 3, *MAP)).to(device)
 
     def run(features, lift, pooling):
-        return ops.project(features, lift), ops.splat(features, features, pooling)
+        cells = pooling.cells(MAP) if on_device else features
+        return ops.project(features, lift), ops.splat(features, features, pooling), cells
 
     compiled = torch.compile(run, fullgraph=True, backend="aot_eager")
     assert all(map(torch.equal, compiled(features, *plans), run(features, *plans)))

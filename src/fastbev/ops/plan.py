@@ -157,6 +157,8 @@ def map_shape(shape: Sequence[int]) -> tuple[int, int]:
         rows, columns = shape
     except (TypeError, ValueError):
         raise Error(f"feature_shape is {checks.shown(shape)}, expected (h, w)") from None
+    if all(type(side) is int and 1 <= side <= MAX_SIDE for side in (rows, columns)):
+        return rows, columns  # without NumPy, which torch.compile cannot follow
     with checks.about("feature_shape"):
         return checks.whole("h", rows, 1, MAX_SIDE), checks.whole("w", columns, 1, MAX_SIDE)
 
