@@ -1,6 +1,7 @@
 """Checks and conversions that the drop-ins share."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -46,8 +47,9 @@ def sizes(name: str, value: Any, count: int) -> list[int]:
 
 def below(indices: Tensor, axis: int, limits: Sequence[int]) -> Tensor:
     """Whether all entries along `axis` are from 0 up to their limits. NaN is not."""
-    inside = indices.amin(axis) >= 0
-    # One limit at a time, because a tensor of them would have to be uploaded.
-    for index, limit in zip(indices.unbind(axis), limits, strict=True):
+    # One at a time: reducing so short an axis is slow, and a tensor of limits needs an upload.
+    entries = indices.unbind(axis)
+    inside = reduce(torch.minimum, entries) >= 0
+    for index, limit in zip(entries, limits, strict=True):
         inside &= index < limit
     return inside
