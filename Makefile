@@ -142,8 +142,10 @@ gpu-pytest: gpu-build
 	OMP_NUM_THREADS=2 $(GPU_PYTHON) -m pytest --gpu -m gpu -q -n $(GPU_WORKERS) $(ARGS)
 
 # The tests provoke CUDA API errors on purpose, and check the status of every call.
+# racecheck loses track of launches that host threads make at once, unless each one blocks.
+gpu-racecheck: SANITIZER_OPTIONS := --force-blocking-launches
 $(GPU_SANITIZERS): gpu-%: gpu-build
-	compute-sanitizer --tool $* --error-exitcode 1 --report-api-errors no \
+	compute-sanitizer --tool $* --error-exitcode 1 --report-api-errors no $(SANITIZER_OPTIONS) \
 		$(GPU_TESTS) --except alone_
 
 gpu-bench: gpu-build

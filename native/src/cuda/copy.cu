@@ -19,9 +19,8 @@ void copy(Queue queue, void* to, const void* from, size_t size) {
       (reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from) | size) % 16 == 0,
       "the copy kernel needs addresses and a size that are multiples of 16 bytes");
   const OnDevice current(queue.device);
-  copy_vectors<<<ceil_div(size / 16, kThreads), kThreads, 0, stream_of(queue)>>>(
-      static_cast<uint4*>(to), static_cast<const uint4*>(from), size / 16);
-  check(cudaGetLastError(), "launch a kernel");
+  launch(copy_vectors, ceil_div(size / 16, kThreads), kThreads, 0, stream_of(queue),
+         static_cast<uint4*>(to), static_cast<const uint4*>(from), size / 16);
 }
 
 }  // namespace fastbev::detail::cuda

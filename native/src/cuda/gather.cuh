@@ -1,32 +1,32 @@
-// Kernels in which each output pixel sums its own samples.
-//
-// A Source yields an output pixel's samples: `Cursor open(batch, pixel)`, then
-// `bool next(cursor, sample)` until it is false. Samples are packed by its `packing`.
+// Kernels in which each output pixel sums its own samples, from a source as in ops/sources.hpp.
 #pragma once
 
 #include "cuda/vector.cuh"
+#include "ops/sources.hpp"
 
 namespace fastbev::detail::cuda {
 
 constexpr int kTileColumns = 8;
-constexpr int kMaxTileCells = 128;
 constexpr int kGatherThreads = 256;
 
-struct Taps {
-  TapWeights weights;
-  int64_t offset;
-};
-
-__device__ __forceinline__ Taps taps_of(const Sample& sample, Packing packing, const Maps& from) {
-  return {tap_weights(sample), from.offset(packing.unpack(sample.pixel))};
+// Fills the source's part of the block's memory, which comes first.
+template <class Source>
+__device__ __forceinline__ const void* share_with_block(const Source& source, int batch) {
+  if constexpr (Source::kShares) {
+    source.share(batch, block_memory(), threadIdx.x, blockDim.x);
+    __syncthreads();
+  }
+  return block_memory();
 }
 
-// Adds one sample to kRuns vectors that lie `gap` elements apart. All loads are issued first.
-template <bool kBilinear, class T, int N, int kRuns>
+// Adds one sample to kRuns vectors that lie `gap` elements apart, or starts them with it. All loads
+// are issued first. `right` and `down` are in bytes.
+template <bool kBilinear, bool kFirst, class T, int N, int kRuns>
 __device__ __forceinline__ void add_sample(Sums<T, N> (&sums)[kRuns], const T* tap, int64_t gap,
-                                           const TapWeights& weights, const Maps& from) {
+                                           TapWeights weights, int64_t right, int64_t down) {
   constexpr int kTaps = kBilinear ? 4 : 1;
-  const T* const taps[4] = {tap, tap + from.column, tap + from.row, tap + from.row + from.column};
+  const T* const below = bytes_past(tap, down);
+  const T* const taps[4] = {tap, bytes_past(tap, right), below, bytes_past(below, right)};
   Vector<T, N> values[kTaps][kRuns];
 #pragma unroll
   for (int i = 0; i < kTaps * kRuns; ++i) {
@@ -34,99 +34,124 @@ __device__ __forceinline__ void add_sample(Sums<T, N> (&sums)[kRuns], const T* t
   }
 #pragma unroll
   for (int i = 0; i < kTaps * kRuns; ++i) {
+    if (kFirst && i < kRuns) sums[i].clear();
     sums[i % kRuns].add(weights.of[i / kRuns], values[i / kRuns][i % kRuns]);
   }
 }
 
-// A block takes a tile of one layer, since neighbouring cells share input pixels in L1. First one
-// thread for each cell finds its taps; then groups of lanes run along the channels.
-template <class T, int N, int kRuns, bool kBilinear, class Source>
-__global__ void __launch_bounds__(kGatherThreads)
-    gather_channels_last(const Gather job, const Source source, int tile_rows, int tiles_across,
-                         int lane_bits) {
-  constexpr int kStaged = 2;  // more cameras than this rarely see one cell
-  __shared__ TapWeights weights[kStaged][kMaxTileCells];
-  __shared__ int64_t offsets[kStaged][kMaxTileCells];
-  __shared__ int64_t outputs[kMaxTileCells];
-  __shared__ int counts[kMaxTileCells];  // -1 outside the grid
-  __shared__ typename Source::Cursor rests[kMaxTileCells];
+// Offsets are in bytes. The size keeps neighbouring cells in different banks.
+struct alignas(16) StagedCell {
+  static constexpr int kSamples = 2;  // more cameras than this rarely see one cell
+  TapWeights weights[kSamples];
+  int64_t output, inputs[kSamples];
+  int count;  // -1 outside the grid, and kSamples + 1 for any more
+  int padding[5];
+};
 
-  const int cells = tile_rows * kTileColumns, batch = blockIdx.z;
-  if (const int cell = threadIdx.x; cell < cells) {
-    const Pixel pixel{int(blockIdx.x / tiles_across),
-                      int(blockIdx.y) * tile_rows + cell / kTileColumns,
-                      int(blockIdx.x % tiles_across) * kTileColumns + cell % kTileColumns};
+struct Tiles {
+  int rows, across, lane_bits;
+};
+
+// A block takes a tile of one layer, since neighbouring cells share input pixels in L1. First one
+// thread for each cell finds its taps; then groups of lanes run along the channels. That loop is
+// bound by its instructions, so all else is done ahead of it.
+template <class T, int N, int kRuns, bool kBilinear, class Source>
+__global__ void __launch_bounds__(kGatherThreads, 4)
+    gather_channels_last(const Gather job, const Source source, const Tiles tiles, int64_t right,
+                         int64_t down) {
+  const int cells = tiles.rows * kTileColumns, batch = blockIdx.z;
+  const void* shared = share_with_block(source, batch);
+  auto* staged =
+      reinterpret_cast<StagedCell*>(block_memory() + ceil_div(source.shared_bytes(), 16));
+  const auto pixel_of = [&](int cell) {
+    return Pixel{int(blockIdx.x / tiles.across), int(blockIdx.y) * tiles.rows + cell / kTileColumns,
+                 int(blockIdx.x % tiles.across) * kTileColumns + cell % kTileColumns};
+  };
+  const auto input_of = [&](const Spot& spot) {
+    return (job.from.offset(spot.pixel()) + batch * job.from.batch) * int64_t{sizeof(T)};
+  };
+  if (threadIdx.x < cells) {
+    StagedCell& cell = staged[threadIdx.x];
+    const Pixel pixel = pixel_of(threadIdx.x);
     int count = -1;
     if (pixel.row < job.to_extent.rows && pixel.column < job.to_extent.columns) {
-      auto cursor = source.open(batch, pixel);
-      Sample samples[kStaged];
-      bool found[kStaged];
-#pragma unroll
-      for (int i = 0; i < kStaged; ++i) found[i] = source.next(cursor, samples[i]);
+      auto cursor = source.open(batch, shared, pixel);
+      Spot spots[StagedCell::kSamples + 1];
       count = 0;
 #pragma unroll
-      for (int i = 0; i < kStaged; ++i) {
-        if (!found[i]) break;
-        const Taps taps = taps_of(samples[i], source.packing, job.from);
-        weights[i][cell] = taps.weights;
-        offsets[i][cell] = taps.offset + batch * job.from.batch;
-        ++count;
+      for (Spot& spot : spots) count += source.next(shared, cursor, spot);
+#pragma unroll
+      for (int i = 0; i < StagedCell::kSamples; ++i) {
+        if (i >= count) break;
+        cell.weights[i] = tap_weights(spots[i].sample(0));
+        cell.inputs[i] = input_of(spots[i]);
       }
-      rests[cell] = cursor;
-      outputs[cell] = job.to.offset(pixel) + batch * job.to.batch;
+      cell.output = (job.to.offset(pixel) + batch * job.to.batch) * int64_t{sizeof(T)};
     }
-    counts[cell] = count;
+    cell.count = count;
   }
   __syncthreads();
 
-  // Several runs for each thread come with eight lanes, which makes the gap a constant.
-  const int gap = kRuns > 1 ? 8 * N : N << lane_bits;
-  const int groups = blockDim.x >> lane_bits;
-  for (int channel = (threadIdx.x & ((1 << lane_bits) - 1)) * N; channel < job.channels;
-       channel += gap * kRuns) {
+  // Eight lanes read a cache line, and with two runs the next line too.
+  constexpr int kGap = 8 * N;
+  const int lane = threadIdx.x & ((1 << tiles.lane_bits) - 1),
+            groups = blockDim.x >> tiles.lane_bits;
+  for (int channel = (lane + lane / 8 * 8 * (kRuns - 1)) * N; channel < job.channels;
+       channel += N * kRuns << tiles.lane_bits) {
     const T* from = static_cast<const T*>(job.from.data) + channel;
     T* to = static_cast<T*>(job.to.data) + channel;
-    for (int cell = threadIdx.x >> lane_bits; cell < cells; cell += groups) {
-      const int count = counts[cell];
-      if (count < 0) continue;
-      Sums<T, N> sums[kRuns] = {};
+#pragma unroll 1
+    for (int index = threadIdx.x >> tiles.lane_bits; index < cells; index += groups) {
+      const StagedCell& cell = staged[index];
+      const int count = cell.count;
+      Sums<T, N> sums[kRuns];
       if (count > 0) {
-        add_sample<kBilinear>(sums, from + offsets[0][cell], gap, weights[0][cell], job.from);
+        add_sample<kBilinear, true>(sums, bytes_past(from, cell.inputs[0]), kGap, cell.weights[0],
+                                    right, down);
+      } else {
+        if (count < 0) continue;
+#pragma unroll
+        for (auto& sum : sums) sum.clear();
       }
       if (count > 1) {
-        Taps taps{weights[1][cell], offsets[1][cell]};
-        auto cursor = rests[cell];
-        for (Sample sample;;) {
-          add_sample<kBilinear>(sums, from + taps.offset, gap, taps.weights, job.from);
-          if (!source.next(cursor, sample)) break;
-          taps = taps_of(sample, source.packing, job.from);
-          taps.offset += batch * job.from.batch;
+        add_sample<kBilinear, false>(sums, bytes_past(from, cell.inputs[1]), kGap, cell.weights[1],
+                                     right, down);
+        if (Source::kMany && count > 2) {
+          auto cursor = source.open(batch, shared, pixel_of(index));
+          Spot spot;
+          for (int i = 0; source.next(shared, cursor, spot); ++i) {
+            if (i < StagedCell::kSamples) continue;
+            add_sample<kBilinear, false>(sums, bytes_past(from, input_of(spot)), kGap,
+                                         tap_weights(spot.sample(0)), right, down);
+          }
         }
       }
 #pragma unroll
-      for (int run = 0; run < kRuns; ++run) sums[run].store(to + outputs[cell] + run * gap);
+      for (int run = 0; run < kRuns; ++run)
+        sums[run].store(bytes_past(to, cell.output) + run * kGap);
     }
   }
 }
 
 // Any strides. A thread takes one cell and some channels, and a warp a patch of cells.
-constexpr int kPlanesAtOnce = 8;
+constexpr int kPlanesAtOnce = 8, kPatchBits = 3;
 
 template <class T, bool kBilinear, class Source>
-__global__ void __launch_bounds__(kGatherThreads)
-    gather_strided(const Gather job, const Source source, int planes, int patch_bits) {
+__global__ void __launch_bounds__(kGatherThreads, 4)
+    gather_strided(const Gather job, const Source source, int planes) {
+  const int batch = blockIdx.z;
+  const void* shared = share_with_block(source, batch);
   const Extent extent = job.to_extent;
-  const int across = ceil_div(extent.columns, 1 << patch_bits);
-  const int down = ceil_div(extent.rows, kWarp >> patch_bits);
+  const int across = ceil_div(extent.columns, 1 << kPatchBits);
+  const int down = ceil_div(extent.rows, kWarp >> kPatchBits);
   const int patch = (blockIdx.x * blockDim.x + threadIdx.x) / kWarp, lane = threadIdx.x % kWarp;
   const Pixel pixel{patch / across / down,
-                    patch / across % down * (kWarp >> patch_bits) + (lane >> patch_bits),
-                    (patch % across << patch_bits) + (lane & ((1 << patch_bits) - 1))};
+                    patch / across % down * (kWarp >> kPatchBits) + (lane >> kPatchBits),
+                    (patch % across << kPatchBits) + (lane & ((1 << kPatchBits) - 1))};
   if (pixel.layer >= extent.layers || pixel.row >= extent.rows || pixel.column >= extent.columns)
     return;
 
-  const int batch = blockIdx.z;
-  const auto opened = source.open(batch, pixel);
+  const auto opened = source.open(batch, shared, pixel);
   int64_t channel = int64_t{blockIdx.y} * planes;
   const int64_t end = lesser<int64_t>(channel + planes, job.channels);
   const auto sum_planes = [&](auto& sums) {
@@ -136,9 +161,10 @@ __global__ void __launch_bounds__(kGatherThreads)
     T* to = static_cast<T*>(job.to.data) + batch * job.to.batch + channel * job.to.channel +
             job.to.offset(pixel);
     auto cursor = opened;
-    for (Sample sample; source.next(cursor, sample);) {
-      const Taps taps = taps_of(sample, source.packing, job.from);
-      add_sample<kBilinear>(sums, from + taps.offset, job.from.channel, taps.weights, job.from);
+    for (Spot spot; source.next(shared, cursor, spot);) {
+      add_sample<kBilinear, false>(
+          sums, from + job.from.offset(spot.pixel()), job.from.channel, tap_weights(spot.sample(0)),
+          job.from.column * int64_t{sizeof(T)}, job.from.row * int64_t{sizeof(T)});
     }
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) sums[run].store(to + run * job.to.channel);
@@ -156,26 +182,26 @@ __global__ void __launch_bounds__(kGatherThreads)
 
 // For sources with at most one nearest sample, of weight 1: a copy of 16-byte vectors. Cells are
 // taken in the order of a channels-last output, so that a block writes one contiguous run.
-template <int kInFlight, class Source>
-__global__ void __launch_bounds__(kGatherThreads)
+template <class Source>
+__global__ void __launch_bounds__(kGatherThreads, 5)
     copy_pixels(const Gather job, const Source source, int element_bytes, int cells,
                 int lane_bits) {
+  constexpr int kInFlight = 4;
   constexpr int64_t kNone = INT64_MIN;
   __shared__ int64_t inputs[kGatherThreads], outputs[kGatherThreads];
   const Extent extent = job.to_extent;
   const int batch = blockIdx.z, first = blockIdx.x * cells;
+  const void* shared = share_with_block(source, batch);
   cells = min(cells, int(extent.size()) - first);
   if (const int cell = threadIdx.x; cell < cells) {
     const unsigned place = unsigned(first + cell) / extent.layers;
     const Pixel pixel{int(first + cell - place * extent.layers), int(place / extent.columns),
                       int(place % extent.columns)};
-    auto cursor = source.open(batch, pixel);
-    Sample sample;
-    inputs[cell] =
-        source.next(cursor, sample)
-            ? (job.from.offset(source.packing.unpack(sample.pixel)) + batch * job.from.batch) *
-                  element_bytes
-            : kNone;
+    auto cursor = source.open(batch, shared, pixel);
+    Spot spot;
+    inputs[cell] = source.next(shared, cursor, spot)
+                       ? (job.from.offset(spot.pixel()) + batch * job.from.batch) * element_bytes
+                       : kNone;
     outputs[cell] = (job.to.offset(pixel) + batch * job.to.batch) * element_bytes;
   }
   __syncthreads();
@@ -217,34 +243,40 @@ void launch_copy(cudaStream_t stream, const Gather& job, const Source& source) {
   const int lane_bits = lesser(bits_for(int64_t{job.channels} * bytes / 16), 3);
   const int threads = tune("COPY_THREADS", 256), cells = tune("COPY_CELLS", 128);
   const dim3 blocks(ceil_div(job.to_extent.size(), cells), 1, job.batch);
-  if (tune("COPY_FLIGHT", 4) == 8)
-    copy_pixels<8><<<blocks, threads, 0, stream>>>(job, source, bytes, cells, lane_bits);
-  else
-    copy_pixels<4><<<blocks, threads, 0, stream>>>(job, source, bytes, cells, lane_bits);
+  launch(copy_pixels<Source>, blocks, threads, source.shared_bytes(), stream, job, source, bytes,
+         cells, lane_bits);
 }
 
 template <class T, int N, int kRuns, bool kBilinear, class Source>
 void launch_channels_last(cudaStream_t stream, const Gather& job, const Source& source) {
-  const int vectors = job.channels / N;
-  const int lane_bits = lesser(bits_for(vectors), N > 1 ? 3 : 5);
-  const int tile_rows = tune("TILE_ROWS", vectors > 16 ? 4 : 8);
-  const int across = ceil_div(job.to_extent.columns, kTileColumns);
-  const dim3 blocks(across * job.to_extent.layers, ceil_div(job.to_extent.rows, tile_rows),
-                    job.batch);
-  gather_channels_last<T, N, kRuns, kBilinear>
-      <<<blocks, tune("THREADS", kGatherThreads), 0, stream>>>(job, source, tile_rows, across,
-                                                               lane_bits);
+  const Extent extent = job.to_extent;
+  const int lane_bits = lesser(bits_for(job.channels / (N * kRuns)),
+                               N == 1 ? 5 : tune("LANE_BITS", kRuns > 1 ? 4 : 3));
+  const int threads = tune("THREADS", lane_bits > 3 ? 128 : 64), groups = threads >> lane_bits;
+  // Larger tiles share more pixels, but the device must get a few waves of blocks.
+  const int64_t work = extent.size() * job.batch << lane_bits;
+  int cells = greater(groups, 2 * kTileColumns);
+  while (cells < 64 && work / (2 * cells / groups) >= int64_t{4096} * multiprocessors()) cells *= 2;
+  cells = lesser(tune("CELLS", cells), threads);
+  const Tiles tiles{cells / kTileColumns, int(ceil_div(extent.columns, kTileColumns)), lane_bits};
+  const dim3 blocks(tiles.across * extent.layers, ceil_div(extent.rows, tiles.rows), job.batch);
+  launch(gather_channels_last<T, N, kRuns, kBilinear, Source>, blocks, threads,
+         source.shared_bytes() + 16 + cells * sizeof(StagedCell), stream, job, source, tiles,
+         job.from.column * int64_t{sizeof(T)}, job.from.row * int64_t{sizeof(T)});
 }
 
 template <class T, bool kBilinear, class Source>
 void launch_strided(cudaStream_t stream, const Gather& job, const Source& source) {
+  constexpr int kThreads = 128;
   const Extent extent = job.to_extent;
-  const int patch_bits = tune("PATCH_BITS", 3), threads = tune("PLANAR_THREADS", 128);
-  const int64_t patches = extent.layers * ceil_div(extent.rows, kWarp >> patch_bits) *
-                          ceil_div(extent.columns, 1 << patch_bits);
-  const int planes = greater<int64_t>(tune("PLANES", 16), ceil_div(job.channels, kMaxBlocksYZ));
-  const dim3 blocks(ceil_div(patches * kWarp, threads), ceil_div(job.channels, planes), job.batch);
-  gather_strided<T, kBilinear><<<blocks, threads, 0, stream>>>(job, source, planes, patch_bits);
+  const int64_t patches = extent.layers * ceil_div(extent.rows, kWarp >> kPatchBits) *
+                          ceil_div(extent.columns, 1 << kPatchBits);
+  // More planes for each thread repeat less geometry, but leave a small grid too few threads.
+  const bool roomy = patches * job.batch >= 32 * multiprocessors();
+  const int planes = greater<int64_t>(kPlanesAtOnce << roomy, ceil_div(job.channels, kMaxBlocksYZ));
+  const dim3 blocks(ceil_div(patches * kWarp, kThreads), ceil_div(job.channels, planes), job.batch);
+  launch(gather_strided<T, kBilinear, Source>, blocks, kThreads, source.shared_bytes(), stream, job,
+         source, planes);
 }
 
 // The job's batch is at most kMaxBlocksYZ.
@@ -259,7 +291,7 @@ void launch_gather(cudaStream_t stream, const Gather& job, const Source& source)
         launch_strided<T, kBilinear>(stream, job, source);
       } else if (!has_wide_pixels(job)) {
         launch_channels_last<T, 1, 1, kBilinear>(stream, job, source);
-      } else if (job.channels % (16 * N) == 0 && tune("RUNS", 2) == 2) {
+      } else if (job.channels % (16 * N) == 0) {
         launch_channels_last<T, N, 2, kBilinear>(stream, job, source);
       } else {
         launch_channels_last<T, N, 1, kBilinear>(stream, job, source);
@@ -278,7 +310,6 @@ void for_each_launch(const Gather& job, Body&& body) {
       maps->data = static_cast<char*>(maps->data) + first * maps->batch * element_size(job.dtype);
     }
     body(part, first);
-    check(cudaGetLastError(), "launch a kernel");
   }
 }
 

@@ -103,15 +103,14 @@ void render(Queue queue, const Render& job, const View& view) {
   const std::lock_guard<std::mutex> lock(on_device.mutex);
   const Scratch& scratch = on_device.scratch_for(stream, view);
   if (const int seams = int(view.seams.size()); seams > 0) {
-    sum_seams<<<seams, kMaxProbesPerSeam, 0, stream>>>(job, table.packing, on_device.seams.get(),
-                                                       on_device.probes.get(), scratch.sums.get());
-    solve_gains<<<1, job.camera_count, 0, stream>>>(job.camera_count, on_device.seams.get(),
-                                                    scratch.sums.get(), seams, scratch.gains.get());
+    launch(sum_seams, seams, kMaxProbesPerSeam, 0, stream, job, table.packing,
+           on_device.seams.get(), on_device.probes.get(), scratch.sums.get());
+    launch(solve_gains, 1, job.camera_count, 0, stream, job.camera_count, on_device.seams.get(),
+           scratch.sums.get(), seams, scratch.gains.get());
   }
-  const dim3 threads(tune("PICTURE_X", 16), tune("PICTURE_Y", 8));
+  const dim3 threads(16, 8);
   const dim3 blocks(ceil_div(job.picture.width, threads.x), ceil_div(job.rows, threads.y));
-  render_picture<<<blocks, threads, 0, stream>>>(job, lists, scratch.gains.get());
-  check(cudaGetLastError(), "launch a kernel");
+  launch(render_picture, blocks, threads, 0, stream, job, lists, scratch.gains.get());
 }
 
 }  // namespace fastbev::detail::cuda

@@ -78,6 +78,14 @@ void describe_device(int device, fastbev_device_info& info) {
   std::snprintf(info.name, sizeof info.name, "%s", properties.name);
 }
 
+int multiprocessors() {
+  int device = 0, count = 0;
+  check(cudaGetDevice(&device), "find the current device");
+  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device),
+        "describe the device");
+  return count;
+}
+
 OnDevice::OnDevice(int device) : device_(device) {
   require_device(device);
   check(cudaGetDevice(&previous_), "find the current device");

@@ -13,6 +13,9 @@ void check(cudaError_t result, const char* action);
 
 inline cudaStream_t stream_of(Queue queue) { return static_cast<cudaStream_t>(queue.stream); }
 
+// Of the current device.
+int multiprocessors();
+
 // Makes a device current, and gives the caller's back afterwards.
 class OnDevice {
  public:

@@ -6,18 +6,17 @@
 
 #include <cstdlib>
 #include <cstring>
+#include <string>
 #include <type_traits>
 
 #include "core/tensor.hpp"
-#include "cuda/runtime.hpp"
+#include "cuda/launch.cuh"
+#include "ops/numbers.hpp"
 
 namespace fastbev::detail::cuda {
 
-constexpr int kWarp = 32;
-constexpr unsigned kWholeWarp = 0xffffffff;
-
 inline int tune(const char* name, int fallback) {  // TUNING
-  const char* value = std::getenv(name);
+  const char* value = std::getenv((std::string("FBT_") + name).c_str());
   return value ? std::atoi(value) : fallback;
 }
 
@@ -32,6 +31,8 @@ using Bits = std::conditional_t<
 template <class T, int N>
 struct alignas(sizeof(T) * N) Vector {
   using Raw = Bits<sizeof(T) * N>;
+  using Element = T;
+  static constexpr int kSize = N;
   T of[N];
 
   static __device__ __forceinline__ Vector load(const T* from) {
@@ -48,6 +49,32 @@ struct alignas(sizeof(T) * N) Vector {
     __stcs(reinterpret_cast<Raw*>(to), raw);
   }
 };
+
+template <class T>
+__device__ __forceinline__ T* bytes_past(T* data, int64_t bytes) {
+  using Byte = std::conditional_t<std::is_const_v<T>, const char, char>;
+  return reinterpret_cast<T*>(reinterpret_cast<Byte*>(data) + bytes);
+}
+
+// One instruction, where pointer arithmetic takes three.
+template <class T>
+__device__ __forceinline__ T* steps_past(T* data, int32_t steps, int32_t step_bytes = sizeof(T)) {
+#ifdef __CUDA_ARCH__
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(data) : "r"(steps), "r"(step_bytes));
+  return data;
+#else
+  return bytes_past(data, int64_t{steps} * step_bytes);
+#endif
+}
+
+template <class T>
+__device__ __forceinline__ T* steps_past(T* data, int64_t steps) {
+  return data + steps;
+}
+
+__device__ __forceinline__ Sample load_sample(const Sample* sample) {
+  return same_bits<Sample>(__ldg(reinterpret_cast<const uint4*>(sample)));
+}
 
 template <class T>
 constexpr int kWideVector = 16 / sizeof(T);
@@ -130,6 +157,22 @@ inline bool has_wide_pixels(const Maps& maps, int32_t dtype, int32_t channels) {
          steps * element_size(dtype) % 16 == 0;
 }
 
-constexpr int64_t kMaxBlocksYZ = 65535;
+// The same for a tensor whose channels, with stride 1, are this axis.
+template <int kRank>
+bool has_wide_rows(const Numbers<kRank>& tensor, int channel_axis, int32_t channels) {
+  int64_t steps = tensor.batch;
+  for (int axis = 1; axis < kRank; ++axis)
+    steps |= axis == channel_axis ? 0 : tensor.steps[axis - 1];
+  return has_wide_pixels({tensor.data, steps, 0, 1, 0, 0}, tensor.dtype, channels);
+}
+
+// Calls body with a Vector of the floating type, which has one element unless it is wide.
+template <class Body>
+void with_vector(int32_t dtype, bool wide, Body&& body) {
+  with_floating_type(dtype, [&](auto type) {
+    using T = decltype(type);
+    wide ? body(Vector<T, kWideVector<T>>{}) : body(Vector<T, 1>{});
+  });
+}
 
 }  // namespace fastbev::detail::cuda

@@ -11,9 +11,9 @@ struct Query {
   int32_t batch, query, head;
 };
 
-// A point before any camera's anchor has moved it.
+// A point's bits as they are stored.
 struct DeformPoint {
-  float x, y, weight;
+  uint32_t x, y, weight;
 };
 
 struct Deform {
@@ -40,26 +40,28 @@ struct Deform {
 
   FASTBEV_INLINE DeformPoint point(Query at, int level, int index) const {
     const int64_t location = locations.at(at.batch, at.query, at.head, level, index);
-    return {locations.get(location), locations.get(location + locations.steps[4]),
-            weights.get(weights.at(at.batch, at.query, at.head, level, index))};
+    return {locations.bits(location), locations.bits(location + locations.steps[4]),
+            weights.bits(weights.at(at.batch, at.query, at.head, level, index))};
   }
 
   // False, with a spot at the map's corner, for a point that is off the map.
   FASTBEV_INLINE bool locate(Query at, fastbev_level level, int index, DeformPoint point,
-                             int camera, float share, Spot& spot) const {
-    float u = point.x, v = point.y, x = -0.5f, y = -0.5f;
-    if (anchors) {
+                             int camera, float share, Spot& spot,
+                             bool may_have_anchors = true) const {
+    float u = locations.value(point.x), v = locations.value(point.y), x = -0.5f, y = -0.5f;
+    if (may_have_anchors && anchors) {
       const int64_t anchor = anchors.at(at.batch, camera, at.query, index % anchor_count);
-      u = anchors.get(anchor);
-      v = anchors.get(anchor + anchors.steps[3]);
-      x += point.x;
-      y += point.y;
+      const uint32_t across = anchors.bits(anchor), down = anchors.bits(anchor + anchors.steps[3]);
+      x += u;
+      y += v;
+      u = anchors.value(across);
+      v = anchors.value(down);
     }
     x += u * float(level.width);
     y += v * float(level.height);
     const bool found = Axis::reaches(x, level.width) && Axis::reaches(y, level.height);
     spot = {camera, Axis::fading(found ? x : 0, level.width),
-            Axis::fading(found ? y : 0, level.height), point.weight * share};
+            Axis::fading(found ? y : 0, level.height), weights.value(point.weight) * share};
     return found;
   }
 

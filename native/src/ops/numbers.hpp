@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "core/portable.hpp"
-#include "fastbev.h"
+#include "core/tensor.hpp"
 
 #ifdef __CUDACC__
 #include <cuda_bf16.h>
@@ -79,11 +79,22 @@ struct Numbers {
     return static_cast<T*>(data)[at(indices...)];
   }
 
-  FASTBEV_INLINE float get(int64_t offset) const {
-    return dtype == FASTBEV_FLOAT32
-               ? static_cast<const float*>(data)[offset]
-               : from_16_bits(static_cast<const uint16_t*>(data)[offset], dtype);
+  // The same from a later sample on, for a batch too large for one launch.
+  Numbers from_sample(int64_t first) const {
+    Numbers rest = *this;
+    if (data != nullptr) rest.data = static_cast<char*>(data) + first * batch * element_size(dtype);
+    return rest;
   }
+
+  // Reading is apart from converting, so that a GPU can have several reads in flight.
+  FASTBEV_INLINE uint32_t bits(int64_t offset) const {
+    return dtype == FASTBEV_FLOAT32 ? same_bits<uint32_t>(static_cast<const float*>(data)[offset])
+                                    : static_cast<const uint16_t*>(data)[offset];
+  }
+  FASTBEV_INLINE float value(uint32_t bits) const {
+    return dtype == FASTBEV_FLOAT32 ? same_bits<float>(bits) : from_16_bits(uint16_t(bits), dtype);
+  }
+  FASTBEV_INLINE float get(int64_t offset) const { return value(bits(offset)); }
 
   FASTBEV_INLINE void put(int64_t offset, float value) const {
     if (dtype == FASTBEV_FLOAT32) {

@@ -2,7 +2,8 @@
 //
 // Threads first fill `shared_bytes()` of common memory with `share(batch, memory, thread, threads)`
 // and wait for each other. Then `open(batch, memory, pixel)` gives a cursor, and
-// `next(memory, cursor, spot)` yields spots until it is false.
+// `next(memory, cursor, spot)` yields spots until it is false; several only if `kMany`.
+// A source `copies` if each pixel is at most one input pixel, as it is.
 #pragma once
 
 #include "ops/eye.hpp"
@@ -11,7 +12,7 @@
 namespace fastbev::detail {
 
 struct Unshared {
-  static constexpr bool kShares = false;
+  static constexpr bool kShares = false, kMany = false;
   FASTBEV_INLINE size_t shared_bytes() const { return 0; }
   FASTBEV_INLINE void share(int, void*, int, int) const {}
 };
@@ -20,7 +21,7 @@ constexpr size_t kMaxSharedBytes = FASTBEV_MAX_CAMERAS * sizeof(Eye<float>);
 
 // Cameras whose calibration is in tensors.
 struct LiveSource {
-  static constexpr bool kShares = true;
+  static constexpr bool kShares = true, kMany = true;
   struct Cursor {
     Ray<float> point;
     float weight;
@@ -32,6 +33,17 @@ struct LiveSource {
   int32_t overlap;
   bool bilinear;
   Ground<float> ground;
+
+  bool copies() const { return !bilinear && overlap != FASTBEV_OVERLAP_MEAN; }
+
+  LiveSource from_sample(int64_t first) const {
+    LiveSource rest = *this;
+    Calibration& each = rest.calibration;
+    for (auto* tensor : {&each.matrices, &each.intrinsics, &each.masks})
+      *tensor = tensor->from_sample(first);
+    each.optics = each.optics.from_sample(first);
+    return rest;
+  }
 
   FASTBEV_INLINE size_t shared_bytes() const { return map.layers * sizeof(Eye<float>); }
 
@@ -45,13 +57,13 @@ struct LiveSource {
     Cursor cursor{ground.centre(cell), 1, 0};
     if (ground.under_vehicle(cursor.point)) return cursor;
     int count = 0;
-    for (int camera = 0; camera < map.layers; ++camera) {
+    for (int i = 0; i < map.layers; ++i) {
+      const int camera = overlap == FASTBEV_OVERLAP_LAST ? map.layers - 1 - i : i;
       float u, v;
       if (!static_cast<const Eye<float>*>(memory)[camera].sees(cursor.point, u, v)) continue;
-      if (overlap == FASTBEV_OVERLAP_LAST) cursor.cameras = count = 0;
       cursor.cameras |= uint64_t{1} << camera;
       ++count;
-      if (overlap == FASTBEV_OVERLAP_FIRST) break;
+      if (overlap != FASTBEV_OVERLAP_MEAN) break;
     }
     if (count > 1) cursor.weight = 1 / float(count);
     return cursor;
@@ -87,6 +99,12 @@ struct WarpSource : Unshared {
   float x0, y0, cell;  // the first cell's centre
   bool bilinear;
 
+  bool copies() const { return !bilinear; }
+
+  WarpSource from_sample(int64_t first) const {
+    return {{}, now_from_before.from_sample(first), map, x0, y0, cell, bilinear};
+  }
+
   FASTBEV_INLINE Cursor open(int batch, const void*, Pixel at) const {
     Affine<float> motion;
     for (int i = 0; i < 12; ++i)
@@ -121,6 +139,12 @@ struct PositionSource : Unshared {
   Extent map;
   Slope scale;  // pixels for each unit of a position
   bool bilinear, border, corners;
+
+  bool copies() const { return !bilinear; }
+
+  PositionSource from_sample(int64_t first) const {
+    return {{}, xy.from_sample(first), map, scale, bilinear, border, corners};
+  }
 
   FASTBEV_INLINE float in_pixels(float position, float factor, int32_t size) const {
     if (!(fabsf(position) < INFINITY)) return NAN;

@@ -70,10 +70,10 @@ class TileFiller {
   int64_t new_slot(uint32_t pixel) {
     if (end_ % kTileSide == 0) {
       Chunk& chunk = chunks_.emplace_back();
-      std::fill_n(chunk.pixels, kTileSide, pixel);
+      for (auto& pair : chunk.pixels) pair[0] = pair[1] = pixel;
       std::memset(chunk.bins, kNoBin, sizeof chunk.bins);
     }
-    chunks_.back().pixels[end_ % kTileSide] = pixel;
+    chunks_.back().pixels[end_ % 8][end_ % kTileSide / 8] = pixel;
     return end_++;
   }
 
@@ -86,7 +86,7 @@ class TileFiller {
 }  // namespace
 
 SplatTiles::SplatTiles(const SplatPlan& plan, int chunks_per_warp, int band_bins) {
-  const Extent map = plan.shape.map;
+  const Extent map = plan.shape.map, grid = plan.shape.grid;
   if (plan.shape.depths > kNoBin || Packing::of(map).layer_shift + bits_for(map.layers) > 32)
     return;
   std::vector<Placed> order(plan.starts.size() - 1);
@@ -104,8 +104,8 @@ SplatTiles::SplatTiles(const SplatPlan& plan, int chunks_per_warp, int band_bins
     for (int place = 0; place < kTileSide; ++place) {
       const bool fits =
           next < order.size() && order[next].band == band && filler.slots() < enough_slots;
-      cells.push_back(fits ? order[next++].cell : kNoCell);
-      if (fits) filler.add(cells.back(), place);
+      cells.push_back(fits ? Packing::of(grid).pack(grid.pixel(order[next].cell)) : kNoCell);
+      if (fits) filler.add(order[next++].cell, place);
     }
     const uint32_t count = uint32_t(chunks.size()) - first;
     const uint32_t team =

@@ -33,9 +33,9 @@ struct Gain {
   float factor[3] = {1, 1, 1}, knee[3] = {}, bend[3] = {};
 
   FASTBEV_INLINE void set(int channel, float value) {
-    constexpr float kHighlight = 216;
+    constexpr float kDimmedKnee = 216, kBrightenedKnee = 184;
     factor[channel] = value;
-    knee[channel] = kHighlight / greater(value, 1.0f);
+    knee[channel] = value > 1 ? kBrightenedKnee / value : kDimmedKnee;
     bend[channel] = (1 - value) * 255 / (255 - knee[channel]);
   }
 

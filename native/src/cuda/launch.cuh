@@ -1,0 +1,31 @@
+// Launching kernels, and the shape of a warp.
+#pragma once
+
+#include "cuda/runtime.hpp"
+
+namespace fastbev::detail::cuda {
+
+constexpr int kWarp = 32;
+constexpr unsigned kWholeWarp = 0xffffffff;
+constexpr int64_t kMaxBlocksYZ = 65535;
+
+template <class... Parameters, class... Arguments>
+void launch(void (*kernel)(Parameters...), dim3 blocks, dim3 threads, size_t shared_bytes,
+            cudaStream_t stream, const Arguments&... arguments) {
+  kernel<<<blocks, threads, shared_bytes, stream>>>(arguments...);
+  check(cudaGetLastError(), "launch a kernel");
+}
+
+// A count of blocks along x.
+inline unsigned checked_blocks(int64_t count) {
+  FASTBEV_REQUIRE(count <= INT32_MAX, "the batch is past the limit of one CUDA launch: split it");
+  return unsigned(count);
+}
+
+// The launch's `shared_bytes`.
+__device__ __forceinline__ uint4* block_memory() {
+  extern __shared__ uint4 dynamic_memory[];
+  return dynamic_memory;
+}
+
+}  // namespace fastbev::detail::cuda
