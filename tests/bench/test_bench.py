@@ -5,16 +5,17 @@ import numpy as np
 import pytest
 import torch
 from bench.support import assert_right_and_judged, measure
+from rich.console import Console
 from rigs import lopsided_grid, lopsided_rig
 
 from fastbev import Grid
-from fastbev.bench import runner, targets, timing
+from fastbev.bench import bevformer, runner, table, targets, timing
 from fastbev.bench.accuracy import Reference, References
 from fastbev.bench.families import projection as family
 from fastbev.bench.families.surround import picture_case
 from fastbev.bench.machine import Machine
 from fastbev.bench.projection import Projection
-from fastbev.bench.results import Failure
+from fastbev.bench.results import Failure, Report
 from fastbev.bench.rigs import bare_rig
 from fastbev.bench.workload import Workload, noise
 from fastbev.ops import twins
@@ -106,6 +107,18 @@ def test_a_failing_workload_loses_no_other(monkeypatch):
     assert failure == Failure("broken", "ZeroDivisionError: division by zero")
     assert before.microseconds("fastbev") > 0
     assert after.microseconds("fastbev") > 0
+
+
+def test_a_whole_frame_is_run_by_name_and_reported(monkeypatch, capsys):
+    times = bevformer.FrameTime("fastbev", 1, 2, 3, 6)
+    differences = dict.fromkeys(bevformer.STAGES, 0.5)
+    frame = bevformer.FrameReport(bevformer.NAME, "", times, times, differences, agrees=False)
+    monkeypatch.setattr(bevformer, "run", {"cpu": frame}.get)
+    assert runner.run_each([bevformer.NAME], Machine(CPU, "", 1, 1e9), baselines=True) == [frame]
+    report = Report("", "", 1e9, [], [frame], [])
+    assert report.wrong_results() == [bevformer.NAME]
+    Console().print(table.render(report))
+    assert "encoder" in capsys.readouterr().out
 
 
 def test_buffers_overflow_the_cache_and_are_taken_in_turn():
