@@ -141,12 +141,17 @@ gpu-memory: gpu-build
 gpu-pytest: gpu-build
 	OMP_NUM_THREADS=2 $(GPU_PYTHON) -m pytest --gpu -m gpu -q -n $(GPU_WORKERS) $(ARGS)
 
-# The tests provoke CUDA API errors on purpose, and check the status of every call.
-# racecheck loses track of launches that host threads make at once, unless each one blocks.
-gpu-racecheck: SANITIZER_OPTIONS := --force-blocking-launches
-$(GPU_SANITIZERS): gpu-%: gpu-build
-	compute-sanitizer --tool $* --error-exitcode 1 --report-api-errors no $(SANITIZER_OPTIONS) \
-		$(GPU_TESTS) --except alone_
+# The tests provoke CUDA API errors on purpose, and check the status of every call. racecheck loses
+# track of launches that host threads make at once unless each one blocks, and it is slow.
+SANITIZE = compute-sanitizer --error-exitcode 1 --report-api-errors no --tool
+
+gpu-memcheck gpu-initcheck: gpu-%: gpu-build
+	$(SANITIZE) $* $(GPU_TESTS) --except alone_
+
+gpu-racecheck: $(addprefix gpu-racecheck-,0 1 2)
+gpu-racecheck-%: gpu-build
+	$(SANITIZE) racecheck --force-blocking-launches $(GPU_TESTS) --except alone_ \
+		--except larger_than_one_launch --part $*/3
 
 gpu-bench: gpu-build
 	$(GPU_PYTHON) -m fastbev bench --device cuda $(ARGS)

@@ -91,6 +91,11 @@ Sums by_calibration(const LiveRig& rig, const Options& options,
           by_x.value * x + by_y.value * y, by_x.size * std::abs(x) + by_y.size * std::abs(y));
     }
   }
+  // Near the optical axis, a coordinate on the lens's plane is the difference of terms of about 1.
+  for (size_t i = 0; i < sums.size(); i += 4) {
+    for (size_t column = 0; column < 2 && i % 20 >= 12; ++column)
+      sums[i + column].size += sums[i + 2].size * 0x1p-23 / kFloat32Geometry;
+  }
   return sums;
 }
 

@@ -23,6 +23,11 @@ Splat shape_of(const CheckedTensor& cells, Extent grid) {
   FASTBEV_REQUIRE(job.map.size() * job.depths <= FASTBEV_MAX_SAMPLES,
                   "there are %" PRId64 " points for each sample, past the limit of %d",
                   job.map.size() * job.depths, FASTBEV_MAX_SAMPLES);
+  job.by_rows = Divisor(job.map.rows);
+  job.by_columns = Divisor(job.map.columns);
+  job.by_depths = Divisor(job.depths);
+  job.by_grid_rows = Divisor(grid.rows);
+  job.by_grid_columns = Divisor(grid.columns);
   return job;
 }
 

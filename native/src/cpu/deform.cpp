@@ -39,28 +39,8 @@ void* output_of(const Deform& job, Query at) {
 
 }  // namespace
 
-void deform(const Deform& whole) {
-  for_each_block(whole, [&](Query at, int end) {
-    const Deform job = whole;  // a copy that writes to the terms cannot alias
-    RowSum sum(job.values.dtype, job.channels);
-    for (; at.query < end; ++at.query) {
-      const uint64_t cameras = job.cameras_of(at);
-      const float share = job.share_of(cameras);
-      sum.write(output_of(job, at), values_of(job, at), [&] {
-        for (uint64_t rest = cameras; rest != 0; rest &= rest - 1) {
-          for (int l = 0; l < job.level_count; ++l) {
-            for (int p = 0; p < job.points; ++p) {
-              Spot spot;
-              if (job.locate(at, job.levels[l], p, job.point(at, l, p), lowest_bit(rest), share,
-                             spot)) {
-                list_taps(job, job.levels[l], spot, sum.reserve(4));
-              }
-            }
-          }
-        }
-      });
-    }
-  });
+void deform(const Deform& job) {
+  for_each_block(job, [&](Query first, int end) { kernels().deform_queries(job, first, end); });
 }
 
 void deform_points_backward(const Deform& job, const PointGradients& gradients) {

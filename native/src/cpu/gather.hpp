@@ -126,14 +126,17 @@ void gather_run(const Gather& job, const SampleLists& lists, const T* from, T* t
       any = true;
     }
     if (!any) break;
+    // All values are copied before any is loaded, since a vector load stalls on fresh small stores.
+    T values[kPlanes][kTaps][kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const T* first = from + offsets[lane];
+      for (int plane = 0; plane < planes; ++plane, first += job.from.channel) {
+        for (int tap = 0; tap < kTaps; ++tap) values[plane][tap][lane] = first[steps[tap]];
+      }
+    }
     for (int plane = 0; plane < planes; ++plane) {
       Floats sum = {};
-      for (int tap = 0; tap < kTaps; ++tap) {
-        const T* base = from + plane * job.from.channel + steps[tap];
-        T values[kLanes];
-        for (int lane = 0; lane < kLanes; ++lane) values[lane] = base[offsets[lane]];
-        sum += weights[tap] * load(values);
-      }
+      for (int tap = 0; tap < kTaps; ++tap) sum += weights[tap] * load(values[plane][tap]);
       sums[plane] += Floats(Ints(sum) & active);
     }
   }

@@ -2,9 +2,11 @@
 // must not instantiate library templates: the linker could hand that copy to another set.
 #include "cpu/kernels.hpp"
 
+#include "cpu/deform_points.hpp"
 #include "cpu/gather.hpp"
 #include "cpu/render.hpp"
 #include "cpu/rows.hpp"
+#include "cpu/splat_runs.hpp"
 
 namespace fastbev::detail::cpu::FASTBEV_ISA {
 namespace {
@@ -25,7 +27,7 @@ void copy(void* to, const void* from, size_t size) {
 
 extern const Kernels kKernels;
 const Kernels kKernels = {
-    FASTBEV_ISA_NAME, gather_channels_last, gather_strided, render_band, copy,
-    gather_cells,     finish_streaming,     sum_rows,       dot_rows,    spread_row};
+    FASTBEV_ISA_NAME, gather_channels_last, gather_strided, render_band, copy,     gather_cells,
+    finish_streaming, deform_queries,       splat_steps,    sum_rows,    dot_rows, spread_row};
 
 }  // namespace fastbev::detail::cpu::FASTBEV_ISA

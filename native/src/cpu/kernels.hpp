@@ -3,6 +3,8 @@
 
 #include <cstddef>
 
+#include "ops/deform.hpp"
+#include "ops/splat_walk.hpp"
 #include "plan/picture.hpp"
 #include "plan/strips.hpp"
 #include "plan/walk.hpp"
@@ -41,6 +43,9 @@ struct Kernels {
   void (*gather_cells)(const Gather&, const SampleLists&, int batch, Pixel first, int cells,
                        bool stream);
   void (*finish_streaming)();
+  void (*deform_queries)(const Deform&, Query first, int end);
+  void (*splat_steps)(const Splat&, const RunLists&, int sample, int64_t step, int64_t step_end,
+                      bool stream);
   // Sums terms, and `sums` too if it `carries`, into `out`, or into `sums` if that is null.
   void (*sum_rows)(int32_t dtype, const void* rows, const Term*, int count, int channels,
                    bool carries, float* sums, void* out);

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <atomic>
 #include <numeric>
 
 #include "core/thread_pool.hpp"
@@ -17,35 +18,70 @@ void for_each_span(int64_t count, const Body& body) {
   });
 }
 
-}  // namespace
-
-void pool(const Pool& job, Workspace& workspace) {
-  auto* const starts = workspace.take<uint32_t>(size_t(job.sum_count) + 2);
-  auto* const terms = workspace.take<int32_t>(job.terms);
-  workspace.commit();
+// A counting sort. Terms whose sum is out of range are left out.
+void list_terms(const Pool& job, uint32_t* starts, int32_t* terms) {
   uint32_t* const end = starts + job.sum_count + 2;
   std::fill(starts, end, 0);
-  int32_t faults = 0;
-  const auto usable = [&](int32_t term) {
-    const int32_t found = job.faults_of(term);
-    faults |= found;
-    return (found & FASTBEV_FAULT_RANGE) == 0;
-  };
   for (int32_t term = 0; term < job.terms; ++term) {
-    if (usable(term)) ++starts[size_t(job.sum(term)) + 2];
+    if (const int64_t sum = job.sum(term); sum >= 0) ++starts[sum + 2];
   }
   std::partial_sum(starts, end, starts);
   for (int32_t term = 0; term < job.terms; ++term) {
-    if (usable(term)) terms[starts[job.sum(term) + 1]++] = term;
+    if (const int64_t sum = job.sum(term); sum >= 0) terms[starts[sum + 1]++] = term;
   }
-  if (job.faults) job.faults.as<int32_t>(0) = faults;
+}
 
-  for_each_span(job.sum_count, [&](int32_t row, int32_t end_row) {
+int32_t index_of_sum(const Pool& job, int32_t term) {
+  return job.sum_of ? job.sum_of.as<int32_t>(term) : term;
+}
+
+// Among sorted terms.
+int32_t first_term(const Pool& job, int32_t sum) {
+  int32_t low = 0;
+  for (int32_t high = job.terms; low < high;) {
+    const int32_t middle = low + (high - low) / 2;
+    index_of_sum(job, middle) < sum ? low = middle + 1 : high = middle;
+  }
+  return low;
+}
+
+int32_t find_faults(const Pool& job) {
+  std::atomic<int32_t> faults{0};
+  for_each_span(job.terms, [&](int32_t term, int32_t end) {
+    int32_t found = 0;
+    for (; term < end; ++term) found |= job.faults_of(term);
+    if (found != 0) faults |= found;
+  });
+  return faults;
+}
+
+}  // namespace
+
+void pool(const Pool& whole, Workspace& workspace) {
+  auto* const starts = workspace.take<uint32_t>(whole.sorted ? 0 : size_t(whole.sum_count) + 2);
+  auto* const terms = workspace.take<int32_t>(whole.sorted ? 0 : whole.terms);
+  workspace.commit();
+  if (!whole.sorted) list_terms(whole, starts, terms);
+  if (whole.faults) whole.faults.as<int32_t>(0) = find_faults(whole);
+  for_each_span(whole.sum_count, [&](int32_t index, int32_t end_index) {
+    const Pool job = whole;  // a copy that writes to the terms cannot alias
+    const int size = element_size(job.rows.dtype), ahead = lesser(job.channels, 128) * size;
     RowSum sum(job.sums.dtype, job.channels);
-    for (; row < end_row; ++row) {
-      sum.write(element(job.sums.data, job.sums.dtype, job.sums.at(row)), job.rows.data, [&] {
-        for (uint32_t i = starts[row]; i < starts[row + 1]; ++i) {
-          sum.add(job.rows.at(job.row(terms[i])), job.weight_at(job.weight(terms[i])));
+    for (int32_t end = job.sorted ? first_term(job, index) : starts[index]; index < end_index;
+         ++index) {
+      const int32_t start = end;
+      if (!job.sorted) end = starts[index + 1];
+      while (job.sorted && end < job.terms && index_of_sum(job, end) <= index) ++end;
+      sum.write(element(job.sums.data, job.sums.dtype, job.sums.at(index)), job.rows.data, [&] {
+        for (int32_t i = start; i < end; ++i) {
+          const int32_t term = job.sorted ? i : terms[i], row = job.row(term),
+                        weight = job.weight(term);
+          if ((row | weight) < 0 || (job.sorted && index_of_sum(job, term) != index)) continue;
+          sum.add(job.rows.at(row), job.weight_at(weight));
+          for (int byte = 0; !job.row_of && byte < ahead; byte += 64) {
+            __builtin_prefetch(static_cast<const char*>(job.rows.data) + job.rows.at(row) * size +
+                               byte);
+          }
         }
       });
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstring>
+#include <type_traits>
 
 #include "core/portable.hpp"
 #include "fastbev.h"
@@ -136,6 +137,21 @@ FASTBEV_INLINE Floats load_some(const T* from, int64_t stride, int count) {
   T values[kLanes] = {};
   for (int i = 0; i < count; ++i) values[i] = from[i * stride];
   return load(values);
+}
+
+// Values at `offsets`, which count elements.
+template <class T>
+FASTBEV_INLINE Floats gather(const T* from, Ints offsets) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 4)
+    return _mm512_mask_i32gather_ps(Floats{}, 0xffff, __m512i(offsets), from, 4);
+#endif
+  typedef typename Codec<T>::Packed Packed;
+  using Element = std::remove_reference_t<decltype(Packed{}[0])>;
+  Packed values;
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) values[i] = read<Element>(from + offsets[i]);
+  return Codec<T>::widen(values);
 }
 
 template <class T>

@@ -59,10 +59,17 @@ void find_cells(const Frustum<float>& frustum, const Calibration& calibration) {
 
 void splat(const Splat& job, const SplatPlan* plan, Workspace& workspace) {
   if (plan != nullptr) {
-    for (int sample = 0; sample < job.batch; ++sample) {
-      splat_sample(job, sample, {plan->starts.data(), plan->points.data()});
-    }
-    return;
+    constexpr int64_t kStepsPerTask = 512;
+    const SplatWalk& walk = plan->walk.get([&] { return std::make_unique<SplatWalk>(*plan); });
+    const RunLists lists{walk.steps.data(), walk.runs.data(), Packing::of(job.grid)};
+    const int64_t steps = job.grid.size(), tasks = ceil_div(steps, kStepsPerTask);
+    const bool stream = worth_streaming(
+        {{}, job.bev, job.map, job.grid, job.features.dtype, job.batch, job.channels, false});
+    return parallel_for(tasks * job.batch, [&](int64_t i) {
+      const int64_t first = i % tasks * kStepsPerTask;
+      kernels().splat_steps(job, lists, int(i / tasks), first, lesser(first + kStepsPerTask, steps),
+                            stream);
+    });
   }
   auto* const starts = workspace.take<uint32_t>(job.grid.size() + 2);
   auto* const points = workspace.take<uint32_t>(job.points());

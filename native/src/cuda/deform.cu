@@ -5,7 +5,7 @@
 namespace fastbev::detail::cuda {
 namespace {
 
-constexpr int kMaxThreads = 512;
+constexpr int kThreads = 128;
 
 // A block takes many queries but few heads, since neighbouring queries read the same pixels. A slot
 // is the part of a head's channels that one quad covers.
@@ -102,8 +102,8 @@ __device__ __forceinline__ void load_taps(const T* values, int32_t offset, int r
   for (int i = 0; i < 4; ++i) taps[i] = Vector<T, N>::load(places[i]);
 }
 
-template <class T, int N, bool kCameras, int kBlocks = kCameras ? 1 : 2>
-__global__ void __launch_bounds__(kMaxThreads, kBlocks)
+template <class T, int N, bool kCameras, int kBlocks = kCameras ? 6 : 8>
+__global__ void __launch_bounds__(kThreads, kBlocks)
     sum_points(const Deform job, const Blocks blocks) {
   Query at;
   int part;
@@ -145,8 +145,8 @@ __global__ void __launch_bounds__(kMaxThreads, kBlocks)
     sums.store(&job.output.as<T>(at.batch, at.query, at.head) + channel);
 }
 
-template <class T, int N, bool kCameras>
-__global__ void __launch_bounds__(kMaxThreads, 1)
+template <class T, int N, bool kCameras, int kBlocks = 3>
+__global__ void __launch_bounds__(kThreads, kBlocks)
     find_point_gradients(const Deform job, const Blocks blocks, const PointGradients gradients) {
   Query at;
   int part;
@@ -196,9 +196,9 @@ void with_launch(const Deform& job, bool split, Body&& body) {
       has_wide_rows(job.values, 4, job.channels) && has_wide_rows(job.output, 3, job.channels);
   with_vector(job.values.dtype, wide, [&](auto vector) {
     const int parts = split ? int(ceil_div(job.channels, kQuad * vector.kSize)) : 1;
-    const int threads = lesser(tune("DEFORM_THREADS", 256), kMaxThreads);
-    const int slot_bits = lesser(bits_for(int64_t{job.heads} * parts),
-                                 greater(lesser(bits_for(parts), 3), tune("DEFORM_SLOT_BITS", 1)));
+    const int threads = kThreads;
+    const int slot_bits =
+        lesser(bits_for(int64_t{job.heads} * parts), greater(lesser(bits_for(parts), 3), 1));
     const Blocks blocks{parts, slot_bits, int(ceil_div(job.heads * parts, 1 << slot_bits)),
                         int(ceil_div(job.queries, threads / kQuad >> slot_bits))};
     with_flag(bool(job.anchors), [&](auto cameras) {
@@ -215,8 +215,8 @@ void deform(Queue queue, const Deform& job) {
   with_launch(job, true,
               [&](auto vector, auto cameras, Blocks blocks, unsigned count, int threads) {
                 using V = decltype(vector);
-                launch(tune("DEFORM_BLOCKS", 2) == 1
-                           ? sum_points<typename V::Element, V::kSize, decltype(cameras)::value, 1>
+                launch(tune("DEFORM_BLOCKS", 8) == 7
+                           ? sum_points<typename V::Element, V::kSize, decltype(cameras)::value, 7>
                            : sum_points<typename V::Element, V::kSize, decltype(cameras)::value>,
                        count, threads, 0, stream_of(queue), job, blocks);
               });
@@ -227,8 +227,13 @@ void deform_points_backward(Queue queue, const Deform& job, const PointGradients
   with_launch(
       job, false, [&](auto vector, auto cameras, Blocks blocks, unsigned count, int threads) {
         using V = decltype(vector);
-        launch(find_point_gradients<typename V::Element, V::kSize, decltype(cameras)::value>, count,
-               threads, 0, stream_of(queue), job, blocks, gradients);
+        launch(
+            tune("PG", 3) == 6
+                ? find_point_gradients<typename V::Element, V::kSize, decltype(cameras)::value, 6>
+            : tune("PG", 3) == 5
+                ? find_point_gradients<typename V::Element, V::kSize, decltype(cameras)::value, 5>
+                : find_point_gradients<typename V::Element, V::kSize, decltype(cameras)::value>,
+            count, threads, 0, stream_of(queue), job, blocks, gradients);
       });
 }
 

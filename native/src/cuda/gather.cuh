@@ -1,6 +1,7 @@
 // Kernels in which each output pixel sums its own samples, from a source as in ops/sources.hpp.
 #pragma once
 
+#include "core/divisor.hpp"
 #include "cuda/vector.cuh"
 #include "ops/sources.hpp"
 
@@ -48,8 +49,19 @@ struct alignas(16) StagedCell {
   int padding[5];
 };
 
+// The input pixels that a table reads. The first blocks ask L2 for them all, so that memory is busy
+// from the start and later blocks do not wait for it.
+struct Reads {
+  const uint32_t* pixels;
+  Packing packing;
+  uint32_t count;
+  int line_bits, line_bytes;
+};
+
 struct Tiles {
-  int rows, across, lane_bits;
+  int rows, lane_bits;
+  Divisor by_across;
+  Reads reads;
 };
 
 // A block takes a tile of one layer, since neighbouring cells share input pixels in L1. First one
@@ -64,12 +76,18 @@ __global__ void __launch_bounds__(kGatherThreads, 4)
   auto* staged =
       reinterpret_cast<StagedCell*>(block_memory() + ceil_div(source.shared_bytes(), 16));
   const auto pixel_of = [&](int cell) {
-    return Pixel{int(blockIdx.x / tiles.across), int(blockIdx.y) * tiles.rows + cell / kTileColumns,
-                 int(blockIdx.x % tiles.across) * kTileColumns + cell % kTileColumns};
+    uint32_t layer = blockIdx.x;
+    const int across = tiles.by_across.take(layer);
+    return Pixel{int(layer), int(blockIdx.y) * tiles.rows + cell / kTileColumns,
+                 across * kTileColumns + cell % kTileColumns};
   };
   const auto input_of = [&](const Spot& spot) {
     return (job.from.offset(spot.pixel()) + batch * job.from.batch) * int64_t{sizeof(T)};
   };
+  const Reads& reads = tiles.reads;
+  const uint64_t line = (uint64_t{blockIdx.y} * gridDim.x + blockIdx.x) * blockDim.x + threadIdx.x;
+  const bool prefetches = line >> reads.line_bits < reads.count;
+  const uint32_t wanted = prefetches ? __ldg(reads.pixels + (line >> reads.line_bits)) : 0;
   if (threadIdx.x < cells) {
     StagedCell& cell = staged[threadIdx.x];
     const Pixel pixel = pixel_of(threadIdx.x);
@@ -89,6 +107,12 @@ __global__ void __launch_bounds__(kGatherThreads, 4)
       cell.output = (job.to.offset(pixel) + batch * job.to.batch) * int64_t{sizeof(T)};
     }
     cell.count = count;
+  }
+  if (const int byte = int(line & ((1 << reads.line_bits) - 1)) * reads.line_bytes;
+      prefetches && byte < job.channels * int{sizeof(T)}) {
+    prefetch(bytes_past(static_cast<const T*>(job.from.data) + batch * job.from.batch +
+                            job.from.offset(reads.packing.unpack(wanted)),
+                        byte));
   }
   __syncthreads();
 
@@ -241,25 +265,33 @@ template <class Source>
 void launch_copy(cudaStream_t stream, const Gather& job, const Source& source) {
   const int bytes = element_size(job.dtype);
   const int lane_bits = lesser(bits_for(int64_t{job.channels} * bytes / 16), 3);
-  const int threads = tune("COPY_THREADS", 256), cells = tune("COPY_CELLS", 128);
+  const int threads = kGatherThreads, cells = kGatherThreads / 2;
   const dim3 blocks(ceil_div(job.to_extent.size(), cells), 1, job.batch);
   launch(copy_pixels<Source>, blocks, threads, source.shared_bytes(), stream, job, source, bytes,
          cells, lane_bits);
 }
 
 template <class T, int N, int kRuns, bool kBilinear, class Source>
-void launch_channels_last(cudaStream_t stream, const Gather& job, const Source& source) {
+void launch_channels_last(cudaStream_t stream, const Gather& job, const Source& source,
+                          Reads reads) {
   const Extent extent = job.to_extent;
-  const int lane_bits = lesser(bits_for(job.channels / (N * kRuns)),
-                               N == 1 ? 5 : tune("LANE_BITS", kRuns > 1 ? 4 : 3));
-  const int threads = tune("THREADS", lane_bits > 3 ? 128 : 64), groups = threads >> lane_bits;
+  const int lane_bits = lesser(bits_for(job.channels / (N * kRuns)), N == 1      ? 5
+                                                                     : kRuns > 1 ? 4
+                                                                                 : 3);
+  const int threads = tune("THREADS", 128);
   // Larger tiles share more pixels, but the device must get a few waves of blocks.
-  const int64_t work = extent.size() * job.batch << lane_bits;
-  int cells = greater(groups, 2 * kTileColumns);
-  while (cells < 64 && work / (2 * cells / groups) >= int64_t{4096} * multiprocessors()) cells *= 2;
+  int cells = greater(threads >> lane_bits, 2 * kTileColumns);
+  const int64_t most = lesser<int64_t>(lane_bits > 3 ? 32 : threads,
+                                       extent.size() * job.batch / (16 * multiprocessors()));
+  while (2 * cells <= most) cells *= 2;
   cells = lesser(tune("CELLS", cells), threads);
-  const Tiles tiles{cells / kTileColumns, int(ceil_div(extent.columns, kTileColumns)), lane_bits};
-  const dim3 blocks(tiles.across * extent.layers, ceil_div(extent.rows, tiles.rows), job.batch);
+  const int64_t pixel_bytes = job.channels * int64_t{sizeof(T)};
+  reads.line_bytes = tune("PF", 128);
+  if (reads.count * pixel_bytes > cache_bytes() / 4 || reads.line_bytes == 0) reads.count = 0;
+  reads.line_bits = reads.count == 0 ? 0 : bits_for(ceil_div(pixel_bytes, reads.line_bytes));
+  const auto across = int(ceil_div(extent.columns, kTileColumns));
+  const Tiles tiles{cells / kTileColumns, lane_bits, Divisor(across), reads};
+  const dim3 blocks(across * extent.layers, ceil_div(extent.rows, tiles.rows), job.batch);
   launch(gather_channels_last<T, N, kRuns, kBilinear, Source>, blocks, threads,
          source.shared_bytes() + 16 + cells * sizeof(StagedCell), stream, job, source, tiles,
          job.from.column * int64_t{sizeof(T)}, job.from.row * int64_t{sizeof(T)});
@@ -281,7 +313,7 @@ void launch_strided(cudaStream_t stream, const Gather& job, const Source& source
 
 // The job's batch is at most kMaxBlocksYZ.
 template <class Source>
-void launch_gather(cudaStream_t stream, const Gather& job, const Source& source) {
+void launch_gather(cudaStream_t stream, const Gather& job, const Source& source, Reads reads = {}) {
   with_type(job.dtype, [&](auto type) {
     using T = decltype(type);
     with_flag(job.bilinear, [&](auto bilinear) {
@@ -290,11 +322,11 @@ void launch_gather(cudaStream_t stream, const Gather& job, const Source& source)
       if (!runs_along_channels(job)) {
         launch_strided<T, kBilinear>(stream, job, source);
       } else if (!has_wide_pixels(job)) {
-        launch_channels_last<T, 1, 1, kBilinear>(stream, job, source);
+        launch_channels_last<T, 1, 1, kBilinear>(stream, job, source, reads);
       } else if (job.channels % (16 * N) == 0) {
-        launch_channels_last<T, N, 2, kBilinear>(stream, job, source);
+        launch_channels_last<T, N, 2, kBilinear>(stream, job, source, reads);
       } else {
-        launch_channels_last<T, N, 1, kBilinear>(stream, job, source);
+        launch_channels_last<T, N, 1, kBilinear>(stream, job, source, reads);
       }
     });
   });

@@ -6,14 +6,23 @@
 namespace fastbev::detail::cuda {
 namespace {
 
-__global__ void find_bounds(const Keys keys, int count, uint2* bounds) {
-  const int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
-  if (i >= count) return;
-  const uint32_t key = keys.of[i], list = key & ((1u << keys.bits) - 1);
-  if (list == uint32_t(keys.lists)) return;
-  uint2& bound = bounds[int64_t{key >> keys.bits} * keys.lists + list];
-  if (i == 0 || keys.of[i - 1] != key) bound.x = uint32_t(i);
-  if (i + 1 == count || keys.of[i + 1] != key) bound.y = uint32_t(i + 1);
+constexpr int kThreads = 256, kKeysPerThread = 8;
+
+__global__ void __launch_bounds__(kThreads) find_bounds(const Keys keys, int count, uint2* bounds) {
+  const int first = (blockIdx.x * kThreads + threadIdx.x) * kKeysPerThread;
+  uint32_t run[kKeysPerThread + 2];
+#pragma unroll
+  for (int i = 0; i < kKeysPerThread + 2; ++i)
+    run[i] = __ldg(keys.of + clamp(first + i - 1, 0, count - 1));
+#pragma unroll
+  for (int i = 1; i <= kKeysPerThread; ++i) {
+    const int place = first + i - 1;
+    const uint32_t key = run[i], list = key & ((1u << keys.bits) - 1);
+    if (place >= count || list == uint32_t(keys.lists)) continue;
+    uint2& bound = bounds[int64_t{key >> keys.bits} * keys.lists + list];
+    if (place == 0 || run[i - 1] != key) bound.x = place;
+    if (place + 1 == count || run[i + 1] != key) bound.y = place + 1;
+  }
 }
 
 }  // namespace
@@ -22,7 +31,7 @@ template <class Value>
 Sorter<Value>::Sorter(Workspace& workspace, int64_t groups, int32_t entries, int32_t lists)
     : keys_{nullptr, entries, lists, bits_for(int64_t{lists} + 1)} {
   // This bounds the scratch memory, and is still enough to fill a large device.
-  const int64_t kEntriesAtATime = int64_t(tune("SORT_M", 8)) << 20;
+  constexpr int64_t kEntriesAtATime = 8 << 20;
   const int64_t most = clamp(kEntriesAtATime / greater(greater(entries, lists), 1), int64_t{1},
                              lesser(kMaxBlocksYZ, int64_t{1} << (32 - keys_.bits)));
   groups_ = int(ceil_div(groups, ceil_div(groups, most)));
@@ -43,7 +52,6 @@ Sorter<Value>::Sorter(Workspace& workspace, int64_t groups, int32_t entries, int
 // run.
 template <class Value>
 Sorted<Value> Sorter<Value>::sort(cudaStream_t stream, int groups) const {
-  constexpr int kThreads = 256;
   const int count = groups * keys_.entries;
   check(cudaMemsetAsync(bounds_, 0, sizeof(uint2) * groups * keys_.lists, stream), "clear memory");
   if (count == 0) return {bounds_, values_[0]};
@@ -55,7 +63,8 @@ Sorted<Value> Sorter<Value>::sort(cudaStream_t stream, int groups) const {
       "sort");
   Keys sorted = keys_;
   sorted.of = keys.Current();
-  launch(find_bounds, ceil_div(count, kThreads), kThreads, 0, stream, sorted, count, bounds_);
+  launch(find_bounds, ceil_div(count, kThreads * kKeysPerThread), kThreads, 0, stream, sorted,
+         count, bounds_);
   return {bounds_, values.Current()};
 }
 

@@ -45,8 +45,8 @@ struct RayLists {
   Numbers<5> gradient;
 
   __device__ List open(int sample, uint32_t index) const {
-    const Pixel turned = Extent{job.map.layers, job.map.columns, job.map.rows}.pixel(index);
-    const Pixel pixel{turned.layer, turned.column, turned.row};
+    const int row = job.by_rows.take(index), column = job.by_columns.take(index);
+    const Pixel pixel{int(index), row, column};
     return {{element(job.bev.data, gradient.dtype, sample * job.bev.batch),
              element(gradient.data, gradient.dtype,
                      gradient.at(sample, pixel.layer, 0, pixel.row, pixel.column)),
@@ -75,16 +75,14 @@ __global__ void __launch_bounds__(kThreads)
 // A quad takes four depths of one pixel, and a warp eight rows of one column.
 template <class T, int N>
 __global__ void __launch_bounds__(kThreads)
-    find_depth_gradients(const Splat job, const Numbers<5> gradient, int blocks_per_sample) {
-  const int sample = blockIdx.x / blocks_per_sample, lane = threadIdx.x % kQuad;
-  const unsigned quad =
-      (blockIdx.x - sample * blocks_per_sample) * (kThreads / kQuad) + threadIdx.x / kQuad;
-  const unsigned line = quad / job.map.rows, runs = (job.depths + kQuad - 1) / kQuad,
-                 column = line / runs;
-  const int camera = column / job.map.columns, bin = (line - column * runs) * kQuad + lane;
-  const Pixel pixel{min(camera, job.map.layers - 1), int(quad - line * job.map.rows),
-                    int(column - camera * job.map.columns)};
-  const bool has_point = camera < job.map.layers && bin < job.depths;
+    find_depth_gradients(const Splat job, const Numbers<5> gradient, Divisor by_blocks,
+                         Divisor by_runs) {
+  uint32_t sample = blockIdx.x;
+  uint32_t camera = by_blocks.take(sample) * (kThreads / kQuad) + threadIdx.x / kQuad;
+  const int lane = threadIdx.x % kQuad, row = job.by_rows.take(camera);
+  const int bin = by_runs.take(camera) * kQuad + lane, column = job.by_columns.take(camera);
+  const Pixel pixel{min(int(camera), job.map.layers - 1), row, column};
+  const bool has_point = int(camera) < job.map.layers && bin < job.depths;
   const int32_t cell = has_point ? job.cell_of(sample, pixel, bin) : -1;
   const int32_t offset = cell < 0 ? 0 : job.bev_offset(cell);
   const T* bev = static_cast<const T*>(job.bev.data) + sample * job.bev.batch;
@@ -148,7 +146,8 @@ void splat_backward(Queue queue, const Splat& given, const SplatPlan* plan,
   with_vector(dtype, has_wide_rows(job), [&](auto vector) {
     using V = decltype(vector);
     launch(find_depth_gradients<typename V::Element, V::kSize>, checked_blocks(blocks * job.batch),
-           kThreads, 0, stream, job, depth_gradient, int(blocks));
+           kThreads, 0, stream, job, depth_gradient, Divisor(int(blocks)),
+           Divisor(int(ceil_div(job.depths, kQuad))));
   });
 }
 

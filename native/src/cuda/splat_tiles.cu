@@ -20,7 +20,7 @@ struct DeviceTiles : DeviceResource {
   explicit DeviceTiles(const SplatPlan& plan) {
     // A small plan is bound by latency, so its tiles are shared among more warps.
     const bool small = int64_t(plan.points.size()) < int64_t{4096} * multiprocessors();
-    const SplatTiles tiles(plan, tune("TILE_CHUNKS", small ? 2 : 6), tune("TILE_BAND", 16));
+    const SplatTiles tiles(plan, small ? 2 : 6);
     chunks = upload(tiles.chunks);
     tasks = upload(tiles.tasks);
     cells = upload(tiles.cells);
@@ -91,8 +91,8 @@ __device__ __forceinline__ Sums<T, 8> sum_points(const Splat& job, PointLists li
   return total;
 }
 
-template <class T, int kVectors, int kBlocks = 2>
-__global__ void __launch_bounds__(kThreads, kBlocks)
+template <class T, int kVectors>
+__global__ void __launch_bounds__(kThreads, 2)
     splat_tiles(const Splat job, const TileTables tables, int first_sample) {
   __shared__ Stage<kVectors> stages[kWarpsPerTileBlock];
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp,
@@ -209,8 +209,8 @@ bool launch_tiles(Queue queue, const Splat& job, const SplatPlan& plan,
   for (int64_t first = 0; first < job.batch; first += kMaxBlocksYZ) {
     const dim3 blocks(tiles.blocks, job.channels / (kVectors * 8),
                       lesser(kMaxBlocksYZ, job.batch - first));
-    launch(tune("TILE_BLOCKS", 2) == 3 ? splat_tiles<T, kVectors, 3> : splat_tiles<T, kVectors>,
-           blocks, kThreads, 0, stream_of(queue), job, tables, int(first));
+    launch(splat_tiles<T, kVectors>, blocks, kThreads, 0, stream_of(queue), job, tables,
+           int(first));
   }
   return true;
 }
@@ -226,9 +226,7 @@ bool splat_by_tiles(Queue queue, const Splat& job, const SplatPlan& plan,
            launch_tiles<T, 4>(queue, job, plan, on_device);
   };
   const int32_t dtype = job.features.dtype;
-  if (dtype == FASTBEV_FLOAT32 || job.depth.dtype != dtype || !has_wide_rows(job) ||
-      tune("TILES", 1) == 0)
-    return false;
+  if (dtype == FASTBEV_FLOAT32 || job.depth.dtype != dtype || !has_wide_rows(job)) return false;
   return dtype == FASTBEV_FLOAT16 ? widest(__half{}) : widest(__nv_bfloat16{});
 }
 

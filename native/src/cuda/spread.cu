@@ -10,17 +10,30 @@ namespace {
 
 constexpr int kThreads = 256;
 
+// Groups count on from this map.
+struct FirstMap {
+  int batch, map;
+  Divisor by_maps;
+
+  __device__ int map_of(int group, int& sample) const {
+    uint32_t samples = map + group;
+    const int result = by_maps.take(samples);
+    sample = batch + int(samples);
+    return result;
+  }
+};
+
 template <class Spreader>
 __global__ void __launch_bounds__(kThreads)
-    list_entries(const Spreader spreader, int maps, int64_t first_map, const Keys keys,
-                 uint4* values) {
+    list_entries(const Spreader spreader, FirstMap first, const Keys keys, uint4* values) {
   const int group = blockIdx.y;
   const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  const int batch = int(first_map / maps), map = int(first_map % maps) + group;
-  const void* shared = share_with_block(spreader, batch + map / maps);
+  int batch;
+  const int map = first.map_of(group, batch);
+  const void* shared = share_with_block(spreader, batch);
   if (index >= keys.entries) return;
   Entry entry{};
-  const bool found = spreader.entry(batch + map / maps, shared, map % maps, int(index), entry);
+  const bool found = spreader.entry(batch, shared, map, int(index), entry);
   keys.set(group, int(index), found ? entry.pixel : -1);
   values[keys.place(group, int(index))] = same_bits<uint4>(entry.sample);
 }
@@ -34,11 +47,11 @@ struct TapLists {
   Spreader spreader;
   Spread job;
   Sorted<uint4> sorted;
-  int first_batch, first_map;
+  FirstMap first;
 
   __device__ List open(int group, int pixel) const {
-    const int batch = first_batch + (first_map + group) / job.maps,
-              map = (first_map + group) % job.maps;
+    int batch;
+    const int map = first.map_of(group, batch);
     int level = 0;
     while (level + 1 < job.level_count && pixel >= job.levels[level + 1].start) ++level;
     const int width = job.levels[level].width, within = pixel - job.levels[level].start;
@@ -95,19 +108,20 @@ void spread(Queue queue, const Spreader& spreader, Workspace& workspace) {
   const RowShape shape{job.dtype, job.channels, has_wide_rows(spreader)};
   for (int64_t first = 0; first < maps; first += sorter.groups_at_a_time()) {
     const int groups = int(lesser<int64_t>(sorter.groups_at_a_time(), maps - first));
+    const FirstMap start{int(first / job.maps), int(first % job.maps), Divisor(job.maps)};
     if (job.entries > 0) {
       launch(list_entries<Spreader>, dim3(ceil_div(job.entries, kThreads), groups), kThreads,
-             spreader.shared_bytes(), stream, spreader, job.maps, first, sorter.keys(),
-             sorter.values());
+             spreader.shared_bytes(), stream, spreader, start, sorter.keys(), sorter.values());
     }
-    // Coarse levels have the longest lists, so they start first.
+    // Coarse levels have the longest lists, so they start first. Neighbouring lists are about as
+    // long as each other, so small teams waste little, and they share the cost of opening a list.
     Bands bands = shape.bands(groups);
     for (int i = job.level_count - 1; i >= 0; --i) {
       const fastbev_level level = job.levels[i];
-      bands.add(level.start, level.height * level.width, job.entries / job.level_count);
+      bands.add(level.start, level.height * level.width,
+                int64_t{job.entries} * tune("TEAM", 2) / 16 / job.level_count);
     }
-    const TapLists<Spreader> lists{spreader, job, sorter.sort(stream, groups),
-                                   int(first / job.maps), int(first % job.maps)};
+    const TapLists<Spreader> lists{spreader, job, sorter.sort(stream, groups), start};
     launch_sum_rows(stream, lists, shape, bands);
   }
 }

@@ -6,6 +6,7 @@
 
 #include <limits>
 
+#include "core/divisor.hpp"
 #include "cuda/vector.cuh"
 #include "fastbev_operators.h"
 
@@ -27,25 +28,29 @@ struct ListEnds {
 // Runs of lists of like length. A team of 2^team_bits lanes takes each list.
 struct Bands {
   struct Band {
-    int32_t first, end, team_bits;
+    int32_t first, end, team_bits, groups;
     int64_t end_block;
   };
   static constexpr int kThreads = 128;
 
   Bands(int channels, int vector, int samples)
-      : channels(channels), lanes(lesser(greater(channels / vector, 1), kWarp)), samples(samples) {}
+      : channels(channels),
+        lanes(lesser(greater(channels / vector, 1), kWarp)),
+        samples(samples),
+        by_lanes(lanes),
+        by_samples(samples) {}
 
   void add(int32_t first, int32_t lists, int64_t terms) {
-    const int team_bits =
-        clamp(bits_for(terms * tune("TEAM", 16) / 8 / greater(lists, 1)), bits_for(lanes), 5);
+    const int team_bits = clamp(bits_for(2 * terms / greater(lists, 1)), bits_for(lanes), 5);
     const int64_t before = blocks();
-    of[count++] = {first, first + lists, team_bits,
+    of[count++] = {first, first + lists, team_bits, (1 << team_bits) / lanes,
                    before + ceil_div(lists, kThreads >> team_bits)};
   }
 
   int64_t blocks() const { return count == 0 ? 0 : of[count - 1].end_block; }
 
   int channels, lanes, samples, count = 0;
+  Divisor by_lanes, by_samples;
   Band of[FASTBEV_MAX_LEVELS] = {};
 };
 
@@ -55,7 +60,8 @@ template <class T, int N, class Lists>
 __global__ void __launch_bounds__(Bands::kThreads, 8)
     sum_rows(const Lists lists, const Bands bands) {
   constexpr int kInFlight = 4;
-  const int block = blockIdx.x / bands.samples, sample = blockIdx.x - block * bands.samples;
+  uint32_t block = blockIdx.x;
+  const int sample = bands.by_samples.take(block);
   int band = 0, first_block = 0;
   for (; block >= bands.of[band].end_block; ++band) first_block = int(bands.of[band].end_block);
   const int team_bits = bands.of[band].team_bits, team = 1 << team_bits, lanes = bands.lanes;
@@ -65,12 +71,14 @@ __global__ void __launch_bounds__(Bands::kThreads, 8)
   const bool has_list = index < unsigned(bands.of[band].end);
   const auto list = lists.open(sample, has_list ? index : bands.of[band].first);
   const int count = has_list ? list.count : 0;
-  const int member = threadIdx.x & (team - 1), group = member / lanes, groups = team / lanes;
+  const int member = threadIdx.x & (team - 1), groups = bands.of[band].groups;
+  uint32_t quotient = member;
+  const int lane = bands.by_lanes.take(quotient), group = int(quotient);
   using AnyTerm = decltype(lists.term(list, 0));
   const auto prepare = [&](int i) { return i < count ? lists.term(list, i) : AnyTerm{}; };
 
   for (int base = 0; base < bands.channels; base += N * lanes) {
-    const int channel = base + (member - group * lanes) * N;
+    const int channel = base + lane * N;
     const bool works = channel < bands.channels && group < groups;
     const T* from = static_cast<const T*>(list.from) + channel;
     Sums<T, N> sums = {};

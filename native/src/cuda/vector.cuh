@@ -72,6 +72,12 @@ __device__ __forceinline__ T* steps_past(T* data, int64_t steps) {
   return data + steps;
 }
 
+__device__ __forceinline__ void prefetch(const void* line) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+#endif
+}
+
 __device__ __forceinline__ Sample load_sample(const Sample* sample) {
   return same_bits<Sample>(__ldg(reinterpret_cast<const uint4*>(sample)));
 }

@@ -1,6 +1,7 @@
 // Depth-weighted pooling, and pooling by index: what their kernels read.
 #pragma once
 
+#include "core/divisor.hpp"
 #include "fastbev_operators.h"
 #include "ops/numbers.hpp"
 #include "plan/sample.hpp"
@@ -13,14 +14,16 @@ struct Splat {
   Maps bev;
   Extent map, grid;
   int32_t batch, channels, depths;
+  Divisor by_rows, by_columns, by_depths, by_grid_rows, by_grid_columns;
 
   FASTBEV_INLINE int32_t points() const { return int32_t(map.size()) * depths; }
 
   // Points are numbered so that one column's rows, which mostly share a cell, follow each other.
   FASTBEV_INLINE Pixel pixel_of(uint32_t point, int& bin) const {
-    const uint32_t line = point / map.rows, column = line / depths;
-    bin = int(line - column * depths);
-    return {int(column / map.columns), int(point - line * map.rows), int(column % map.columns)};
+    const int row = by_rows.take(point);
+    bin = by_depths.take(point);
+    const int column = by_columns.take(point);
+    return {int(point), row, column};
   }
 
   // -1 for none.
@@ -32,8 +35,10 @@ struct Splat {
   FASTBEV_INLINE int32_t feature_offset(Pixel pixel) const {
     return features.within(pixel.layer, 0, pixel.row, pixel.column);
   }
-  FASTBEV_INLINE int32_t bev_offset(int32_t cell) const {
-    return int32_t(bev.offset(grid.pixel(cell)));
+  FASTBEV_INLINE int32_t bev_offset(uint32_t cell) const {
+    const int column = by_grid_columns.take(cell), row = by_grid_rows.take(cell);
+    return int32_t(cell) * int32_t(bev.layer) + row * int32_t(bev.row) +
+           column * int32_t(bev.column);
   }
   FASTBEV_INLINE int64_t depth_offset(int sample, Pixel pixel, int bin) const {
     return depth.at(sample, pixel.layer, bin, pixel.row, pixel.column);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <tuple>
 
 namespace fastbev::detail {
 namespace {
@@ -21,7 +22,35 @@ void for_each_point(const Splat& job, int sample, Visit&& visit) {
   }
 }
 
+constexpr int kBandBins = 16;
+
+Placed place(const SplatPlan& plan, uint32_t cell) {
+  const uint32_t start = plan.starts[cell], end = plan.starts[cell + 1];
+  if (start == end) return {INT32_MAX, 0, cell};
+  int bin;
+  const int camera = plan.shape.pixel_of(plan.points[(start + end) / 2], bin).layer;
+  int64_t columns = 0, bins = 0, count = 0;
+  for (uint32_t i = start; i < end; ++i) {
+    const Pixel pixel = plan.shape.pixel_of(plan.points[i], bin);
+    if (pixel.layer != camera) continue;
+    columns += pixel.column;
+    bins += bin;
+    ++count;
+  }
+  return {int32_t(camera * FASTBEV_MAX_DEPTHS + bins / count / kBandBins),
+          float(columns) / float(count), cell};
+}
+
 }  // namespace
+
+std::vector<Placed> cells_along_rays(const SplatPlan& plan) {
+  std::vector<Placed> order(plan.starts.size() - 1);
+  for (uint32_t cell = 0; cell < order.size(); ++cell) order[cell] = place(plan, cell);
+  std::sort(order.begin(), order.end(), [](const Placed& a, const Placed& b) {
+    return std::tie(a.band, a.column, a.cell) < std::tie(b.band, b.column, b.cell);
+  });
+  return order;
+}
 
 void list_points(const Splat& job, int sample, uint32_t* starts, uint32_t* points) {
   uint32_t* const end = starts + job.grid.size() + 2;

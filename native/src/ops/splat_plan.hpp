@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "core/lazy.hpp"
-#include "ops/splat.hpp"
+#include "ops/splat_walk.hpp"
 
 namespace fastbev::detail {
 
@@ -26,10 +26,21 @@ struct fastbev_splat_plan {
   std::vector<int32_t> cells;
   std::vector<uint32_t> starts, points;
   fastbev::detail::PerDevice uploads;
+  fastbev::detail::Lazy<fastbev::detail::SplatWalk> walk;
 };
 
 namespace fastbev::detail {
 
 using SplatPlan = fastbev_splat_plan;
+
+struct Placed {
+  int32_t band;
+  float column;
+  uint32_t cell;
+};
+
+// All cells, so that neighbours read the same pixels: band by band of each camera's depths, and
+// across each band by image column. Empty cells come last.
+std::vector<Placed> cells_along_rays(const SplatPlan& plan);
 
 }  // namespace fastbev::detail

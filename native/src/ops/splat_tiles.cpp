@@ -2,34 +2,9 @@
 
 #include <algorithm>
 #include <cstring>
-#include <tuple>
 
 namespace fastbev::detail {
 namespace {
-
-// Cells are taken band by band of depth, and across each band by image column.
-struct Placed {
-  int32_t band;
-  float column;
-  uint32_t cell;
-};
-
-Placed place(const SplatPlan& plan, uint32_t cell, int band_bins) {
-  const uint32_t start = plan.starts[cell], end = plan.starts[cell + 1];
-  if (start == end) return {INT32_MAX, 0, cell};
-  int bin;
-  const int camera = plan.shape.pixel_of(plan.points[(start + end) / 2], bin).layer;
-  int64_t columns = 0, bins = 0, count = 0;
-  for (uint32_t i = start; i < end; ++i) {
-    const Pixel pixel = plan.shape.pixel_of(plan.points[i], bin);
-    if (pixel.layer != camera) continue;
-    columns += pixel.column;
-    bins += bin;
-    ++count;
-  }
-  return {int32_t(bins / count / band_bins * FASTBEV_MAX_CAMERAS + camera),
-          float(columns) / float(count), cell};
-}
 
 uint8_t& bin_at(Chunk& chunk, int cell, int slot) {
   return chunk.bins[cell % 8 * 4 + slot % 8 / 2][slot / 8 * 4 + cell / 8 * 2 + slot % 2];
@@ -85,16 +60,11 @@ class TileFiller {
 
 }  // namespace
 
-SplatTiles::SplatTiles(const SplatPlan& plan, int chunks_per_warp, int band_bins) {
+SplatTiles::SplatTiles(const SplatPlan& plan, int chunks_per_warp) {
   const Extent map = plan.shape.map, grid = plan.shape.grid;
   if (plan.shape.depths > kNoBin || Packing::of(map).layer_shift + bits_for(map.layers) > 32)
     return;
-  std::vector<Placed> order(plan.starts.size() - 1);
-  for (uint32_t cell = 0; cell < order.size(); ++cell) order[cell] = place(plan, cell, band_bins);
-  std::sort(order.begin(), order.end(), [](const Placed& a, const Placed& b) {
-    return std::tie(a.band, a.column, a.cell) < std::tie(b.band, b.column, b.cell);
-  });
-
+  const std::vector<Placed> order = cells_along_rays(plan);
   const int64_t enough_slots = kTileSide * chunks_per_warp * kWarpsPerTileBlock / 2;
   TileFiller filler(plan, chunks);
   for (size_t next = 0; next < order.size();) {

@@ -1,7 +1,7 @@
 // A splat as small matrix products: 16 cells along a few rays, times 16 pixels at a time.
 //
 // A cell's points mostly come from one image column, and the cells behind it from the same one. So
-// about a quarter of such a matrix of depths is filled, which the matrix units more than repay.
+// about two fifths of such a matrix of depths is filled, which the matrix units more than repay.
 #pragma once
 
 #include "ops/splat_plan.hpp"
@@ -24,7 +24,7 @@ struct alignas(16) TileTask {
 
 struct SplatTiles {
   // Empty for a plan whose depths or pixels do not fit a chunk.
-  SplatTiles(const SplatPlan& plan, int chunks_per_warp, int band_bins);
+  SplatTiles(const SplatPlan& plan, int chunks_per_warp);
 
   std::vector<Chunk> chunks;
   std::vector<TileTask> tasks;  // whole blocks of them

@@ -4,6 +4,7 @@
 // more levels, and `entries` entries that may land on it. Like a source, a spreader may `share`.
 #pragma once
 
+#include "core/divisor.hpp"
 #include "ops/deform.hpp"
 #include "ops/sources.hpp"
 
@@ -70,6 +71,7 @@ struct SourceSpreader {
 
 struct DeformSpreader : Unshared {
   Deform job;
+  Divisor by_points{job.points}, by_levels{job.level_count}, by_heads{job.heads};
 
   Spread spread() const {
     Spread result{job.output.data,
@@ -88,9 +90,9 @@ struct DeformSpreader : Unshared {
   }
 
   FASTBEV_INLINE bool entry(int batch, const void*, int map, int index, Entry& entry) const {
-    const int line = index / job.points, point = index - line * job.points;
-    const int level = line % job.level_count, camera = map / job.heads;
-    const Query at{batch, line / job.level_count, map % job.heads};
+    uint32_t query = index, camera = map;
+    const int point = by_points.take(query), level = by_levels.take(query);
+    const Query at{batch, int(query), by_heads.take(camera)};
     if (job.anchors && job.seen.as<uint8_t>(batch, camera, at.query) == 0) return false;
     Spot spot;
     if (!job.locate(at, job.levels[level], point, job.point(at, level, point), camera,
@@ -103,7 +105,9 @@ struct DeformSpreader : Unshared {
   }
 
   FASTBEV_INLINE int64_t target(int batch, int map, int pixel) const {
-    return job.values.at(batch, map / job.heads, pixel, map % job.heads);
+    uint32_t camera = map;
+    const int head = by_heads.take(camera);
+    return job.values.at(batch, camera, pixel, head);
   }
 };
 

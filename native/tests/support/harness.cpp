@@ -1,5 +1,6 @@
 #include "harness.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
@@ -16,7 +17,9 @@ struct Test {
 
 struct Options {
   int32_t device = FASTBEV_HOST;
-  std::string only, except;
+  std::string only;
+  std::vector<std::string> except;
+  int part = 0, parts = 1;
 } options;
 
 thread_local std::vector<std::string> cases;
@@ -34,7 +37,11 @@ bool parse(int count, char** arguments) {
     } else if (flag == "--only") {
       options.only = value;
     } else if (flag == "--except") {
-      options.except = value;
+      options.except.push_back(value);
+    } else if (flag == "--part") {
+      if (std::sscanf(value.c_str(), "%d/%d", &options.part, &options.parts) != 2 ||
+          options.parts < 1)
+        return false;
     } else {
       return false;
     }
@@ -46,13 +53,13 @@ bool selected(const Test& test) {
   const auto mentions = [&](const std::string& part) { return test.name.find(part) != part.npos; };
   const Runs elsewhere = device() == FASTBEV_HOST ? Runs::kOnDevice : Runs::kOnHost;
   return test.runs != elsewhere && mentions(options.only) &&
-         (options.except.empty() || !mentions(options.except));
+         std::none_of(options.except.begin(), options.except.end(), mentions);
 }
 
 int run() {
-  int passed = 0, failed = 0;
+  int passed = 0, failed = 0, count = 0;
   for (const Test& test : tests()) {
-    if (!selected(test)) continue;
+    if (!selected(test) || count++ % options.parts != options.part) continue;
     // Flushed first, so that a crash leaves the name behind.
     std::printf("%s ", test.name.c_str());
     std::fflush(stdout);
@@ -119,7 +126,8 @@ void expect_throws(const char* file, int line, const std::function<void()>& acti
 
 int main(int count, char** arguments) {
   if (!test::parse(count, arguments)) {
-    std::fprintf(stderr, "usage: %s [--device N] [--only TEXT] [--except TEXT]\n", arguments[0]);
+    std::fprintf(stderr, "usage: %s [--device N] [--only TEXT] [--except TEXT]... [--part I/N]\n",
+                 arguments[0]);
     return EXIT_FAILURE;
   }
   fastbev_device_info info{};
