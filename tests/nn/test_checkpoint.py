@@ -88,3 +88,20 @@ def test_a_missing_truncated_or_foreign_file_is_refused(path):
     torch.save({"weight": torch.ones(3)}, path)
     with pytest.raises(fastbev.Error, match="fastbev import"):
         load_model(path)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda model: model.decoder.queries.data[3, 5:6].fill_(torch.nan), "not finite"),
+        (lambda model: model.decoder.queries.data[3, 5:6].fill_(-torch.inf), "not finite"),
+        (lambda model: model.add_module("extra", torch.nn.Linear(2, 2)), "no place for extra"),
+        (lambda model: model.decoder.layers.pop(1), "it lacks decoder.layers.1"),
+    ],
+)
+def test_a_model_that_would_not_load_leaves_the_old_file(path, spoil, message):
+    path.write_bytes(b"old")
+    spoil(model := small_model())
+    with pytest.raises(fastbev.Error, match=f"was not written.*{message}"):
+        save_model(model, path)
+    assert path.read_bytes() == b"old"

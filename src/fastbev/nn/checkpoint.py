@@ -15,7 +15,7 @@ from fastbev.geometry import checks
 from fastbev.nn.bevformer.config import BEVFormerConfig
 from fastbev.nn.bevformer.model import BEVFormer
 from fastbev.nn.settings import Settings
-from fastbev.nn.weights import with_weights
+from fastbev.nn.weights import fitting, with_weights
 
 FORMAT = 1
 _METADATA_KEY = "fastbev"
@@ -27,12 +27,14 @@ KINDS: dict[str, tuple[type[Settings], Callable[[Any], nn.Module]]] = {
 
 
 def save_model(model: nn.Module, path: PathLike) -> None:
-    """Writes a model whole or not at all. The weights keep their precision."""
+    """Writes a model whole, and only if it would load again. The weights keep their precision."""
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper renames the weights
     config = getattr(model, "config", None)
     if not isinstance(config, Settings) or (type(config), type(model)) not in KINDS.values():
         raise Error(f"cannot save this {type(model).__name__}: expected a whole fastbev model")
     weights = {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
+    with checks.about(f"{path} was not written, since it would not load"):
+        fitting(lambda: type(model)(config), weights)
     header = json.dumps({"format": FORMAT, "config": config.model_dump(mode="json")})
     write_atomically(path, safetensors.torch.save(weights, {_METADATA_KEY: header}))
 

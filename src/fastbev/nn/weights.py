@@ -17,6 +17,16 @@ def with_weights(build: Callable[[], AnyModule], weights: Mapping[str, Tensor]) 
 
     Nothing is allocated until the shapes agree, so a file cannot ask for more than it holds.
     """
+    model = fitting(build, weights)
+    copies = {}
+    for name, like in model.state_dict().items():
+        copies[name] = weights[name].detach().to(_dtype(like), copy=True).contiguous()
+    model.load_state_dict(copies, assign=True)
+    return model.eval()
+
+
+def fitting(build: Callable[[], AnyModule], weights: Mapping[str, Tensor]) -> AnyModule:
+    """The model on the meta device. Raises unless the weights are finite and exactly its own."""
     with torch.device("meta"):
         model = build()
     wanted = model.state_dict()
@@ -24,19 +34,20 @@ def with_weights(build: Callable[[], AnyModule], weights: Mapping[str, Tensor]) 
         raise Error(f"it lacks {_some(missing)}")
     if extra := [name for name in weights if name not in wanted]:
         raise Error(f"the model has no place for {_some(extra)}")
-    copies = {}
     for name, like in wanted.items():
         weight = weights[name]
         if weight.shape != like.shape:
             raise Error(f"{name} has shape {tuple(weight.shape)}, expected {tuple(like.shape)}")
         if like.is_floating_point() and not weight.is_floating_point():
             raise Error(f"{name} is {weight.dtype}, expected floating point")
-        dtype = torch.float32 if like.is_floating_point() else like.dtype
-        copies[name] = weight.detach().to(dtype, copy=True).contiguous()
-        if not copies[name].isfinite().all():
+        # The extremes show any NaN or infinity, with no mask of the weight's size.
+        if not all(each.isfinite() for each in weight.detach().to(_dtype(like)).aminmax()):
             raise Error(f"{name} holds values that are not finite")
-    model.load_state_dict(copies, assign=True)
-    return model.eval()
+    return model
+
+
+def _dtype(like: Tensor) -> torch.dtype:
+    return torch.float32 if like.is_floating_point() else like.dtype
 
 
 def _some(names: Sequence[str]) -> str:
