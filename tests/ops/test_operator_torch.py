@@ -102,6 +102,7 @@ def test_calibration_made_and_learned_inside_a_compiled_function(device):
     torch.testing.assert_close(both_ways(compiled, arguments), expected)
 
 
+@pytest.mark.filterwarnings("error:To copy construct")
 @pytest.mark.parametrize("on_device", [False, True])
 def test_plans_made_outside_a_compiled_function(device, on_device):
     calibration = Calibration.of(RIG).to(device) if on_device else Calibration.of(RIG)

@@ -97,7 +97,8 @@ def beside(name: str, array: Any, data: Any) -> Any:
         raise Error(f"{name} is a torch tensor, expected a NumPy array like the other arguments")
     import torch
 
-    return array.to(data.device) if is_tensor(array) else torch.tensor(array, device=data.device)
+    # The copy admits read-only and reversed arrays. torch.tensor would warn under torch.compile.
+    return (array if is_tensor(array) else torch.from_numpy(array.copy())).to(data.device)
 
 
 def as_rows(array: Any, axis: int) -> Any:
