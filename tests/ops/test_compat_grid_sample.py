@@ -32,7 +32,7 @@ def test_results_and_gradients_are_torch_s(device, rule, size, layout):
     both = [maps.contiguous(memory_format=layout).requires_grad_(), grid.requires_grad_()]
     ours, theirs = compat.grid_sample(*both, *rule), functional.grid_sample(*both, *rule)
     assert_close(ours, theirs)
-    assert ours.is_contiguous(memory_format=layout) or size == (1, 1)
+    assert ours.is_contiguous(memory_format=torch.contiguous_format if size == (1, 1) else layout)
     gradient = noise(ours.shape).to(device)
     found, expected = (torch.autograd.grad(each, both, gradient) for each in (ours, theirs))
     assert_close(found, expected, rtol=1e-5, atol=3e-5)

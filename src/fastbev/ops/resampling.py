@@ -43,7 +43,9 @@ def _described(xy: Any, rule: list[int]) -> tuple[Any, ...]:
 
 
 def resample_maps(maps: Any, xy: Any, rule: list[int], dry: bool = False) -> Any:
-    out = empty(maps, (*maps.shape[:2], *xy.shape[1:3]), 1 if has_unit_stride(maps, 1) else -1)
+    # A map of one pixel has both layouts, and torch takes it as planar.
+    channels_last = has_unit_stride(maps, 1) and maps.shape[2] * maps.shape[3] > 1
+    out = empty(maps, (*maps.shape[:2], *xy.shape[1:3]), 1 if channels_last else -1)
     if not dry:
         calls.launch(_native.resample, _described(xy, rule), {"the input": maps}, out)
     return out
