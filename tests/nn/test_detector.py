@@ -130,3 +130,24 @@ def test_a_bad_setup_is_named():
         Detector(small_model(), RIG, ego_from_lidar=np.eye(4))
     with pytest.raises(fastbev.Error, match="training mode"):
         Detector(small_model().train(), RIG).step(pictures(RIG), placed())
+
+
+@pytest.mark.parametrize("form", [list, np.array, torch.tensor])
+def test_an_input_shape_may_be_an_array(form):
+    anchors = Anchors.from_matrices(CONFIG, torch.ones(1, 5, 4, 4), form([64, 96]))
+    assert anchors.input_shape == (64, 96)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: Anchors.from_matrices(CONFIG, torch.ones(1, 5, 4, 4), (64, 96, 3)), "input_shape"),
+        (lambda: Anchors.from_matrices(CONFIG, torch.ones(1, 5, 4, 4), (0, 96)), "input_shape"),
+        (lambda: Anchors.from_rigs(CONFIG, iter([RIG])), "rigs must be a list"),
+        (lambda: CONFIG.on_grid(None), "expected a Grid"),
+        (lambda: Detector(small_model(), RIG).step(None, placed()), "one for each camera"),
+    ],
+)
+def test_an_argument_of_the_wrong_form_is_named(call, message):
+    with pytest.raises(fastbev.Error, match=message):
+        call()

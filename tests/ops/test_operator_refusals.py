@@ -351,3 +351,19 @@ def test_a_sample_of_more_than_2_to_the_31_elements_is_refused():
     values = np.broadcast_to(ones(1, 1, 1, 4), (1, 2**30, 1, 4))
     with pytest.raises(Error, match=r"limit of 2\^31"):
         ops.deform(values, [(2**15, 2**15)], ones(1, 1, 1, 1, 1, 2), ones(1, 1, 1, 1, 1))
+
+
+@pytest.mark.parametrize(
+    ("make", "columns"), [(Calibration.from_projections, 4), (Calibration.from_homographies, 3)]
+)
+def test_intrinsics_are_not_applied_twice(make, columns):
+    calibration = make(np.ones((2, 3, columns)), np.array([90, 160]))
+    assert calibration.image_shape == (90, 160)
+    with pytest.raises(Error, match="hold their lenses"):
+        calibration.with_intrinsics(np.ones((2, 3, 3)))
+
+
+def test_planar_features_of_a_wrong_type_are_named():
+    features = np.ones((1, len(RIG), len(DEPTHS), *MAP))
+    with pytest.raises(Error, match="features has dtype float64"):
+        ops.splat(features, features, LiveSplatPlan(Calibration.of(RIG), GRID, DEPTHS))

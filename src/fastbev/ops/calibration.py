@@ -11,9 +11,9 @@ import numpy as np
 from fastbev import _native
 from fastbev.errors import Error
 from fastbev.geometry import Camera, Footprint, Grid, Rig, checks
-from fastbev.geometry.limits import MAX_SIDE
 from fastbev.ops.calls import beside, converted, is_floating, optional
 from fastbev.ops.native import AnyArray, describe, is_tensor
+from fastbev.ops.plan import map_shape
 
 # The C ABI's placements.
 BY_POSE, BY_HOMOGRAPHY, BY_PROJECTION = 0, 1, 2
@@ -47,7 +47,8 @@ class Calibration:
     ) -> Calibration:
         """Pinholes of (H, W) images, from (B, N, 3, 3) intrinsics and (B, N, 4, 4) poses."""
         poses = _matrices("ego_from_camera", ego_from_camera, (3, 4), 4)
-        return _pinholes(BY_POSE, poses, image_shape, footprint).with_intrinsics(intrinsics)
+        lenses = _matrices("intrinsics", intrinsics, (2, 3), 3)
+        return replace(_pinholes(BY_POSE, poses, image_shape, footprint), intrinsics=lenses)
 
     @staticmethod
     def from_projections(
@@ -100,6 +101,8 @@ class Calibration:
 
     def with_intrinsics(self, intrinsics: AnyArray) -> Calibration:
         """New (B, N, 3, 3) intrinsics, whose top two rows may hold any affine map of the image."""
+        if self.intrinsics is None:
+            raise Error("projections and homographies hold their lenses: make a new Calibration")
         return replace(self, intrinsics=_matrices("intrinsics", intrinsics, (2, 3), 3))
 
     def to(self, device: Any) -> Calibration:
@@ -166,15 +169,9 @@ def _matrices(name: str, array: Any, rows: tuple[int, ...], columns: int) -> Any
 
 
 def _pinholes(placement: int, matrices: Any, shape: Any, footprint: object) -> Calibration:
-    if not (
-        isinstance(shape, Sequence)
-        and len(shape) == 2
-        and all(isinstance(side, int | np.integer) and 1 <= side <= MAX_SIDE for side in shape)
-    ):
-        raise Error(f"image_shape is {checks.shown(shape)}, expected (H, W) of 1 to {MAX_SIDE}")
     if footprint is not None and not isinstance(footprint, Footprint):
         raise Error(f"footprint is {checks.shown(footprint)}, expected a Footprint")
-    return Calibration(placement, matrices, (int(shape[0]), int(shape[1])), footprint)
+    return Calibration(placement, matrices, map_shape(shape, "image_shape"), footprint)
 
 
 def _intrinsics(camera: Camera) -> list[list[float]]:

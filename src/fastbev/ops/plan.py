@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -152,14 +152,14 @@ def choice(name: str, value: object, choices: object) -> int:
     return names.index(value)
 
 
-def map_shape(shape: Sequence[int]) -> tuple[int, int]:
+def map_shape(shape: Any, name: str = "feature_shape") -> tuple[int, int]:
     try:
-        rows, columns = shape
+        rows, columns = shape.tolist() if hasattr(shape, "tolist") else shape
     except (TypeError, ValueError):
-        raise Error(f"feature_shape is {checks.shown(shape)}, expected (h, w)") from None
+        raise Error(f"{name} is {checks.shown(shape)}, expected (h, w)") from None
     if all(type(side) is int and 1 <= side <= MAX_SIDE for side in (rows, columns)):
         return rows, columns  # without NumPy, which torch.compile cannot follow
-    with checks.about("feature_shape"):
+    with checks.about(name):
         return checks.whole("h", rows, 1, MAX_SIDE), checks.whole("w", columns, 1, MAX_SIDE)
 
 

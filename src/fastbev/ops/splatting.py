@@ -78,10 +78,9 @@ def splat_points(
     if not dry:
         rows = out if has_unit_stride(out, 1) else empty(out, shape, 1)
         inputs = {"features": calls.as_rows(features, 2), "depth": depth}
-        if rows is not out:
-            _require_writable(out)
         calls.launch_with_workspace(_native.splat, _described(cells, key, grid), inputs, rows)
         if rows is not out:
+            _require_writable(out)
             out[...] = rows
     return out
 

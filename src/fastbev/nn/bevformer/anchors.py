@@ -14,6 +14,7 @@ from fastbev.geometry.checks import Bools, Floats
 from fastbev.nn.bevformer.config import BEVFormerConfig
 from fastbev.nn.grid_sampling import Rebatch
 from fastbev.nn.tensors import constant, expect_shape
+from fastbev.ops.plan import map_shape
 
 _MIN_DEPTH = 1e-5
 _FAR_OUTSIDE = 1e4  # image widths; no learned offset reaches the image from here
@@ -39,8 +40,9 @@ class Anchors(NamedTuple):
 
         The work is done on their device. A camera whose matrix is not finite sees nothing.
         """
-        positions, visible = project_anchors(config, input_from_lidar, input_shape)
-        return Anchors(positions, visible.any(-1), (input_shape[0], input_shape[1]))
+        shape = map_shape(input_shape, "input_shape")
+        positions, visible = project_anchors(config, input_from_lidar, shape)
+        return Anchors(positions, visible.any(-1), shape)
 
     @staticmethod
     def from_rigs(
@@ -53,7 +55,7 @@ class Anchors(NamedTuple):
 
         Masks are honoured. The footprint is not, since the published models were trained without.
         """
-        if isinstance(rigs, Rig) or not rigs or not all(isinstance(rig, Rig) for rig in rigs):
+        if not (isinstance(rigs, Sequence) and rigs and all(isinstance(r, Rig) for r in rigs)):
             raise Error("rigs must be a list that holds one Rig for each sample")
         for rig in rigs:
             if len(rig) != config.cameras:

@@ -99,6 +99,8 @@ class BEVFormerConfig(Settings):
 
         `bev.flip(-1).mT` then lays the model's BEV map out as the Grid does.
         """
+        if not isinstance(grid, Grid):
+            raise Error(f"grid is {checks.shown(grid)}, expected a Grid")
         _, along_y, along_x = grid.shape
         return self.replace(
             rows=along_x,

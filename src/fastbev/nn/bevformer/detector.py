@@ -1,7 +1,7 @@
 """Driving BEVFormer from a rig, images and poses."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -84,6 +84,8 @@ class Detector:
             if missing := [name for name in self.rig.names if name not in images]:
                 raise Error(f"there is no image for camera {missing[0]!r}")
             images = [images[name] for name in self.rig.names]
+        if not isinstance(images, Sized):
+            raise Error(f"images is {checks.shown(images)}, expected one for each camera")
         if len(images) != len(self.rig):
             raise Error(f"got {len(images)} images, but the rig has {len(self.rig)} cameras")
         tensors = []

@@ -45,7 +45,8 @@ def grid_sample_plan(
     `project` then takes (B, N, C, h, w) to (B, N * C, Y, X), which is `grid_sample` of each sample.
     """
     require_tensor("grid", grid, "N", "Y", "X", 2)
-    (sampling, outside), (height, width) = _rules(mode, padding_mode), map_shape(input_shape)
+    sampling, outside = _rules(mode, padding_mode)
+    height, width = map_shape(input_shape, "input_shape")
     size, corners = np.array([width, height], np.float32), np.float32(bool(align_corners))
     xy = grid.detach().to("cpu", torch.float32).numpy().reshape(-1, 2)
     with np.errstate(over="ignore", invalid="ignore"):
