@@ -1,0 +1,138 @@
+"""One moment of a drive, and what every data set offers."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from fastbev.data.images import Image, read_image
+from fastbev.errors import Error
+from fastbev.geometry import Rig, checks, poses
+from fastbev.geometry.boxes import BOX_VALUES
+from fastbev.geometry.checks import Bools, Floats, Integers
+
+UNKNOWN = 255  # in a segmentation label, beside 0 and 1
+
+Segmentation = NDArray[np.uint8]
+
+
+@dataclass(frozen=True, eq=False)
+class Labels:
+    """The objects of one frame. Only a velocity may be NaN, which means that it is not known."""
+
+    boxes: Floats  # (K, 9) in the ego frame, with velocities over the ground
+    classes: Integers  # (K,) indices into the data set's classes
+    observed: Bools  # (K,) false with no lidar points or no visible pixels: not scored
+    tracks: Integers | None = None  # (K,) the same for one object throughout a drive
+    attributes: tuple[str, ...] | None = None  # such as "vehicle.parked", or ""
+    bicycle_racks: Floats | None = None  # (R, 9) boxes in which two-wheelers are not scored
+
+    def __post_init__(self) -> None:
+        boxes = checked_boxes("boxes", self.boxes)
+        count = len(boxes)
+        checks.assign(
+            self,
+            boxes=boxes,
+            classes=checked_indices("classes", self.classes, count),
+            observed=checked_indices("observed", self.observed, count).astype(bool),
+        )
+        if self.tracks is not None:
+            checks.assign(self, tracks=checked_indices("tracks", self.tracks, count))
+        if self.attributes is not None:
+            checks.assign(self, attributes=checked_attributes(self.attributes, count))
+        if self.bicycle_racks is not None:
+            checks.assign(self, bicycle_racks=checked_boxes("bicycle_racks", self.bicycle_racks))
+
+    def __len__(self) -> int:
+        return len(self.boxes)
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """`rig` is posed in the ego frame at `stamp_ns`, so the cameras' time skew is already in it."""
+
+    name: str
+    drive: str
+    stamp_ns: int
+    rig: Rig
+    world_from_ego: Floats
+    images: Mapping[str, Image]  # RGB, by camera
+    labels: Labels | None = None
+    # (9,) in the ego frame: acceleration with gravity, rotation rate and velocity, in SI units.
+    can_bus: Floats | None = None
+
+    def __post_init__(self) -> None:
+        checks.assign(self, world_from_ego=poses.rigid("world_from_ego", self.world_from_ego))
+        if self.can_bus is not None:
+            checks.assign(self, can_bus=checks.finite("can_bus", self.can_bus, (9,)))
+
+
+class Dataset(Protocol):
+    """Frames in drive and time order."""
+
+    @property
+    def classes(self) -> tuple[str, ...]: ...
+
+    @property
+    def map_classes(self) -> tuple[str, ...]: ...
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> Frame: ...
+
+    def segmentation(self, index: int, points_in_ego: ArrayLike) -> Segmentation:
+        """Ground points (..., 2) to (S, ...) of 0, 1 or UNKNOWN, one layer for each map class."""
+        ...
+
+
+@dataclass(frozen=True, eq=False)
+class ImageFiles(Mapping[str, Image]):
+    """A frame's images, each read from its file when it is asked for, and not kept."""
+
+    subject: str  # starts any message
+    rig: Rig
+    paths: Mapping[str, Path]
+
+    def __getitem__(self, camera: str) -> Image:
+        with checks.about(self.subject):
+            return read_image(self.paths[camera], self.rig[camera])
+
+    def __contains__(self, camera: object) -> bool:
+        return camera in self.paths
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.paths)
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+
+def checked_boxes(name: str, value: ArrayLike) -> Floats:
+    boxes = checks.floats(name, value)
+    if boxes.shape == (0,):
+        boxes = boxes.reshape(0, BOX_VALUES)
+    if boxes.ndim != 2 or boxes.shape[1] != BOX_VALUES:
+        raise Error(f"{name} has shape {boxes.shape}, expected (K, {BOX_VALUES})")
+    usable = np.isfinite(boxes[:, :7]).all(1) & ~np.isinf(boxes[:, 7:]).any(1)
+    usable &= (boxes[:, 3:6] > 0).all(1)
+    if not usable.all():
+        row = int(usable.argmin())
+        values = ", ".join(f"{number:g}" for number in boxes[row])
+        raise Error(f"{name}[{row}] is [{values}], expected finite numbers and positive sizes")
+    return boxes
+
+
+def checked_indices(name: str, value: ArrayLike, count: int) -> Integers:
+    array = np.asarray(value)
+    if array.shape != (count,) or (count and (array.dtype.kind not in "biu" or array.min() < 0)):
+        raise Error(f"{name} is {checks.shown(value)}, expected {count} whole numbers from 0 up")
+    return array.astype(np.int64)
+
+
+def checked_attributes(attributes: Sequence[str], count: int) -> tuple[str, ...]:
+    if len(attributes) != count or not all(isinstance(name, str) for name in attributes):
+        raise Error(f"attributes is {checks.shown(attributes)}, expected {count} names")
+    return tuple(attributes)
