@@ -29,7 +29,14 @@ class ChannelsLastGather {
   }
 
   void run(const SampleLists& lists, Pixel at, int cells) const {
+    const Sample* const end = lists.samples + lists.starts[cells];
     for (int i = 0; i < cells; ++i, ++at.column) {
+      // A walk along the rows has usually met all of a sample's taps but the last.
+      if (const int64_t later = lists.starts[i] + kSamplesAhead; later < end - lists.samples) {
+        const T* tap =
+            input(lists.samples[later].pixel) + (kBilinear ? job_.from.column + job_.from.row : 0);
+        for (int c = 0; c < job_.channels; c += 64 / sizeof(T)) __builtin_prefetch(tap + c);
+      }
       sum_cell(lists.samples + lists.starts[i], lists.samples + lists.starts[i + 1],
                to_ + job_.to.offset(at));
     }

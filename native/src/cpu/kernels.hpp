@@ -18,7 +18,7 @@ struct Tile {
 
 constexpr int kPlanes = 16;  // the most channels in one call of gather_strided
 
-constexpr int kMaxLanes = 16, kCellsPerRun = 16;
+constexpr int kMaxLanes = 16, kCellsPerRun = 64, kSamplesAhead = 3;
 
 // A row of channels, by its offset in elements.
 struct Term {

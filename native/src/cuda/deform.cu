@@ -102,8 +102,8 @@ __device__ __forceinline__ void load_taps(const T* values, int32_t offset, int r
   for (int i = 0; i < 4; ++i) taps[i] = Vector<T, N>::load(places[i]);
 }
 
-template <class T, int N, bool kCameras, int kBlocks = kCameras ? 6 : 8>
-__global__ void __launch_bounds__(kThreads, kBlocks)
+template <class T, int N, bool kCameras>
+__global__ void __launch_bounds__(kThreads, kCameras ? 6 : 7)
     sum_points(const Deform job, const Blocks blocks) {
   Query at;
   int part;
@@ -145,8 +145,8 @@ __global__ void __launch_bounds__(kThreads, kBlocks)
     sums.store(&job.output.as<T>(at.batch, at.query, at.head) + channel);
 }
 
-template <class T, int N, bool kCameras, int kBlocks = 3>
-__global__ void __launch_bounds__(kThreads, kBlocks)
+template <class T, int N, bool kCameras>
+__global__ void __launch_bounds__(kThreads, kCameras ? 3 : 5)
     find_point_gradients(const Deform job, const Blocks blocks, const PointGradients gradients) {
   Query at;
   int part;
@@ -215,10 +215,8 @@ void deform(Queue queue, const Deform& job) {
   with_launch(job, true,
               [&](auto vector, auto cameras, Blocks blocks, unsigned count, int threads) {
                 using V = decltype(vector);
-                launch(tune("DEFORM_BLOCKS", 8) == 7
-                           ? sum_points<typename V::Element, V::kSize, decltype(cameras)::value, 7>
-                           : sum_points<typename V::Element, V::kSize, decltype(cameras)::value>,
-                       count, threads, 0, stream_of(queue), job, blocks);
+                launch(sum_points<typename V::Element, V::kSize, decltype(cameras)::value>, count,
+                       threads, 0, stream_of(queue), job, blocks);
               });
 }
 
@@ -227,13 +225,8 @@ void deform_points_backward(Queue queue, const Deform& job, const PointGradients
   with_launch(
       job, false, [&](auto vector, auto cameras, Blocks blocks, unsigned count, int threads) {
         using V = decltype(vector);
-        launch(
-            tune("PG", 3) == 6
-                ? find_point_gradients<typename V::Element, V::kSize, decltype(cameras)::value, 6>
-            : tune("PG", 3) == 5
-                ? find_point_gradients<typename V::Element, V::kSize, decltype(cameras)::value, 5>
-                : find_point_gradients<typename V::Element, V::kSize, decltype(cameras)::value>,
-            count, threads, 0, stream_of(queue), job, blocks, gradients);
+        launch(find_point_gradients<typename V::Element, V::kSize, decltype(cameras)::value>, count,
+               threads, 0, stream_of(queue), job, blocks, gradients);
       });
 }
 

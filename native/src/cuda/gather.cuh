@@ -49,19 +49,9 @@ struct alignas(16) StagedCell {
   int padding[5];
 };
 
-// The input pixels that a table reads. The first blocks ask L2 for them all, so that memory is busy
-// from the start and later blocks do not wait for it.
-struct Reads {
-  const uint32_t* pixels;
-  Packing packing;
-  uint32_t count;
-  int line_bits, line_bytes;
-};
-
 struct Tiles {
   int rows, lane_bits;
   Divisor by_across;
-  Reads reads;
 };
 
 // A block takes a tile of one layer, since neighbouring cells share input pixels in L1. First one
@@ -84,10 +74,6 @@ __global__ void __launch_bounds__(kGatherThreads, 4)
   const auto input_of = [&](const Spot& spot) {
     return (job.from.offset(spot.pixel()) + batch * job.from.batch) * int64_t{sizeof(T)};
   };
-  const Reads& reads = tiles.reads;
-  const uint64_t line = (uint64_t{blockIdx.y} * gridDim.x + blockIdx.x) * blockDim.x + threadIdx.x;
-  const bool prefetches = line >> reads.line_bits < reads.count;
-  const uint32_t wanted = prefetches ? __ldg(reads.pixels + (line >> reads.line_bits)) : 0;
   if (threadIdx.x < cells) {
     StagedCell& cell = staged[threadIdx.x];
     const Pixel pixel = pixel_of(threadIdx.x);
@@ -107,12 +93,6 @@ __global__ void __launch_bounds__(kGatherThreads, 4)
       cell.output = (job.to.offset(pixel) + batch * job.to.batch) * int64_t{sizeof(T)};
     }
     cell.count = count;
-  }
-  if (const int byte = int(line & ((1 << reads.line_bits) - 1)) * reads.line_bytes;
-      prefetches && byte < job.channels * int{sizeof(T)}) {
-    prefetch(bytes_past(static_cast<const T*>(job.from.data) + batch * job.from.batch +
-                            job.from.offset(reads.packing.unpack(wanted)),
-                        byte));
   }
   __syncthreads();
 
@@ -272,25 +252,19 @@ void launch_copy(cudaStream_t stream, const Gather& job, const Source& source) {
 }
 
 template <class T, int N, int kRuns, bool kBilinear, class Source>
-void launch_channels_last(cudaStream_t stream, const Gather& job, const Source& source,
-                          Reads reads) {
+void launch_channels_last(cudaStream_t stream, const Gather& job, const Source& source) {
   const Extent extent = job.to_extent;
   const int lane_bits = lesser(bits_for(job.channels / (N * kRuns)), N == 1      ? 5
                                                                      : kRuns > 1 ? 4
                                                                                  : 3);
-  const int threads = tune("THREADS", 128);
+  const int threads = 128;
   // Larger tiles share more pixels, but the device must get a few waves of blocks.
   int cells = greater(threads >> lane_bits, 2 * kTileColumns);
   const int64_t most = lesser<int64_t>(lane_bits > 3 ? 32 : threads,
                                        extent.size() * job.batch / (16 * multiprocessors()));
   while (2 * cells <= most) cells *= 2;
-  cells = lesser(tune("CELLS", cells), threads);
-  const int64_t pixel_bytes = job.channels * int64_t{sizeof(T)};
-  reads.line_bytes = tune("PF", 128);
-  if (reads.count * pixel_bytes > cache_bytes() / 4 || reads.line_bytes == 0) reads.count = 0;
-  reads.line_bits = reads.count == 0 ? 0 : bits_for(ceil_div(pixel_bytes, reads.line_bytes));
   const auto across = int(ceil_div(extent.columns, kTileColumns));
-  const Tiles tiles{cells / kTileColumns, lane_bits, Divisor(across), reads};
+  const Tiles tiles{cells / kTileColumns, lane_bits, Divisor(across)};
   const dim3 blocks(across * extent.layers, ceil_div(extent.rows, tiles.rows), job.batch);
   launch(gather_channels_last<T, N, kRuns, kBilinear, Source>, blocks, threads,
          source.shared_bytes() + 16 + cells * sizeof(StagedCell), stream, job, source, tiles,
@@ -313,7 +287,7 @@ void launch_strided(cudaStream_t stream, const Gather& job, const Source& source
 
 // The job's batch is at most kMaxBlocksYZ.
 template <class Source>
-void launch_gather(cudaStream_t stream, const Gather& job, const Source& source, Reads reads = {}) {
+void launch_gather(cudaStream_t stream, const Gather& job, const Source& source) {
   with_type(job.dtype, [&](auto type) {
     using T = decltype(type);
     with_flag(job.bilinear, [&](auto bilinear) {
@@ -322,11 +296,11 @@ void launch_gather(cudaStream_t stream, const Gather& job, const Source& source,
       if (!runs_along_channels(job)) {
         launch_strided<T, kBilinear>(stream, job, source);
       } else if (!has_wide_pixels(job)) {
-        launch_channels_last<T, 1, 1, kBilinear>(stream, job, source, reads);
+        launch_channels_last<T, 1, 1, kBilinear>(stream, job, source);
       } else if (job.channels % (16 * N) == 0) {
-        launch_channels_last<T, N, 2, kBilinear>(stream, job, source, reads);
+        launch_channels_last<T, N, 2, kBilinear>(stream, job, source);
       } else {
-        launch_channels_last<T, N, 1, kBilinear>(stream, job, source, reads);
+        launch_channels_last<T, N, 1, kBilinear>(stream, job, source);
       }
     });
   });

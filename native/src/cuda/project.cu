@@ -17,25 +17,18 @@ struct ListSource : Unshared {
   static constexpr bool kMany = true;
   struct Cursor {
     uint32_t next, end;
-    Sample first;
-    bool fresh;
   };
   SampleLists lists;
   Extent extent;
-  const Sample* firsts;
 
   __device__ Cursor open(int, const void*, Pixel pixel) const {
     const uint32_t* start = lists.starts + extent.index(pixel.layer, pixel.row, pixel.column);
-    return {__ldg(start), __ldg(start + 1),
-            firsts ? load_sample(firsts + (start - lists.starts)) : Sample{}, firsts != nullptr};
+    return {__ldg(start), __ldg(start + 1)};
   }
 
   __device__ bool next(const void*, Cursor& cursor, Spot& spot) const {
     if (cursor.next == cursor.end) return false;
-    spot = spot_of(cursor.fresh ? cursor.first : load_sample(lists.samples + cursor.next),
-                   lists.packing);
-    cursor.fresh = false;
-    ++cursor.next;
+    spot = spot_of(load_sample(lists.samples + cursor.next++), lists.packing);
     return true;
   }
 };
@@ -97,11 +90,7 @@ void gather(Queue queue, const Gather& whole, const Table& table) {
                       {job.dtype, job.channels, has_wide_pixels(job)}, job.batch, table.to.size(),
                       int64_t{on_device.longest_list} * table.to.size() / 16);
     } else {
-      launch_gather(
-          stream, job,
-          ListSource{
-              {}, on_device.lists, table.to, tune("FIRSTS", 0) ? on_device.firsts.get() : nullptr},
-          {on_device.reads.get(), table.packing, on_device.read_count, 0, 0});
+      launch_gather(stream, job, ListSource{{}, on_device.lists, table.to});
     }
   });
 }

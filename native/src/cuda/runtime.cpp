@@ -22,39 +22,6 @@ void ignore(cudaError_t result) {
   if (result != cudaSuccess) cudaGetLastError();
 }
 
-int attribute(cudaDeviceAttr name) {
-  int device = 0, value = 0;
-  check(cudaGetDevice(&device), "find the current device");
-  check(cudaDeviceGetAttribute(&value, name, device), "describe the device");
-  return value;
-}
-
-std::vector<uint32_t> pixels_read(const Table& table) {
-  constexpr int64_t kTooManyToCache = 1 << 22;
-  if (!table.bilinear || table.from.size() > kTooManyToCache) return {};
-  std::vector<bool> read(table.from.size());
-  for (const Sample& sample : table.samples) {
-    const Pixel at = table.packing.unpack(sample.pixel);
-    for (int tap = 0; tap < 4; ++tap) {
-      read[table.from.index(at.layer, lesser(at.row + tap / 2, table.from.rows - 1),
-                            lesser(at.column + tap % 2, table.from.columns - 1))] = true;
-    }
-  }
-  std::vector<uint32_t> pixels;
-  for (size_t i = 0; i < read.size(); ++i) {
-    if (read[i]) pixels.push_back(table.packing.pack(table.from.pixel(uint32_t(i))));
-  }
-  return pixels;
-}
-
-std::vector<Sample> first_samples(const Table& table) {
-  std::vector<Sample> firsts(table.starts.size() - 1);
-  for (size_t i = 0; i < firsts.size(); ++i) {
-    if (table.starts[i] < table.starts[i + 1]) firsts[i] = table.samples[table.starts[i]];
-  }
-  return firsts;
-}
-
 std::vector<uint32_t> lookup_of(const Table& table) {
   if (table.bilinear) return {};
   std::vector<uint32_t> lookup(table.starts.size() - 1, kNoPixel);
@@ -111,8 +78,13 @@ void describe_device(int device, fastbev_device_info& info) {
   std::snprintf(info.name, sizeof info.name, "%s", properties.name);
 }
 
-int multiprocessors() { return attribute(cudaDevAttrMultiProcessorCount); }
-int cache_bytes() { return attribute(cudaDevAttrL2CacheSize); }
+int multiprocessors() {
+  int device = 0, count = 0;
+  check(cudaGetDevice(&device), "find the current device");
+  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device),
+        "describe the device");
+  return count;
+}
 
 OnDevice::OnDevice(int device) : device_(device) {
   require_device(device);
@@ -163,10 +135,6 @@ DeviceTable::DeviceTable(const Table& table)
       samples(upload(table.samples)),
       lookup(upload(lookup_of(table))),
       lists{starts.get(), samples.get(), table.packing} {
-  const std::vector<uint32_t> pixels = pixels_read(table);
-  reads = upload(pixels);
-  read_count = uint32_t(pixels.size());
-  firsts = upload(first_samples(table));
   for (size_t i = 1; i < table.starts.size(); ++i) {
     longest_list = greater(longest_list, table.starts[i] - table.starts[i - 1]);
   }

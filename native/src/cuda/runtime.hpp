@@ -15,7 +15,6 @@ inline cudaStream_t stream_of(Queue queue) { return static_cast<cudaStream_t>(qu
 
 // Of the current device.
 int multiprocessors();
-int cache_bytes();
 
 // Makes a device current, and gives the caller's back afterwards.
 class OnDevice {
@@ -53,10 +52,8 @@ struct DeviceTable : DeviceResource {
   DeviceArray<Sample> samples;
   // When every output is a plain copy of one pixel: that pixel, or kNoPixel. Otherwise null.
   DeviceArray<uint32_t> lookup;
-  DeviceArray<uint32_t> reads;  // every pixel that bilinear samples read
-  DeviceArray<Sample> firsts;
   SampleLists lists;
-  uint32_t longest_list = 0, read_count = 0;
+  uint32_t longest_list = 0;
 };
 
 }  // namespace fastbev::detail::cuda

@@ -118,8 +118,7 @@ void spread(Queue queue, const Spreader& spreader, Workspace& workspace) {
     Bands bands = shape.bands(groups);
     for (int i = job.level_count - 1; i >= 0; --i) {
       const fastbev_level level = job.levels[i];
-      bands.add(level.start, level.height * level.width,
-                int64_t{job.entries} * tune("TEAM", 2) / 16 / job.level_count);
+      bands.add(level.start, level.height * level.width, job.entries / 8 / job.level_count);
     }
     const TapLists<Spreader> lists{spreader, job, sorter.sort(stream, groups), start};
     launch_sum_rows(stream, lists, shape, bands);

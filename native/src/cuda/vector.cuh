@@ -4,9 +4,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-#include <cstdlib>
 #include <cstring>
-#include <string>
 #include <type_traits>
 
 #include "core/tensor.hpp"
@@ -14,11 +12,6 @@
 #include "ops/numbers.hpp"
 
 namespace fastbev::detail::cuda {
-
-inline int tune(const char* name, int fallback) {  // TUNING
-  const char* value = std::getenv((std::string("FBT_") + name).c_str());
-  return value ? std::atoi(value) : fallback;
-}
 
 template <int kBytes>
 using Bits = std::conditional_t<
@@ -70,12 +63,6 @@ __device__ __forceinline__ T* steps_past(T* data, int32_t steps, int32_t step_by
 template <class T>
 __device__ __forceinline__ T* steps_past(T* data, int64_t steps) {
   return data + steps;
-}
-
-__device__ __forceinline__ void prefetch(const void* line) {
-#ifdef __CUDA_ARCH__
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
-#endif
 }
 
 __device__ __forceinline__ Sample load_sample(const Sample* sample) {
