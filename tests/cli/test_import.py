@@ -33,6 +33,7 @@ def official(shared):
 
 def write(weights, legacy=False, **meta):
     meta |= {"epoch": 24, "hook_msgs": {"best_score": np.float64(0.35), "all": np.arange(3)}}
+    meta["torch"] = torch.__version__  # not a plain string
     optimizer = {"state": {0: {"exp_avg": torch.ones(3)}}, "param_groups": [{"betas": (0.9, 0.99)}]}
     contents = {"meta": meta, "state_dict": weights, "optimizer": optimizer}
     torch.save(contents, "in.pth", _use_new_zipfile_serialization=not legacy)

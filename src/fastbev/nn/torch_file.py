@@ -12,7 +12,7 @@ from fastbev.files import PathLike
 
 
 class _Ignored:
-    """Stands in for NumPy values, which training hooks leave beside the weights."""
+    """Stands in for NumPy values and `torch.__version__`, left beside the weights."""
 
     def __init__(self, *arguments: object) -> None:
         pass
@@ -21,7 +21,7 @@ class _Ignored:
         pass
 
 
-_NUMPY_NAMES = ["numpy.dtype", "numpy.ndarray"] + [
+_IGNORED_NAMES = ["numpy.dtype", "numpy.ndarray", "torch.torch_version.TorchVersion"] + [
     f"numpy.{core}.multiarray.{name}"
     for core in ("core", "_core")
     for name in ("scalar", "_reconstruct")
@@ -56,7 +56,7 @@ def _unpickle(path: PathLike) -> object:
 
 
 def _load(file: BinaryIO, path: PathLike) -> object:
-    allowed = torch.serialization.safe_globals([(_Ignored, name) for name in _NUMPY_NAMES])
+    allowed = torch.serialization.safe_globals([(_Ignored, name) for name in _IGNORED_NAMES])
     try:
         with allowed, warnings.catch_warnings():
             warnings.simplefilter("ignore")
