@@ -62,7 +62,7 @@ endef
 test: test-native test-python
 
 test-python: develop
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(ARGS)
 
 test-native:
 	$(call native_tests,native,-DCMAKE_BUILD_TYPE=Release)
@@ -141,8 +141,8 @@ gpu-memory: gpu-build
 gpu-pytest: gpu-build
 	OMP_NUM_THREADS=2 $(GPU_PYTHON) -m pytest --gpu -m gpu -q -n $(GPU_WORKERS) $(ARGS)
 
-# The tests provoke CUDA API errors on purpose, and check the status of every call. racecheck loses
-# track of launches that host threads make at once unless each one blocks, and it is slow.
+# The tests provoke CUDA API errors on purpose, and check the status of every call. racecheck is slow,
+# and loses track of launches that host threads make at once; other tests run the same kernels.
 SANITIZE = compute-sanitizer --error-exitcode 1 --report-api-errors no --tool
 
 gpu-memcheck gpu-initcheck: gpu-%: gpu-build
@@ -150,7 +150,7 @@ gpu-memcheck gpu-initcheck: gpu-%: gpu-build
 
 gpu-racecheck: $(addprefix gpu-racecheck-,0 1 2)
 gpu-racecheck-%: gpu-build
-	$(SANITIZE) racecheck --force-blocking-launches $(GPU_TESTS) --except alone_ \
+	$(SANITIZE) racecheck $(GPU_TESTS) --except alone_ --except threads \
 		--except larger_than_one_launch --part $*/3
 
 gpu-bench: gpu-build

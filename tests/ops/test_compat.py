@@ -182,6 +182,19 @@ def test_bev_pool_v2_refuses_bad_ranks(random, tensor, ranks, message):
         compat.bev_pool_v2(depth, feat, *tensor(ranks), (1, 1, 2, 2, 3))
 
 
+@pytest.mark.parametrize("changed", range(3))
+def test_bev_pool_v2_checks_ranks_again_once_they_change(random, tensor, changed):
+    depth, feat = random(1, 1, 2, 2, 2), random(1, 1, 2, 2, 3)
+    ranks = [tensor([0, 1, 3]) for _ in range(3)]
+    first = compat.bev_pool_v2(depth, feat, *ranks, (1, 1, 2, 2, 3))
+    assert torch.equal(compat.bev_pool_v2(depth, feat, *ranks, (1, 1, 2, 2, 3)), first)
+    with pytest.raises(fastbev.Error, match="out of range"):
+        compat.bev_pool_v2(depth, feat, *ranks, (1, 1, 1, 2, 3))
+    ranks[changed][2] = 99
+    with pytest.raises(fastbev.Error, match="out of range"):
+        compat.bev_pool_v2(depth, feat, *ranks, (1, 1, 2, 2, 3))
+
+
 def test_bev_pool_v2_gives_float32_and_takes_floating_ranks(tensor):
     depth, feat = tensor([0.5, 0.25]).half().view(1, 1, 2, 1, 1), tensor([[[[[8.0]]]]]).half()
     pooled = compat.bev_pool_v2(depth, feat, *tensor([[0.0, 1], [0, 0], [1, 1]]), (1, 1, 1, 2, 1))

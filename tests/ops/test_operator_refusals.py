@@ -8,6 +8,7 @@ import torch
 from ops.examples import DEPTHS, GRID, MAP, NAMES, RIG, WITH_OUT, assert_near, example, signed
 from rigs import homography_rig
 
+import fastbev
 from fastbev import Calibration, Error, Grid, LivePlan, LiveSplatPlan, Plan, Rig, SplatPlan, ops
 from fastbev.ops import twins
 
@@ -367,3 +368,17 @@ def test_planar_features_of_a_wrong_type_are_named():
     features = np.ones((1, len(RIG), len(DEPTHS), *MAP))
     with pytest.raises(Error, match="features has dtype float64"):
         ops.splat(features, features, LiveSplatPlan(Calibration.of(RIG), GRID, DEPTHS))
+
+
+def test_transposed_numpy_matrices_are_refused():
+    grid, pose = fastbev.Grid((0, 4), (0, 4), 1), fastbev.pose((2, 0, 1))
+    intrinsics = np.array([[[500.0, 0, 320], [0, 500, 240], [0, 0, 1]]])
+    for name, call in {
+        "now_from_before": lambda: fastbev.warp(np.ones((1, 1, 4, 4), np.float32), grid, pose.T),
+        "ego_from_camera": lambda: fastbev.Calibration.from_poses(intrinsics, pose.T[None], (4, 6)),
+        "intrinsics": lambda: fastbev.Calibration.from_poses(
+            intrinsics[0].T[None], pose[None], (4, 6)
+        ),
+    }.items():
+        with pytest.raises(fastbev.Error, match=f"{name} has a last row .* transposed"):
+            call()

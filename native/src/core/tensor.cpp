@@ -149,8 +149,8 @@ void CheckedTensor::require_narrow() const {
 
 void CheckedTensor::require_batch(int64_t batch) const {
   FASTBEV_REQUIRE(tensor_->shape[0] == batch || tensor_->shape[0] == 1,
-                  "%s has a batch of %" PRId64 ", expected 1 or %" PRId64, name_, tensor_->shape[0],
-                  batch);
+                  "%s has a batch of %" PRId64 ", expected the data's %" PRId64 "%s", name_,
+                  tensor_->shape[0], batch, batch == 1 ? "" : ", or 1");
 }
 
 void CheckedTensor::require_device_of(const CheckedTensor& other) const {

@@ -10,6 +10,7 @@ constexpr int kThreads = 256;
 
 // Without bounds each sum has its own term, and without values the terms are in order.
 struct TermLists {
+  static constexpr bool kUneven = true;
   struct List : ListEnds {
     uint32_t start;
     int32_t sum;

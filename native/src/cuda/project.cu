@@ -51,6 +51,36 @@ struct LookupSource : Unshared {
   }
 };
 
+// A table's lists in classes of length, longest first, so that short ones get small teams.
+struct ListsByLength : DeviceResource {
+  struct Class {
+    int32_t first, lists;
+    int64_t terms;
+  };
+
+  explicit ListsByLength(const Table& table) {
+    std::vector<uint4> sorted;
+    uint32_t longest = UINT32_MAX;
+    for (const uint32_t shortest : {17, 5, 0}) {
+      Class& added = classes.emplace_back(Class{int32_t(sorted.size()), 0, 0});
+      for (uint32_t i = 0; i < table.to.size(); ++i) {
+        const uint32_t count = table.starts[i + 1] - table.starts[i];
+        if (count < shortest || count > longest) continue;
+        const Pixel at = table.to.pixel(i);
+        sorted.push_back(
+            {uint32_t(at.layer), uint32_t(at.row) << 16 | at.column, table.starts[i], count});
+        ++added.lists;
+        added.terms += count;
+      }
+      longest = shortest - 1;
+    }
+    entries = upload(sorted);
+  }
+
+  std::vector<Class> classes;
+  DeviceArray<uint4> entries;  // layer, row and column, first sample, count
+};
+
 // The nearest samples of a gradient's table.
 struct LongLists {
   struct List : ListEnds {
@@ -58,14 +88,15 @@ struct LongLists {
   };
   Gather job;
   SampleLists lists;
+  const uint4* entries;
 
   __device__ List open(int batch, uint32_t index) const {
-    const uint32_t start = lists.starts[index];
-    return {{element(job.from.data, job.dtype, batch * job.from.batch),
-             element(job.to.data, job.dtype,
-                     batch * job.to.batch + job.to.offset(job.to_extent.pixel(index))),
-             int(lists.starts[index + 1] - start)},
-            start};
+    const uint4 entry = __ldg(entries + index);
+    const Pixel at{int(entry.x), int(entry.y >> 16), int(entry.y & 0xffff)};
+    return {
+        {element(job.from.data, job.dtype, batch * job.from.batch),
+         element(job.to.data, job.dtype, batch * job.to.batch + job.to.offset(at)), int(entry.w)},
+        entry.z};
   }
 
   __device__ Term<int64_t> term(const List& list, int i) const {
@@ -86,9 +117,11 @@ void gather(Queue queue, const Gather& whole, const Table& table) {
       launch_copy(stream, job, LookupSource{{}, on_device.lookup.get(), table.packing, table.to});
     } else if (!job.bilinear && on_device.longest_list > kLongList && job.dtype != FASTBEV_UINT8 &&
                runs_along_channels(job)) {
-      launch_sum_rows(stream, LongLists{job, on_device.lists},
-                      {job.dtype, job.channels, has_wide_pixels(job)}, job.batch, table.to.size(),
-                      int64_t{on_device.longest_list} * table.to.size() / 16);
+      const auto& sorted = on_device.by_length.get<ListsByLength>(queue.device, table);
+      const RowShape shape{job.dtype, job.channels, has_wide_pixels(job)};
+      Bands bands = shape.bands(job.batch);
+      for (const auto& each : sorted.classes) bands.add(each.first, each.lists, each.terms);
+      launch_sum_rows(stream, LongLists{job, on_device.lists, sorted.entries.get()}, shape, bands);
     } else {
       launch_gather(stream, job, ListSource{{}, on_device.lists, table.to});
     }

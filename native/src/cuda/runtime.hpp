@@ -54,6 +54,7 @@ struct DeviceTable : DeviceResource {
   DeviceArray<uint32_t> lookup;
   SampleLists lists;
   uint32_t longest_list = 0;
+  PerDevice by_length;
 };
 
 }  // namespace fastbev::detail::cuda

@@ -10,6 +10,7 @@ constexpr int kThreads = 256;
 
 // The points of each cell: between a plan's starts, or else between a sort's bounds.
 struct CellLists {
+  static constexpr bool kUneven = true;
   struct List : ListEnds {
     uint32_t start;
     int sample;
@@ -37,6 +38,7 @@ struct CellLists {
 
 // The cells along each pixel's ray. Pixels go column by column, since a column shares its cells.
 struct RayLists {
+  static constexpr bool kUneven = false;
   struct List : ListEnds {
     Pixel pixel;
     int sample;

@@ -1,6 +1,7 @@
 // Weighted sums over long, uneven lists of rows, in a fixed order.
 //
 // `Lists::open(sample, index)` gives a list, with a `count` and the pointers `from` and `to`.
+// `Lists::kUneven` says that a few lists may be far longer than the rest.
 // `Lists::term(list, i)` gives one of its terms, whose offset counts elements past `from`.
 #pragma once
 
@@ -31,7 +32,7 @@ struct Bands {
     int32_t first, end, team_bits, groups;
     int64_t end_block;
   };
-  static constexpr int kThreads = 128;
+  static constexpr int kThreads = 128, kLongList = 64, kSliceLanes = 4;
 
   Bands(int channels, int vector, int samples)
       : channels(channels),
@@ -64,20 +65,27 @@ __global__ void __launch_bounds__(Bands::kThreads, 8)
   const int sample = bands.by_samples.take(block);
   int band = 0, first_block = 0;
   for (; block >= bands.of[band].end_block; ++band) first_block = int(bands.of[band].end_block);
-  const int team_bits = bands.of[band].team_bits, team = 1 << team_bits, lanes = bands.lanes;
+  const int team_bits = bands.of[band].team_bits, team = 1 << team_bits;
   const unsigned index = bands.of[band].first +
                          (block - first_block) * (Bands::kThreads >> team_bits) +
                          (threadIdx.x >> team_bits);
   const bool has_list = index < unsigned(bands.of[band].end);
   const auto list = lists.open(sample, has_list ? index : bands.of[band].first);
   const int count = has_list ? list.count : 0;
-  const int member = threadIdx.x & (team - 1), groups = bands.of[band].groups;
+  // One warp would crawl through a very long list, so a few share it out by channel.
+  const bool shared = gridDim.y > 1 && team == kWarp && count > Bands::kLongList;
+  if (!shared && blockIdx.y > 0) return;
+  const int member = threadIdx.x & (team - 1), lanes = shared ? Bands::kSliceLanes : bands.lanes;
+  const int groups = shared ? kWarp / Bands::kSliceLanes : bands.of[band].groups;
   uint32_t quotient = member;
-  const int lane = bands.by_lanes.take(quotient), group = int(quotient);
+  bands.by_lanes.take(quotient);
+  const int group = shared ? member / Bands::kSliceLanes : int(quotient),
+            lane = member - group * lanes;
   using AnyTerm = decltype(lists.term(list, 0));
   const auto prepare = [&](int i) { return i < count ? lists.term(list, i) : AnyTerm{}; };
 
-  for (int base = 0; base < bands.channels; base += N * lanes) {
+  for (int base = blockIdx.y * N * lanes; base < bands.channels;
+       base += N * lanes * (shared ? gridDim.y : 1)) {
     const int channel = base + lane * N;
     const bool works = channel < bands.channels && group < groups;
     const T* from = static_cast<const T*>(list.from) + channel;
@@ -128,12 +136,17 @@ struct RowShape {
 };
 
 template <class Lists>
-void launch_sum_rows(cudaStream_t stream, const Lists& lists, RowShape shape, const Bands& bands) {
-  if (bands.blocks() == 0 || shape.channels == 0) return;
+void launch_sum_rows(cudaStream_t stream, const Lists& lists, RowShape shape, const Bands& bands,
+                     bool uneven = false) {
+  const int64_t blocks = bands.blocks() * bands.samples;
+  if (blocks == 0 || shape.channels == 0) return;
+  // Every slice costs a pass over all lists, which only a launch of few lists can afford.
+  const int64_t slices = clamp(256 * multiprocessors() / blocks, int64_t{1},
+                               ceil_div(bands.lanes, Bands::kSliceLanes));
   with_vector(shape.dtype, shape.wide, [&](auto vector) {
     using V = decltype(vector);
     launch(sum_rows<typename V::Element, V::kSize, Lists>,
-           checked_blocks(bands.blocks() * bands.samples), Bands::kThreads, 0, stream, lists,
+           dim3(checked_blocks(blocks), uneven ? slices : 1), Bands::kThreads, 0, stream, lists,
            bands);
   });
 }
@@ -144,7 +157,7 @@ void launch_sum_rows(cudaStream_t stream, const Lists& lists, RowShape shape, in
                      int64_t count, int64_t terms) {
   Bands bands = shape.bands(samples);
   bands.add(0, int32_t(count), terms);
-  launch_sum_rows(stream, lists, shape, bands);
+  launch_sum_rows(stream, lists, shape, bands, Lists::kUneven);
 }
 
 __device__ __forceinline__ void* element(const void* data, int32_t dtype, int64_t offset) {

@@ -11,7 +11,7 @@ import numpy as np
 from fastbev import _native
 from fastbev.errors import Error
 from fastbev.geometry import Camera, Footprint, Grid, Rig, checks
-from fastbev.ops.calls import beside, converted, is_floating, optional
+from fastbev.ops.calls import beside, converted, is_floating, optional, require_last_row
 from fastbev.ops.native import AnyArray, describe, is_tensor
 from fastbev.ops.plan import map_shape
 
@@ -165,6 +165,8 @@ def _matrices(name: str, array: Any, rows: tuple[int, ...], columns: int) -> Any
         )
     if not is_floating(array):
         raise Error(f"{name} has dtype {array.dtype}, expected a floating type")
+    if len(rows) > 1:
+        require_last_row(name, array)
     return converted(array if array.ndim == 4 else array[None], "float32")[:, :, : rows[0]]
 
 

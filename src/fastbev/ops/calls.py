@@ -6,7 +6,9 @@ A kernel function takes arrays and plain values, allocates its result unless giv
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -39,9 +41,22 @@ def launch_with_workspace(
     function: Any, description: Any, inputs: dict[str, Any], *outputs: Any
 ) -> None:
     tensors, like = _described(inputs, outputs), outputs[0]
-    if size := function(description, tensors, 0, 0, stream_of(like)):
-        workspace = new(like, (size,), "uint8")
-        function(description, tensors, describe("workspace", workspace)[0], size, stream_of(like))
+    stream, last = stream_of(like), _last_workspace(function, like.shape)
+
+    def attempt(size: int) -> int:
+        workspace = new(like, (size,), "uint8") if size else None
+        address = describe("workspace", workspace)[0] if workspace is not None else 0
+        return int(function(description, tensors, address, size, stream))
+
+    if needed := attempt(last[0]):
+        last[0] = needed
+        attempt(needed)
+
+
+@lru_cache(maxsize=256)
+def _last_workspace(function: Any, shape: tuple[int, ...]) -> list[int]:
+    """The size that last served such a result, which mostly saves a call to ask for it."""
+    return [0]
 
 
 def _described(inputs: dict[str, Any], outputs: Sequence[Any]) -> list[_native.Tensor | None]:
@@ -108,6 +123,20 @@ def as_rows(array: Any, axis: int) -> Any:
     rows = empty(array, array.shape, axis)
     rows[...] = array
     return rows
+
+
+def require_last_row(name: str, matrices: Any) -> None:
+    """Catches transposed square matrices in NumPy. To read a tensor would mean a wait."""
+    if is_tensor(matrices) or matrices.shape[-1] != matrices.shape[-2] or _is_compiling():
+        return
+    start = matrices[..., -1, :-1]
+    if (np.isfinite(start) & (np.abs(start) > 1e-3)).any():
+        row = ", ".join(["0"] * start.shape[-1])
+        raise Error(f"{name} has a last row that is not ({row}, 1): is it transposed?")
+
+
+def _is_compiling() -> bool:
+    return "torch" in sys.modules and bool(sys.modules["torch"].compiler.is_compiling())
 
 
 def require_shape(name: str, array: Any, axes: Sequence[str], shape: Sequence[int]) -> None:

@@ -40,13 +40,18 @@ def require_array(name: str, value: object, axes: Sequence[str], like: object = 
     """Checks for an array with these axes, from the library and on the device of `like`."""
     if not (isinstance(value, np.ndarray) or is_tensor(value)):
         raise Error(f"{name} is a {type(value).__name__}, expected a NumPy array or a torch tensor")
-    if like is not None and is_tensor(value) != is_tensor(like):
-        kind = "a torch tensor" if is_tensor(like) else "a NumPy array"
-        raise Error(f"{name} is a {type(value).__name__}, expected {kind} like the other arguments")
-    if is_tensor(like) and is_tensor(value) and value.device != like.device:
-        raise Error(f"{name} is on the device {value.device}, the other arguments on {like.device}")
+    if like is not None:
+        _require_beside(name, value, like)
     if value.ndim != len(axes):
         raise Error(f"{name} has shape {tuple(value.shape)}, expected ({', '.join(axes)})")
+
+
+def _require_beside(name: str, value: AnyArray, like: Any) -> None:
+    if isinstance(value, np.ndarray) != isinstance(like, np.ndarray):
+        kind = "a NumPy array" if isinstance(like, np.ndarray) else "a torch tensor"
+        raise Error(f"{name} is a {type(value).__name__}, expected {kind} like the other arguments")
+    if not isinstance(value, np.ndarray) and value.device != like.device:
+        raise Error(f"{name} is on the device {value.device}, the other arguments on {like.device}")
 
 
 def describe(name: str, array: AnyArray, writable: bool = False) -> _native.Tensor:
@@ -75,7 +80,7 @@ def stream_of(array: AnyArray) -> int:
         return 0
     import torch
 
-    return int(torch.cuda.current_stream(array.device).cuda_stream)
+    return int(torch.cuda.current_stream(array.get_device()).cuda_stream)
 
 
 def is_capturing(array: AnyArray) -> bool:

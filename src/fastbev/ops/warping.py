@@ -61,6 +61,7 @@ def _motion(value: Any) -> Any:
         raise Error(
             f"now_from_before has shape {tuple(matrix.shape)}, expected (4, 4) or (B, 4, 4)"
         )
+    calls.require_last_row("now_from_before", matrix)
     return calls.converted(matrix.reshape(-1, 4, 4), "float32")[:, :3]
 
 

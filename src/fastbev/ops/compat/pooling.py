@@ -5,12 +5,17 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fastbev.errors import Error
 from fastbev.ops.compat.arguments import below, require_tensor, sizes
+from fastbev.ops.native import is_capturing
 from fastbev.ops.pooling import pool
 
 Size = int | Tensor
+
+# Ranks that passed the check. Their storage is held, so that no others can take its address.
+_checked = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
 
 
 def bev_pool(
@@ -53,7 +58,8 @@ def bev_pool_v2(
     a shape (B, Z, Y, X, C), as a channels-last (B, C, Z, Y, X) in float32.
 
     The intervals only repeat what `ranks_bev` says, and are not read. `check` waits for the device
-    and refuses ranks that are out of range or unsorted.
+    and refuses ranks that are out of range or unsorted; ranks that are used again unchanged are
+    checked only once.
     """
     require_tensor("feat", feat, "B", "cameras", "h", "w", "C")
     require_tensor("depth", depth, "B", "cameras", "D", "h", "w", like=feat)
@@ -65,11 +71,25 @@ def bev_pool_v2(
         raise Error(f"bev_feat_shape has {channels} channels, but feat has {feat.shape[4]}")
     cells, pixels, points = _whole(ranks_bev), _whole(ranks_feat), _whole(ranks_depth)
     rows, weights = feat.float().flatten(0, 3), depth.flatten()
+    ranks, limits = (ranks_bev, ranks_feat, ranks_depth), (*shape, rows.shape[0], weights.shape[0])
+    state = _state(ranks, limits) if check else None
+    check = check and (state is None or _checked.get(ranks_bev, [None])[0] != state)
     try:
         sums = pool(rows, math.prod(shape), cells, pixels, weights, points, True, check)
     except Error as error:
         raise Error(f"pooling by ranks_bev, ranks_feat and ranks_depth: {error}") from None
+    if check and state is not None:
+        _checked[ranks_bev] = state, ranks[1].untyped_storage(), ranks[2].untyped_storage()
     return sums.view(*shape, channels).movedim(-1, 1)
+
+
+def _state(ranks: Sequence[Tensor], limits: Sequence[int]) -> tuple[object, ...] | None:
+    """Changes whenever a check could come out otherwise. None where that cannot be told."""
+    if torch.compiler.is_compiling() or is_capturing(ranks[0]):
+        return None
+    if any(type(each) is not Tensor or each.is_inference() for each in ranks):
+        return None
+    return *limits, *((each.data_ptr(), each.stride(), each._version) for each in ranks)
 
 
 def _whole(ranks: Tensor) -> Tensor:
