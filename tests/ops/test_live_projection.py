@@ -256,7 +256,7 @@ def test_nearest_sampling_gives_the_matrices_no_gradient(device):
 @pytest.mark.parametrize("spoilt", [0, 1], ids=["intrinsics", "pose"])
 def test_a_camera_with_an_unusable_matrix_sees_nothing(device, spoilt, value):
     arrays = augmented(1)
-    arrays[spoilt][1] = value
+    arrays[spoilt][1, :-1] = value
     others = [array[[0, 2]] for array in arrays]
     features, gradient = signed((1, 3, 2, *MAP)).to(device), signed((1, 4, 19, 27)).to(device)
     broken, without = (Calibration.from_poses(*a, IMAGE).to(device) for a in (arrays, others))

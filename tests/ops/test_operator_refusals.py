@@ -203,8 +203,8 @@ live = changed(LivePlan, calibration=CAMERAS, grid=GRID)
 project = changed(ops.project, features=FEATURES, plan=LivePlan(CAMERAS, GRID))
 poses = changed(
     Calibration.from_poses,
-    intrinsics=ones(5, 3, 3),
-    ego_from_camera=ones(5, 4, 4),
+    intrinsics=np.tile(np.eye(3), (5, 1, 1)),
+    ego_from_camera=np.tile(np.eye(4), (5, 1, 1)),
     image_shape=(4, 6),
 )
 warp = changed(ops.warp, bev=BEV, grid=GRID, now_from_before=np.eye(4))
@@ -276,7 +276,7 @@ REFUSALS = [
     (project(plan=LivePlan(FLAT, GRID)), "height 0 only"),
     (project(plan=LivePlan(CAMERAS, TALL)), "limit of 128"),
     (project(plan=LivePlan(Calibration.of([RIG] * 3), GRID)), "batch of 3"),
-    (project(plan=LivePlan(CAMERAS.with_intrinsics(ones(4, 3, 3)), GRID)), "intrinsics has shape"),
+    (project(plan=LivePlan(CAMERAS.with_intrinsics(ones(4, 2, 3)), GRID)), "intrinsics has shape"),
     (poses(intrinsics=ones(3, 3)), "intrinsics has shape"),
     (poses(ego_from_camera=ones(5, 3, 3)), "ego_from_camera has shape"),
     (poses(ego_from_camera=torch.ones(5, 4, 4).int()), "expected a floating type"),
@@ -292,7 +292,7 @@ REFUSALS = [
     (warp(bev=BEV[..., 1:]), "bev has shape"),
     (warp(grid=(19, 27)), "expected a Grid"),
     (warp(now_from_before=np.eye(3)), "now_from_before has shape"),
-    (warp(now_from_before=ones(3, 4, 4)), "batch of 3"),
+    (warp(now_from_before=np.tile(np.eye(4), (3, 1, 1))), "batch of 3"),
     (warp(sampling="cubic"), "sampling is 'cubic'"),
     (warp(out=BEV), "overlaps"),
     (lambda: ops.newly_in_view(Grid((0, 1), (0, 1), 1), None), "expected numeric data"),
