@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import safetensors
 import safetensors.torch
@@ -14,6 +13,9 @@ from fastbev.files import PathLike, write_atomically
 from fastbev.geometry import checks
 from fastbev.nn.bevformer.config import BEVFormerConfig
 from fastbev.nn.bevformer.model import BEVFormer
+from fastbev.nn.bevformer.reduced import ReducedBEVFormer
+from fastbev.nn.config import ConvConfig, ModelConfig, ReducedBEVFormerConfig
+from fastbev.nn.conv_model import ConvModel
 from fastbev.nn.settings import Settings
 from fastbev.nn.weights import fitting, with_weights
 
@@ -21,8 +23,10 @@ FORMAT = 1
 _METADATA_KEY = "fastbev"
 
 # By the `kind` of a configuration. A model takes its configuration, and keeps it as `config`.
-KINDS: dict[str, tuple[type[Settings], Callable[[Any], nn.Module]]] = {
+KINDS: dict[str, tuple[type[Settings], Callable[..., nn.Module]]] = {
     "bevformer": (BEVFormerConfig, BEVFormer),
+    "conv": (ConvConfig, ConvModel),
+    "reduced_bevformer": (ReducedBEVFormerConfig, ReducedBEVFormer),
 }
 
 
@@ -33,14 +37,18 @@ def save_model(model: nn.Module, path: PathLike) -> None:
     if not isinstance(config, Settings) or (type(config), type(model)) not in KINDS.values():
         raise Error(f"cannot save this {type(model).__name__}: expected a whole fastbev model")
     weights = {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
+    custom = [model.backbone] if _has_custom_backbone(config) else []
     with checks.about(f"{path} was not written, since it would not load"):
-        fitting(lambda: type(model)(config), weights)
+        fitting(lambda: type(model)(config, *custom), weights)
     header = json.dumps({"format": FORMAT, "config": config.model_dump(mode="json")})
     write_atomically(path, safetensors.torch.save(weights, {_METADATA_KEY: header}))
 
 
-def load_model(path: PathLike) -> nn.Module:
-    """The model in a file, on the CPU, in float32 and in evaluation mode."""
+def load_model(path: PathLike, backbone: nn.Module | None = None) -> nn.Module:
+    """The model in a file, on the CPU, in float32 and in evaluation mode.
+
+    A file holds no code, so one with a custom backbone needs such a module to put its weights in.
+    """
     try:
         with open(path, "rb"), safetensors.safe_open(os.fspath(path), "pt") as file:
             with checks.about(str(path)):
@@ -53,10 +61,18 @@ def load_model(path: PathLike) -> nn.Module:
             f"{path} is damaged, or not a fastbev model (`fastbev import` converts a .pth)"
         ) from None
     with checks.about(str(path)):
-        return with_weights(lambda: build(config), weights)
+        if backbone is None:
+            return with_weights(lambda: build(config), weights)
+        if not _has_custom_backbone(config):
+            raise Error("its backbone is built in: pass no `backbone`")
+        return with_weights(lambda: build(config, backbone), weights)
 
 
-def _described(metadata: Mapping[str, str]) -> tuple[Settings, Callable[[Any], nn.Module]]:
+def _has_custom_backbone(config: Settings) -> bool:
+    return isinstance(config, ModelConfig) and config.backbone.name == "custom"
+
+
+def _described(metadata: Mapping[str, str]) -> tuple[Settings, Callable[..., nn.Module]]:
     try:
         header = json.loads(metadata[_METADATA_KEY])
         if header["format"] != FORMAT:

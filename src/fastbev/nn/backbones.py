@@ -1,0 +1,123 @@
+"""Image networks, which give four maps at strides 4, 8, 16 and 32, and their published weights."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from fastbev.errors import Error
+from fastbev.files import PathLike
+from fastbev.geometry import checks
+from fastbev.nn.config import BackboneConfig, InputConfig
+from fastbev.nn.layers import ConvNorm, Residual, channels_last
+from fastbev.nn.resnet import ResNet, ResNetConfig
+from fastbev.nn.weights import fitting
+
+STRIDES = (4, 8, 16, 32)
+WEIGHTS_FILE = "model.safetensors"
+
+
+class SmallBackbone(nn.Module):
+    """A narrow residual network with no pooling, which would lose where small things are."""
+
+    def __init__(self, widths: Sequence[int], blocks: Sequence[int]) -> None:
+        super().__init__()
+        self.channels = tuple(widths)
+        self.stem = ConvNorm(3, 16, 3, stride=2)
+        self.stages = nn.ModuleList(
+            nn.Sequential(
+                ConvNorm(before, width, 3, stride=2), *(Residual(width, 3) for _ in range(count))
+            )
+            for before, width, count in zip((16, *widths[:-1]), widths, blocks, strict=True)
+        )
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        maps = [self.stem(images)]
+        for stage in self.stages:
+            maps.append(stage(maps[-1]))
+        return maps[1:]
+
+
+class Normalise(nn.Module):
+    """uint8 (B, N, H, W, 3) RGB to a backbone's (B * N, 3, H, W)."""
+
+    def __init__(self, config: InputConfig) -> None:
+        super().__init__()
+        self.preprocessing = config.preprocessing
+
+    def forward(self, images: Tensor, weight: Tensor) -> Tensor:
+        if images.device != weight.device:
+            raise Error(f"images are on {images.device}, but the model on {weight.device}")
+        return channels_last(self.preprocessing(images).flatten(0, 1).to(weight.dtype))
+
+
+def make_backbone(
+    config: BackboneConfig, custom: nn.Module | None = None
+) -> tuple[nn.Module, tuple[int, ...]]:
+    """An untrained backbone, or else the custom one, and the widths of its maps."""
+    if (custom is None) == (config.name == "custom"):
+        wanted = "the module that it was built with" if custom is None else "no module"
+        raise Error(f"the model's backbone is {config.name}: pass {wanted} as `backbone`")
+    if custom is not None:
+        return custom, config.widths
+    if config.name == "small":
+        return SmallBackbone(config.widths, config.blocks), config.widths
+    resnet = ResNet(ResNetConfig().replace(depth=int(config.name.removeprefix("resnet"))))
+    return resnet, resnet.channels
+
+
+def measured_widths(backbone: nn.Module, height: int, width: int) -> tuple[int, ...]:
+    """Runs a user's backbone once, to check its maps and count their channels."""
+    if not isinstance(backbone, nn.Module):
+        raise Error(f"backbone is of type {type(backbone).__name__}, expected a torch module")
+    modes = {module: module.training for module in backbone.modules()}
+    try:
+        with torch.no_grad():
+            like = next(backbone.parameters(), torch.empty(0))
+            maps = backbone.eval()(like.new_zeros(1, 3, height, width))
+    finally:
+        for module, training in modes.items():
+            module.training = training
+    sizes = [tuple(each.shape[2:]) for each in maps] if isinstance(maps, list | tuple) else None
+    if sizes != (wanted := [(height // stride, width // stride) for stride in STRIDES]):
+        found = sizes or f"a {type(maps).__name__}"
+        raise Error(f"the backbone gives {found}, expected a list of maps of sizes {wanted}")
+    return tuple(each.shape[1] for each in maps)
+
+
+def load_pretrained(backbone: nn.Module, source: PathLike) -> None:
+    """Loads weights in timm's layout, from a safetensors file, its folder or a name on the hub."""
+    path = _weights_file(source)
+    try:
+        weights = safetensors.torch.load_file(path)
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror or 'there is no such file'}") from None
+    except safetensors.SafetensorError:
+        raise Error(f"{path} is damaged, or not a safetensors file") from None
+    counters = {k: v for k, v in backbone.state_dict().items() if k.endswith("batches_tracked")}
+    weights = counters | {k: v for k, v in weights.items() if not k.startswith("fc.")}
+    with checks.about(f"{source} does not fit the backbone"):
+        fitting(lambda: backbone, weights)
+    backbone.load_state_dict(weights)
+
+
+def _weights_file(source: PathLike) -> Path:
+    path = Path(source)
+    if path.is_dir():
+        return path / WEIGHTS_FILE
+    hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(source)) and path.suffix != ".safetensors"
+    if path.exists() or not hub_name:
+        return path
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(str(source), WEIGHTS_FILE))
+    except Exception as error:  # the client's errors share no base class
+        raise Error(
+            f"{source} is not a folder, and the hub did not give it ({type(error).__name__}): "
+            f"name a folder that holds its {WEIGHTS_FILE}"
+        ) from error

@@ -1,0 +1,188 @@
+"""The typed configuration of a trainable model. docs/models.md describes every setting."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import Field, PositiveFloat, field_validator, model_validator
+
+from fastbev.errors import Error
+from fastbev.geometry import Grid, Rig, builtin_rig, checks
+from fastbev.nn.inputs import fitted_camera
+from fastbev.nn.preprocessing import ChannelOrder, Preprocessing
+from fastbev.nn.rigs import StoredRig
+from fastbev.nn.settings import Settings
+
+Same = TypeVar("Same", bound="ModelConfig")
+
+Width = Annotated[int, Field(ge=8, le=2048, multiple_of=8)]
+Count = Annotated[int, Field(ge=1, le=32)]
+Blocks = Annotated[int, Field(ge=0, le=32)]
+Channels = Annotated[int, Field(ge=1, le=8192)]
+Side = Annotated[int, Field(ge=32, le=4096, multiple_of=32)]
+Activation = Literal["relu", "gelu"]
+
+
+class InputConfig(Settings):
+    """`order`, `mean` and `std` describe the network's channels. The defaults are ImageNet's."""
+
+    width: Side = 480
+    height: Side = 160
+    order: ChannelOrder = "rgb"
+    mean: tuple[float, float, float] = Preprocessing().mean
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = Preprocessing().std
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return Preprocessing(order=self.order, mean=self.mean, std=self.std)
+
+
+class BackboneConfig(Settings):
+    """Every backbone gives four maps, at strides 4, 8, 16 and 32."""
+
+    name: Literal["small", "resnet18", "resnet34", "resnet50", "resnet101", "custom"] = "small"
+    pretrained: str | None = None  # a name on the Hugging Face hub, a folder or a file
+    widths: tuple[Channels, Channels, Channels, Channels] = (32, 64, 96, 128)  # small and custom
+    blocks: tuple[Blocks, Blocks, Blocks, Blocks] = (1, 1, 2, 2)  # small
+
+
+class GridConfig(Settings):
+    x: tuple[float, float] = (-50.0, 50.0)
+    y: tuple[float, float] = (-50.0, 50.0)
+    cells: int = Field(default=150, ge=8, le=2048)  # along x; cells are square
+
+    @model_validator(mode="after")
+    def _whole(self) -> "GridConfig":
+        self.build()
+        return self
+
+    def build(self, heights: tuple[float, ...] = (0.0,)) -> Grid:
+        start, stop = checks.interval("x", self.x)
+        return Grid(self.x, self.y, (stop - start) / self.cells, heights)
+
+
+class ProjectConfig(Settings):
+    channels: Width = 32
+    heights: tuple[float, ...] = Field(default=(0.0, 0.6, 1.4), min_length=1, max_length=32)
+    fine: bool = True  # read maps of stride 4, not 8
+
+
+class SplatConfig(Settings):
+    channels: Width = 32
+    near: PositiveFloat = 1.5
+    step: PositiveFloat = 2 / 3
+    bins: int = Field(default=80, ge=8, le=512, multiple_of=8)
+    supervised: bool = True  # learn depth and class in the images too, from the boxes
+
+    @property
+    def depths(self) -> tuple[float, ...]:
+        return tuple(self.near + index * self.step for index in range(self.bins))
+
+
+class EncoderConfig(Settings):
+    widths: tuple[Width, ...] = Field(default=(64, 96, 128, 128), min_length=1, max_length=6)
+    blocks: Count = 1  # at each scale
+    groups: Count = 4
+    out_width: Width = 128
+
+
+class DecoderConfig(Settings):
+    width: Width = 64
+    groups: Count = 4
+    activation: Activation = "gelu"
+    spatial_mask: bool = True
+    upsample: bool = True
+    separate_centreness: bool = True
+    grouped_supervision: bool = False
+    multi_branch: bool = True
+    rich_segmentation: bool = False
+    folded: bool = False  # set by `fold`
+
+
+class TransformerConfig(Settings):
+    cells: int = Field(default=75, ge=8, le=2048)  # along x
+    width: Width = 256
+    heads: Count = 8
+    feedforward_width: Width = 512
+    encoder_layers: Count = 3
+    decoder_layers: Count = 6
+    queries: int = Field(default=300, ge=2, le=16384)
+
+
+class ModelConfig(Settings):
+    """What all trainable models share. `rig` may be given as a Rig."""
+
+    classes: tuple[str, ...] = Field(
+        default=("car", "truck", "pedestrian", "cyclist", "cone"), min_length=1, max_length=256
+    )
+    map_classes: tuple[str, ...] = Field(default=("drivable", "crossing"), max_length=64)
+    rig: StoredRig = StoredRig.of(builtin_rig())
+    input: InputConfig = InputConfig()
+    backbone: BackboneConfig = BackboneConfig()
+    grid: GridConfig = GridConfig()
+    history_seconds: float = Field(default=0.5, ge=0, le=10)  # 0 for no history
+    detections: int = Field(default=200, ge=1, le=2000)
+
+    @field_validator("rig", mode="before")
+    @classmethod
+    def _stored(cls, rig: object) -> object:
+        return StoredRig.of(rig) if isinstance(rig, Rig) else rig
+
+    @field_validator("classes", "map_classes")
+    @classmethod
+    def _distinct(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        for name in names:
+            if names.count(name) > 1 or not (name.strip() and name.isprintable()):
+                raise Error(f"{checks.shown(name)} is repeated, blank or not printable")
+        return names
+
+    @property
+    def input_rig(self) -> Rig:
+        return self.rig.build().map(lambda c: fitted_camera(c, self.input.width, self.input.height))
+
+    def updated(self: Same, changes: Mapping[str, Any]) -> Same:
+        """A checked copy. Changes nest, as in `{"decoder": {"upsample": False}}`."""
+        return type(self)(**_merged(self, changes))
+
+
+class ConvConfig(ModelConfig):
+    """The defaults are the `tiny` preset. Either view transform may be None."""
+
+    kind: Literal["conv"] = "conv"
+    neck_width: Width = 64
+    project: ProjectConfig | None = ProjectConfig()
+    splat: SplatConfig | None = SplatConfig()
+    encoder: EncoderConfig = EncoderConfig()
+    decoder: DecoderConfig = DecoderConfig()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "ConvConfig":
+        if self.project is None and self.splat is None:
+            raise Error("project and splat are both off, expected at least one")
+        encoder, decoder = self.encoder, self.decoder
+        for name, groups, widths in (
+            ("encoder", encoder.groups, encoder.widths),
+            ("decoder", decoder.groups, (encoder.out_width, decoder.width)),
+        ):
+            if any(width % groups for width in widths):
+                raise Error(f"{name}.groups is {groups}, which must divide the widths {widths}")
+        return self
+
+
+class ReducedBEVFormerConfig(ModelConfig):
+    kind: Literal["reduced_bevformer"] = "reduced_bevformer"
+    transformer: TransformerConfig = TransformerConfig()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "ReducedBEVFormerConfig":
+        with checks.about("transformer.cells"):
+            self.grid.replace(cells=self.transformer.cells)
+        return self
+
+
+def _merged(settings: Settings, changes: Mapping[str, Any]) -> dict[str, Any]:
+    values = dict(settings)
+    for key, change in changes.items():
+        old = values.get(key)
+        nested = isinstance(old, Settings) and isinstance(change, Mapping)
+        values[key] = _merged(old, change) if nested else change  # type: ignore[arg-type]
+    return values

@@ -1,0 +1,142 @@
+"""What every kind of model offers to training, scoring and profiling."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from fastbev.errors import Error
+from fastbev.geometry import Grid, Rig
+from fastbev.nn.inputs import fitted_camera, fitted_images
+from fastbev.nn.rigs import require_same_rig
+from fastbev.nn.tensors import expect_shape
+from fastbev.ops import Calibration
+from fastbev.ops.calibration import require_calibration
+
+UNKNOWN = 255  # in a segmentation
+
+Same = TypeVar("Same", bound="Model")
+
+
+class Targets(NamedTuple):
+    """Labels in the ego frame that the calibration uses. Boxes off the grid are ignored."""
+
+    boxes: Tensor  # (B, K, 9); a velocity may be NaN
+    classes: Tensor  # (B, K) integers, with -1 for no object
+    observed: Tensor  # (B, K) bool; an object that is not observed is not learned
+    segmentation: Tensor | None = None  # (B, S, Y, X) of 0, 1 or UNKNOWN, on `model.grid`
+
+
+class Outputs(NamedTuple):
+    history: Tensor  # for the next frame
+    bev: Tensor  # (B, C, Y, X): the encoder's features
+    heads: dict[str, Tensor]  # raw predictions, which `loss` and `decode` read
+
+
+class Decoded(NamedTuple):
+    """Of a fixed size, with scores falling. A row with a score of 0 holds no object."""
+
+    boxes: Tensor  # float32 (B, detections, 9) in the ego frame
+    scores: Tensor  # float32 (B, detections)
+    classes: Tensor  # int64 (B, detections)
+    segmentation: Tensor  # float32 (B, S, Y, X) probabilities
+
+
+class Model(nn.Module):
+    """Images and calibration to boxes and a map. It keeps no state and changes no input."""
+
+    config: Any
+    classes: tuple[str, ...]
+    map_classes: tuple[str, ...]
+    grid: Grid  # of the segmentation
+    rig: Rig  # the cameras that it is trained on, at the size of its input
+    history_seconds: float  # how old a history must be; 0 if the model takes none
+
+    def forward(
+        self,
+        images: Tensor,
+        calibration: Calibration,
+        history: Tensor | None = None,
+        now_from_before: Tensor | None = None,
+        has_history: Tensor | None = None,
+    ) -> Outputs:
+        """One frame.
+
+        images: (B, N, H, W, 3) uint8 RGB, from `prepare`.
+        calibration: of those images, as `Calibration.of(model.input_rig(rig))` is.
+        history: from the frame `history_seconds` earlier, with its (B, 4, 4) `now_from_before`.
+        has_history: (B,) bool, for a batch in which only some samples have a history.
+        """
+        raise NotImplementedError
+
+    def history_of(self, images: Tensor, calibration: Calibration) -> Tensor:
+        """The `history` that a first frame leaves, with no gradient and no needless work."""
+        device = images.device.type
+        # Autocast would keep the weights that it casts here, which have no gradient, for `forward`.
+        dtype, enabled = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+        with torch.no_grad(), torch.autocast(device, dtype, enabled, cache_enabled=False):
+            return self._first_history(images, calibration)
+
+    def loss(self, outputs: Outputs, targets: Targets) -> dict[str, Tensor]:
+        """Weighted float32 scalars by name, and their sum as "total"."""
+        raise NotImplementedError
+
+    def decode(self, outputs: Outputs) -> Decoded:
+        raise NotImplementedError
+
+    def stages(self) -> dict[str, nn.Module]:
+        """The parts that `forward` calls once each, in order."""
+        return dict(self.named_children())
+
+    def fold(self: Same) -> Same:
+        """A copy for inference, with the branches of its segmentation head merged."""
+        return copy.deepcopy(self).eval()
+
+    def input_rig(self, rig: Rig, any_rig: bool = False) -> Rig:
+        """The cameras of `prepare`'s images, in the model's order.
+
+        A rig unlike the one that the model was trained on is refused, unless `any_rig`.
+        """
+        width, height = self.rig[0].width, self.rig[0].height
+        cameras = Rig(fitted_camera(camera, width, height) for camera in self._ordered(rig))
+        if not any_rig:
+            require_same_rig(cameras, self.rig)
+        return cameras
+
+    def prepare(self, images: Mapping[str, NDArray[np.uint8]], rig: Rig) -> NDArray[np.uint8]:
+        """One frame's (H, W, 3) images by camera name to (N, H', W', 3), on the host."""
+        return fitted_images(images, self._ordered(rig), self.rig[0].width, self.rig[0].height)
+
+    def _ordered(self, rig: Rig) -> Rig:
+        if not isinstance(rig, Rig):
+            raise Error(f"rig is of type {type(rig).__name__}, expected a Rig")
+        if set(self.rig.names) <= set(rig.names):
+            return Rig(rig[name] for name in self.rig.names)
+        return rig
+
+    def _first_history(self, images: Tensor, calibration: Calibration) -> Tensor:
+        raise NotImplementedError
+
+
+def check_frame(images: Tensor, calibration: Calibration, size: Sequence[int]) -> None:
+    require_calibration(calibration)
+    expect_shape("images", images, "B", calibration.matrices.shape[1], *size, 3)
+    if tuple(calibration.image_shape) != tuple(size):
+        raise Error(
+            f"the calibration is for images of {calibration.image_shape}, expected {tuple(size)}: "
+            "make it from model.input_rig(rig)"
+        )
+    if calibration.batch not in (1, len(images)):
+        raise Error(f"the calibration has {calibration.batch} samples, but images {len(images)}")
+
+
+def check_targets(targets: Targets, batch: int) -> None:
+    if not isinstance(targets, Targets):
+        raise Error(f"targets is of type {type(targets).__name__}, expected Targets")
+    expect_shape("targets.boxes", targets.boxes, batch, "K", 9)
+    expect_shape("targets.classes", targets.classes, *targets.boxes.shape[:2])
+    expect_shape("targets.observed", targets.observed, *targets.boxes.shape[:2])

@@ -1,0 +1,66 @@
+"""Building a model from a configuration, and opening one by whatever names it."""
+
+import os
+from pathlib import Path
+
+from torch import nn
+
+from fastbev.errors import Error
+from fastbev.files import PathLike
+from fastbev.nn.backbones import load_pretrained, measured_widths
+from fastbev.nn.bevformer import VARIANTS, BEVFormer
+from fastbev.nn.bevformer.imported import ImportedBEVFormer
+from fastbev.nn.bevformer.reduced import ReducedBEVFormer
+from fastbev.nn.checkpoint import load_model
+from fastbev.nn.config import ConvConfig, ModelConfig, ReducedBEVFormerConfig
+from fastbev.nn.conv_model import ConvModel
+from fastbev.nn.interface import Model
+from fastbev.nn.presets import PRESETS, load_config
+
+DEMO_MODEL = Path(__file__).parents[1] / "demo" / "model.safetensors"
+PUBLISHED = {f"bevformer-{name}": config for name, config in VARIANTS.items()}
+
+
+def build_model(
+    config: ModelConfig, backbone: nn.Module | None = None, pretrained: bool = True
+) -> Model:
+    """A model to train. `pretrained=False` skips the weights that the configuration names.
+
+    `backbone` is a module of your own, from (B, 3, H, W) to four maps at strides 4 to 32.
+    """
+    if not isinstance(config, ConvConfig | ReducedBEVFormerConfig):
+        raise Error(f"config is of type {type(config).__name__}, expected a model's configuration")
+    if backbone is not None:
+        widths = measured_widths(backbone, config.input.height, config.input.width)
+        custom = {"name": "custom", "widths": widths, "pretrained": None}
+        config = config.updated({"backbone": custom})
+    model: ConvModel | ReducedBEVFormer
+    if isinstance(config, ConvConfig):
+        model = ConvModel(config, backbone)
+    else:
+        model = ReducedBEVFormer(config, backbone)
+    if pretrained and config.backbone.pretrained:
+        load_pretrained(model.backbone, config.backbone.pretrained)
+    return model
+
+
+def open_model(name: PathLike, untrained: bool = False, backbone: nn.Module | None = None) -> Model:
+    """A checkpoint or `demo`, on the CPU and in evaluation mode.
+
+    With `untrained`, a preset, a published BEVFormer's name or a YAML file gives random weights.
+    """
+    text = os.fspath(name)
+    if text in PRESETS or text in PUBLISHED or text.lower().endswith((".yaml", ".yml")):
+        if not untrained:
+            raise Error(f"{text} describes a model but holds no weights: give a checkpoint or demo")
+        if text in PUBLISHED:
+            return ImportedBEVFormer(BEVFormer(PUBLISHED[text])).eval()
+        config = PRESETS[text] if text in PRESETS else load_config(text)
+        return build_model(config, backbone, pretrained=False).eval()
+    if untrained and text != "demo" and not os.path.exists(text):
+        raise Error(f"{text} is neither a file nor one of demo, {', '.join(PRESETS | PUBLISHED)}")
+    model = load_model(DEMO_MODEL if text == "demo" else name, backbone)
+    if isinstance(model, BEVFormer):
+        return ImportedBEVFormer(model).eval()
+    assert isinstance(model, Model)
+    return model

@@ -1,0 +1,76 @@
+"""Named configurations, and the YAML files that change them."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fastbev import files
+from fastbev.errors import Error
+from fastbev.geometry import Rig, checks, plain_yaml
+from fastbev.nn.bevformer.config import NUSCENES_CLASSES
+from fastbev.nn.config import ConvConfig, ModelConfig, ReducedBEVFormerConfig
+
+FORMAT = 1
+MAX_FILE_BYTES = 256 << 10
+
+_TINY = ConvConfig()
+
+PRESETS: dict[str, ModelConfig] = {
+    "tiny": _TINY,
+    "slim": _TINY.updated(
+        {
+            "classes": NUSCENES_CLASSES,
+            "map_classes": ("drivable",),
+            "input": {"width": 704, "height": 256},
+            "backbone": {"name": "resnet18", "pretrained": "timm/resnet18.a1_in1k"},
+            "neck_width": 128,
+            "project": {"channels": 64, "heights": (0.0, 0.6, 1.2, 2.0), "fine": False},
+            "splat": None,
+            "grid": {"cells": 200},
+            "encoder": {"widths": (128, 192, 256), "out_width": 256},
+            "detections": 500,
+        }
+    ),
+    "wide": _TINY.updated({"encoder": {"out_width": 256}, "decoder": {"width": 256, "groups": 1}}),
+    "bevformer": ReducedBEVFormerConfig(),
+}
+
+# Each changes one choice of a convolutional model: `config.updated(ABLATIONS[name])`.
+ABLATIONS: Mapping[str, Mapping[str, Any]] = {
+    "200_cells": {"grid": {"cells": 200}},
+    "no_upsampling": {"decoder": {"upsample": False}},
+    "no_spatial_mask": {"decoder": {"spatial_mask": False}},
+    "joint_centreness": {"decoder": {"separate_centreness": False}},
+    "grouped_supervision": {"decoder": {"grouped_supervision": True}},
+    "single_branch": {"decoder": {"multi_branch": False}},
+    "rich_segmentation": {"decoder": {"rich_segmentation": True}},
+}
+
+
+def config_from(settings: object, folder: files.PathLike = ".") -> ModelConfig:
+    """From a preset's name, or a mapping of `preset` and changes. Paths start at `folder`."""
+    if isinstance(settings, str):
+        settings = {"preset": settings}
+    if not isinstance(settings, Mapping):
+        raise Error(f"the model is {checks.shown(settings)}, expected settings or a preset's name")
+    changes = dict(settings)
+    if (found := changes.pop("format", FORMAT)) not in (FORMAT, str(FORMAT)):
+        raise Error(f"its format is {checks.shown(found)}, but this fastbev reads {FORMAT}")
+    reduced = changes.get("kind") == "reduced_bevformer"
+    name = changes.pop("preset", "bevformer" if reduced else "tiny")
+    if not isinstance(name, str) or name not in PRESETS:
+        raise Error(f"preset is {checks.shown(name)}, expected one of {', '.join(PRESETS)}")
+    if isinstance(changes.get("rig"), str):
+        changes["rig"] = Rig.load(Path(folder, changes["rig"]))
+    config = PRESETS[name].updated(changes)
+    weights = config.backbone.pretrained
+    if weights and Path(folder, weights).exists():
+        return config.updated({"backbone": {"pretrained": str(Path(folder, weights))}})
+    return config
+
+
+def load_config(path: files.PathLike) -> ModelConfig:
+    """Reads a YAML file of `preset` and the settings that differ from it."""
+    text = files.read_text(path, MAX_FILE_BYTES)
+    with checks.about(str(path)):
+        return config_from(plain_yaml.parse(text), Path(path).parent)

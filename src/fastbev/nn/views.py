@@ -1,0 +1,119 @@
+"""View transforms: camera features (B, N, C, h, w) to a bird's-eye view (B, C', Y, X)."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fastbev import ops
+from fastbev.geometry import Grid
+from fastbev.nn.layers import ConvNorm, Predictor, channels_last, joined
+from fastbev.nn.rays import Rays, feature_rays
+from fastbev.nn.tensors import constant, expect_shape
+from fastbev.ops import Calibration
+from fastbev.ops.calibration import require_calibration
+
+_OBJECT_PRIOR = -3.0
+_UNIT_DEPTH = 20.0  # metres, at which a pixel's features keep their size
+_CUES = 8
+
+
+class ProjectView(nn.Module):
+    """A 1x1 convolution to `channels`, sampled at each of the grid's heights."""
+
+    def __init__(self, in_channels: int, channels: int, grid: Grid) -> None:
+        super().__init__()
+        self.grid, self.out_channels = grid, channels * len(grid.heights)
+        self.reduce = nn.Conv2d(in_channels, channels, 1)
+
+    def forward(self, features: Tensor, calibration: Calibration) -> Tensor:
+        expect_shape("features", features, "B", "N", self.reduce.in_channels, "h", "w")
+        reduced = channels_last(self.reduce(features.flatten(0, 1)))
+        plan = ops.LivePlan(calibration, self.grid)
+        return ops.project(torch.unflatten(reduced, 0, features.shape[:2]), plan)
+
+
+class PixelGuesses(NamedTuple):
+    """What a SplatView made of each feature pixel. `image_losses` supervises it."""
+
+    depth: Tensor  # (B, N, h, w, D) logits
+    objects: Tensor  # (B, N, h, w, 1 + classes) logits: any object, then each class
+    rays: Rays
+
+
+class SplatView(nn.Module):
+    """Each pixel's features, weighted by whether it shows an object, spread over its likely depths.
+
+    The depth logits are free ones plus a peak. The peak is placed by a predicted number of rows
+    from the pixel down to where its object meets the ground, which is far quicker to learn than a
+    depth, and follows the actual height, pitch and focal length of the camera.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        channels: int,
+        grid: Grid,
+        depths: Sequence[float],
+        classes: int = 0,
+        ideal_lenses: bool = False,
+    ) -> None:
+        super().__init__()
+        self.grid, self.depths, self.ideal_lenses = grid, tuple(map(float, depths)), ideal_lenses
+        self.in_channels, self.out_channels = in_channels, channels * len(grid.heights)
+        self.mix = ConvNorm(in_channels + _CUES, in_channels, 3)
+        self.context = nn.Conv2d(in_channels, channels, 1)
+        biases = [0.0] * (len(self.depths) + 1) + [math.log(0.5)] + [_OBJECT_PRIOR] * (1 + classes)
+        self.guess = Predictor(in_channels, biases)
+
+    def forward(self, features: Tensor, calibration: Calibration) -> tuple[Tensor, PixelGuesses]:
+        expect_shape("features", features, "B", "N", self.in_channels, "h", "w")
+        require_calibration(calibration)
+        cameras, bins = features.shape[:2], len(self.depths)
+        shape = features.shape[3], features.shape[4]
+        rays = feature_rays(calibration, shape, features, self.ideal_lenses)
+        height = rays.origins[..., 2].clamp(min=0.1)
+        # The inverse depth of level ground along each ray, and its growth from row to row.
+        ground, per_row = -rays.directions[..., 2] / height, rays.spacing / height
+        cues = _cues(rays, ground, per_row).expand(*cameras, -1, -1, -1)
+        mixed = self.mix(joined(features.flatten(0, 1), cues.flatten(0, 1).movedim(-1, 1)))
+        guess = self.guess(mixed).movedim(1, -1).unflatten(0, cameras).float()
+
+        depths = depth_vector(self.depths, features.device)
+        rows_to_ground = (1 / depths - ground[..., None]) / per_row[..., None]
+        sharpness = (-guess[..., bins + 1, None].clamp(-5, 4)).exp()
+        miss = (rows_to_ground - 2 * guess[..., bins, None]) * sharpness
+        logits, objects = guess[..., :bins] - (1 + miss.square()).sqrt(), guess[..., bins + 2 :]
+        # By the area that a pixel covers, so that an object weighs the same at any distance.
+        weights = logits.softmax(-1) * objects[..., :1].sigmoid() * (depths / _UNIT_DEPTH).square()
+
+        context = torch.unflatten(channels_last(self.context(mixed)), 0, cameras)
+        plan = ops.LiveSplatPlan(calibration, self.grid, self.depths)
+        bev = ops.splat(context, weights.to(context.dtype).movedim(-1, 2), plan)
+        return bev, PixelGuesses(logits, objects, rays)
+
+
+def depth_vector(depths: tuple[float, ...], device: torch.device) -> Tensor:
+    """The depths on a device, with no copy from the host."""
+    step = (depths[-1] - depths[0]) / max(len(depths) - 1, 1)
+    if all(abs(depths[0] + index * step - depth) < 1e-6 for index, depth in enumerate(depths)):
+        return torch.arange(len(depths), device=device) * step + depths[0]
+    return constant(depths, device)
+
+
+def _cues(rays: Rays, ground: Tensor, per_row: Tensor) -> Tensor:
+    """(B, N, h, w, 8), of about unit size: where each pixel looks, and how finely."""
+    rows = ground / per_row
+    cues = [
+        10 * ground,
+        (rows / 2).tanh(),
+        (rows / 6).tanh(),
+        (ground.clamp(min=1 / 80) * _UNIT_DEPTH).log(),
+        (60 * per_row).log().expand_as(ground),
+        4 * (rays.directions.square().sum(-1).sqrt() - 1),
+        10 * rays.directions[..., 2].abs().clamp(max=0.1),
+        torch.ones_like(ground),
+    ]
+    return torch.stack(cues, dim=-1).clamp(-10, 10)
