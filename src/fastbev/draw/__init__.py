@@ -1,8 +1,18 @@
 """Pictures for people to look at. Colours are RGB."""
 
+from fastbev.draw.boxes import class_color, draw_boxes, draw_legend, draw_top_view
 from fastbev.draw.framing import fit_grid
 from fastbev.draw.marks import mark_unseen
 from fastbev.draw.road import photograph_road
 from fastbev.draw.sheet import contact_sheet
 
-__all__ = ["contact_sheet", "fit_grid", "mark_unseen", "photograph_road"]
+__all__ = [
+    "class_color",
+    "contact_sheet",
+    "draw_boxes",
+    "draw_legend",
+    "draw_top_view",
+    "fit_grid",
+    "mark_unseen",
+    "photograph_road",
+]

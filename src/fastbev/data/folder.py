@@ -1,0 +1,146 @@
+"""Reading the plain folder. docs/data.md describes the format."""
+
+import itertools
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastbev import files
+from fastbev.data import folder_schema as schema
+from fastbev.data import skew
+from fastbev.data.frame import UNKNOWN, Frame, ImageFiles, Labels, Segmentation
+from fastbev.data.images import read_image
+from fastbev.data.reading import MAX_FILE_BYTES
+from fastbev.errors import Error
+from fastbev.geometry import Camera, Grid, Pinhole, Rig, checks, plain_yaml
+from fastbev.geometry.checks import Floats
+
+
+class _Line(NamedTuple):
+    drive: str
+    stamp_ns: int
+    number: int
+    name: str
+    world_from_ego: Floats
+    text: str  # parsed again on use, because its objects take many times the memory
+
+
+class Folder:
+    """Every line is checked on opening. Images and maps are read when they are asked for."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        text = files.read_text(path / schema.HEADER, schema.MAX_HEADER_BYTES)
+        with checks.about(str(path / schema.HEADER)):
+            header = schema.header(plain_yaml.parse(text))
+            self._grid = Grid(**dict(header.map_grid)) if header.map_grid else None
+        self.classes, self.map_classes = tuple(header.classes), tuple(header.map_classes)
+        self._rigs: dict[str, Rig] = {}
+
+        texts = files.read_text(path / schema.FRAMES, MAX_FILE_BYTES).split("\n")
+        lines = [self._line(n, text) for n, text in enumerate(texts, 1) if text.strip()]
+        ranks = {drive: i for i, drive in enumerate(dict.fromkeys(line.drive for line in lines))}
+        self._lines = sorted(lines, key=lambda line: (ranks[line.drive], line.stamp_ns))
+        self.drives = tuple(line.drive for line in self._lines)
+        self._motion: dict[str, tuple[list[int], list[Floats]]] = {d: ([], []) for d in ranks}
+        for line in self._lines:
+            self._motion[line.drive][0].append(line.stamp_ns)
+            self._motion[line.drive][1].append(line.world_from_ego)
+        for before, line in itertools.pairwise(self._lines):
+            if (before.drive, before.stamp_ns) == (line.drive, line.stamp_ns):
+                raise Error(f"{self._subject(line)}: line {before.number} has the same stamp_ns")
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def __getitem__(self, index: int) -> Frame:
+        line = self._lines[index]
+        entry, subject = schema.frame(line.text), self._subject(line)
+        with checks.about(subject):
+            rig = self._rigs[entry.rig].map(lambda c: self._posed(c, entry.images[c.name], line))
+        paths = {name: self._path / entry.images[name].file for name in rig.names}
+        return Frame(
+            line.name,
+            line.drive,
+            line.stamp_ns,
+            rig,
+            line.world_from_ego,
+            ImageFiles(subject, rig, paths),
+            self._labels(entry),
+            None if entry.can_bus is None else np.array(entry.can_bus),
+        )
+
+    def segmentation(self, index: int, points_in_ego: ArrayLike) -> Segmentation:
+        points, line = checks.vectors("points_in_ego", points_in_ego, 2), self._lines[index]
+        result = np.full((len(self.map_classes), *points.shape[:-1]), UNKNOWN, np.uint8)
+        if self._grid is None:
+            return result
+        rows, columns, inside = self._grid.cell_of(points)
+        _, width, height = self._grid.shape
+        sized = Camera("map_grid", width, height, Pinhole(1, 1, 0, 0), np.eye(4))
+        for name, file in schema.frame(line.text).maps.items():
+            with checks.about(self._subject(line)):
+                picture = read_image(self._path / file, sized)[..., 0]
+                if picture.max() == 1:
+                    raise Error(f"{self._path / file} holds 0 and 1: make the class white (255)")
+            grey = picture[::-1, ::-1].T[rows, columns]
+            known = inside & ((grey < 64) | (grey >= 192))
+            result[self.map_classes.index(name)] = np.where(known, grey >= 192, np.uint8(UNKNOWN))
+        return result
+
+    def _subject(self, line: _Line) -> str:
+        return f"{self._path / schema.FRAMES}: line {line.number}: frame {line.name!r}"
+
+    def _line(self, number: int, text: str) -> _Line:
+        with checks.about(f"{self._path / schema.FRAMES}: line {number}"):
+            entry = schema.frame(text)
+            name = f"{entry.drive}-{entry.stamp_ns}" if entry.name is None else entry.name
+            with checks.about(f"frame {name!r}"):
+                if entry.rig not in self._rigs:
+                    self._rigs[entry.rig] = Rig.load(self._path / entry.rig)
+                if set(entry.images) != set(cameras := self._rigs[entry.rig].names):
+                    found = list(entry.images)
+                    raise Error(f"it has images for {found}, but {entry.rig} has {list(cameras)}")
+                for layer in entry.maps:
+                    _index_of(layer, self.map_classes, "map_classes")
+                self._labels(entry)
+                world_from_ego = entry.world_from_ego.matrix("world_from_ego")
+        return _Line(entry.drive, entry.stamp_ns, number, name, world_from_ego, text)
+
+    def _posed(self, camera: Camera, image: schema.ImageEntry, line: _Line) -> Camera:
+        with checks.about(f"the image of {camera.name!r}"):
+            if image.ego_from_camera is not None:
+                if image.stamp_ns is not None:
+                    raise Error("give only one of stamp_ns and ego_from_camera")
+                placed = image.ego_from_camera.matrix("ego_from_camera")
+                return replace(camera, ego_from_camera=placed, ray_from_ground=None)
+            if image.stamp_ns is None:
+                return camera
+            stamps, poses = self._motion[line.drive]
+            now = stamps.index(line.stamp_ns)
+            return camera.moved(skew.now_from_then(stamps, poses, now, image.stamp_ns))
+
+    def _labels(self, entry: schema.FrameEntry) -> Labels | None:
+        if (objects := entry.objects) is None:
+            return None
+        tracks = [each.track for each in objects if each.track is not None]
+        if 0 < len(tracks) < len(objects):
+            raise Error("give a track to every object of the frame, or to none")
+        attributes = tuple(each.attribute for each in objects)
+        return Labels(
+            np.array([each.row() for each in objects]),
+            np.array([_index_of(each.class_name, self.classes, "classes") for each in objects]),
+            np.array([each.observed for each in objects]),
+            np.array(tracks) if len(tracks) == len(objects) else None,
+            attributes if any(attributes) else None,
+            np.array([rack.row() for rack in entry.bicycle_racks]) if entry.bicycle_racks else None,
+        )
+
+
+def _index_of(name: str, names: tuple[str, ...], key: str) -> int:
+    if name not in names:
+        raise Error(f"unknown class {checks.shown(name)}: {schema.HEADER} has {key} {list(names)}")
+    return names.index(name)

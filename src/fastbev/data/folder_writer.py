@@ -1,0 +1,233 @@
+"""Writing the plain folder, frame by frame or from a whole data set."""
+
+import contextlib
+import json
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import cv2
+import numpy as np
+import yaml
+from numpy.typing import ArrayLike, NDArray
+
+from fastbev import files
+from fastbev.data import folder_schema as schema
+from fastbev.data.frame import UNKNOWN, Dataset, Frame, Labels
+from fastbev.data.images import check_image_name
+from fastbev.data.reading import Record, frame_subject
+from fastbev.errors import Error
+from fastbev.geometry import Camera, Grid, Rig, checks
+from fastbev.geometry.checks import Floats
+
+# Its cells are centred on multiples of 0.25 m, so those of a usual 0.5 m grid are read exactly.
+MAP_GRID = Grid(x=(-52.125, 52.125), y=(-52.125, 52.125), cell=0.25)
+
+
+class FolderWriter:
+    """Adds frames to a new or empty folder, which is a whole data set after every `add`."""
+
+    def __init__(
+        self,
+        path: files.PathLike,
+        classes: Sequence[str] = (),
+        map_classes: Sequence[str] = (),
+        *,
+        map_grid: Grid | None = None,
+        image_suffix: str = ".jpg",
+        quality: int = 92,
+    ) -> None:
+        self.path, self.classes, self.map_classes = Path(path), tuple(classes), tuple(map_classes)
+        self.map_grid = grid = map_grid or MAP_GRID
+        check_image_name(Path(f"image{image_suffix}"))
+        self._suffix, self._quality = image_suffix, checks.whole("quality", quality, 1, 100)
+        self._rigs: list[Rig] = []
+        self._last_stamps: dict[str, int] = {}
+        self._count = 0
+        header: Record = {"format": schema.FORMAT, "classes": list(classes)}
+        if map_classes:
+            header["map_classes"] = list(map_classes)
+            header["map_grid"] = {"x": list(grid.x), "y": list(grid.y), "cell": grid.cell}
+        schema.header(header)
+        text = yaml.safe_dump(header, sort_keys=False, default_flow_style=None, allow_unicode=True)
+        _make_empty_folder(self.path)
+        files.write_atomically(self.path / schema.FRAMES, b"")
+        files.write_atomically(self.path / schema.HEADER, text.encode())
+
+    @property
+    def map_points(self) -> Floats:
+        """The ground points (Y, X, 2) at which `add` wants its segmentation."""
+        return self.map_grid.points()[0, ..., :2]
+
+    def add(self, frame: Frame, segmentation: ArrayLike | None = None) -> None:
+        """`segmentation` is (S, Y, X) of 0, 1 or 255. A refused frame leaves the rest intact."""
+        with checks.about(frame_subject(self.path, frame.name)), _writing(self.path):
+            stamp_ns = int(frame.stamp_ns)
+            if stamp_ns <= self._last_stamps.get(frame.drive, -1):
+                raise Error("its stamp_ns is negative, or not after that of the drive's last frame")
+            line: Record = {"name": frame.name, "drive": frame.drive, "stamp_ns": stamp_ns}
+            line["world_from_ego"] = _pose_entry(frame.world_from_ego)
+            if frame.labels is not None:
+                line.update(_label_entries(frame.labels, self.classes))
+            if frame.can_bus is not None:
+                line["can_bus"] = frame.can_bus.tolist()
+            if segmentation is not None and self.map_classes:
+                line["maps"] = self._write_maps(np.asarray(segmentation))
+            line.update(self._write_images(frame))
+            text = json.dumps(line, separators=(",", ":"))
+            schema.frame(text)
+            self._append(f"{text}\n".encode())
+        self._last_stamps[frame.drive] = stamp_ns
+        self._count += 1
+
+    def _write_images(self, frame: Frame) -> Record:
+        number = self._rig_number(frame.rig)
+        images: Record = {}
+        for index, (camera, usual) in enumerate(zip(frame.rig, self._rigs[number], strict=True)):
+            if camera.name not in frame.images:
+                raise Error(f"it has no image for camera {camera.name!r}")
+            image, shape = np.asarray(frame.images[camera.name]), (camera.height, camera.width, 3)
+            if image.shape != shape or image.dtype != np.uint8:
+                found = f"{image.dtype} {image.shape}"
+                raise Error(f"the image of {camera.name!r} is {found}, expected uint8 {shape}")
+            file = self._write("images", index, camera.name, self._suffix, image[..., ::-1])
+            if camera == usual or camera.ego_from_camera is None:
+                images[camera.name] = file
+            else:
+                placed = _pose_entry(camera.ego_from_camera)
+                images[camera.name] = {"file": file, "ego_from_camera": placed}
+        return {"rig": _rig_name(number), "images": images} if number else {"images": images}
+
+    def _rig_number(self, rig: Rig) -> int:
+        """Of a rig file that differs at most in the cameras' poses. It is written if need be."""
+        for number, known in enumerate(self._rigs):
+            if len(known) == len(rig) and all(map(_same_but_for_pose, known, rig)):
+                return number
+        rig.save(self.path / _rig_name(len(self._rigs)))
+        self._rigs.append(rig)
+        return len(self._rigs) - 1
+
+    def _write_maps(self, layers: NDArray[np.generic]) -> dict[str, str]:
+        shape = (len(self.map_classes), *self.map_grid.shape[1:])
+        if layers.shape != shape or not ((layers == 0) | (layers == 1) | (layers == UNKNOWN)).all():
+            raise Error(f"segmentation has shape {layers.shape}, expected {shape} of 0, 1 or 255")
+        grey = np.where(layers == UNKNOWN, schema.UNKNOWN_GREY, (layers == 1) * 255)
+        return {
+            name: self._write("maps", i, name, ".png", grey[i].T[::-1, ::-1].astype(np.uint8))
+            for i, name in enumerate(self.map_classes)
+        }
+
+    def _write(self, kind: str, index: int, name: str, suffix: str, bgr: NDArray[np.uint8]) -> str:
+        plain_name = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64]
+        file = f"{kind}/{index}-{plain_name}/{self._count:06d}{suffix}"
+        jpeg = [cv2.IMWRITE_JPEG_QUALITY, self._quality, cv2.IMWRITE_JPEG_OPTIMIZE, 1]
+        webp, png = [cv2.IMWRITE_WEBP_QUALITY, self._quality], [cv2.IMWRITE_PNG_COMPRESSION, 6]
+        options = {".jpg": jpeg, ".jpeg": jpeg, ".webp": webp, ".png": png}.get(suffix.lower(), [])
+        encoded, data = cv2.imencode(suffix, np.ascontiguousarray(bgr), options)
+        if not encoded:
+            raise Error(f"cannot store {name!r} as {suffix}: use .png")
+        (self.path / file).parent.mkdir(parents=True, exist_ok=True)
+        files.write_atomically(self.path / file, data.tobytes())
+        return file
+
+    def _append(self, line: bytes) -> None:
+        with open(self.path / schema.FRAMES, "ab", buffering=0) as file:
+            size = file.tell()
+            if file.write(line) != len(line):
+                file.truncate(size)
+                raise OSError("there is no room left")
+            os.fsync(file.fileno())
+
+
+def write_folder(
+    path: files.PathLike,
+    dataset: Dataset,
+    *,
+    map_grid: Grid | None = None,
+    image_suffix: str = ".jpg",
+    quality: int = 92,
+    progress: Callable[[int], object] | None = None,
+) -> None:
+    """Writes a whole data set to a new or empty folder, or nothing.
+
+    `progress` is called with the number of frames written so far.
+    """
+    path = Path(path)
+    _make_empty_folder(path)
+    with _writing(path), tempfile.TemporaryDirectory(".partial", "writing-", path) as partial:
+        writer = FolderWriter(
+            partial,
+            dataset.classes,
+            dataset.map_classes,
+            map_grid=map_grid,
+            image_suffix=image_suffix,
+            quality=quality,
+        )
+        points = writer.map_points
+        for index in range(len(dataset)):
+            frame = dataset[index]
+            writer.add(frame, dataset.segmentation(index, points) if dataset.map_classes else None)
+            if progress:
+                progress(index + 1)
+        # The header goes last, because it is what makes the folder a data set.
+        for entry in sorted(Path(partial).iterdir(), key=lambda e: e.name == schema.HEADER):
+            entry.rename(path / entry.name)
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Error(f"cannot write to {path}: {error.strerror or error}") from None
+
+
+def _make_empty_folder(path: Path) -> None:
+    with _writing(path):
+        path.mkdir(parents=True, exist_ok=True)
+        if entry := next(path.iterdir(), None):
+            raise Error(f"{path} is not empty (it has {entry.name!r}): choose a new folder")
+
+
+def _rig_name(number: int) -> str:
+    return f"rig-{number + 1}.yaml" if number else schema.RIG
+
+
+def _same_but_for_pose(known: Camera, camera: Camera) -> bool:
+    if (
+        known.ego_from_camera is None
+        or camera.ego_from_camera is None
+        or hash(known) != hash(camera)
+    ):
+        return known == camera
+    return known == replace(camera, ego_from_camera=known.ego_from_camera)
+
+
+def _pose_entry(transform: Floats) -> Record:
+    return {"translation": transform[:3, 3].tolist(), "rotation": transform[:3, :3].tolist()}
+
+
+def _box_entry(box: Floats) -> Record:
+    return {"centre": box[:3].tolist(), "size": box[3:6].tolist(), "yaw": float(box[6])}
+
+
+def _label_entries(labels: Labels, classes: tuple[str, ...]) -> Record:
+    objects = []
+    for index, (box, kind) in enumerate(zip(labels.boxes, labels.classes, strict=True)):
+        if kind >= len(classes):
+            raise Error(f"unknown class {kind}: the folder has classes {list(classes)}")
+        entry = {"class": classes[kind], **_box_entry(box)}
+        if not np.isnan(box[7:]).any():
+            entry["velocity"] = box[7:].tolist()
+        if not labels.observed[index]:
+            entry["observed"] = False
+        if labels.tracks is not None:
+            entry["track"] = int(labels.tracks[index])
+        if labels.attributes and labels.attributes[index]:
+            entry["attribute"] = labels.attributes[index]
+        objects.append(entry)
+    racks = [] if labels.bicycle_racks is None else list(map(_box_entry, labels.bicycle_racks))
+    return {"objects": objects, "bicycle_racks": racks} if racks else {"objects": objects}

@@ -1,0 +1,80 @@
+"""Opening a data set, whatever its layout."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from fastbev.data.folder import Folder
+from fastbev.data.folder_schema import HEADER
+from fastbev.data.frame import Dataset
+from fastbev.data.infos import IMAGE_SIZE, Infos
+from fastbev.data.selection import Selection
+from fastbev.data.tables import Tables
+from fastbev.errors import Error
+from fastbev.files import PathLike
+from fastbev.geometry import checks
+
+
+def open_dataset(
+    path: PathLike,
+    *,
+    root: PathLike | None = None,
+    version: str | None = None,
+    drives: Sequence[str] | None = None,
+    classes: Sequence[str] | None = None,
+    map_classes: Sequence[str] | None = None,
+    maps: Mapping[str, PathLike] | None = None,
+    image_size: tuple[int, int] = IMAGE_SIZE,
+) -> Dataset:
+    """Opens a plain folder, nuScenes tables or an mmdet3d info file. See docs/data.md."""
+    source = _source(Path(path), version)
+    images = source.parent if root is None else Path(root)
+    map_files = {prefix: Path(file) for prefix, file in (maps or {}).items()}
+    dataset: Folder | Infos | Tables
+    if source.is_file():
+        dataset = Infos(source, images, map_files, image_size, classes or ())
+    elif not (source / HEADER).exists():
+        dataset = Tables(source, images, map_files)
+    elif root is None and not maps:
+        dataset = Folder(source)
+    else:
+        raise Error(f"{source} names its own images and maps, so it takes no root or maps")
+    with checks.about(str(source)):
+        if not len(dataset):
+            raise Error("it has no frames")
+        if drives is None and classes is None and map_classes is None:
+            return dataset
+        return Selection(dataset, _frames_of(drives, dataset.drives), classes, map_classes)
+
+
+def _source(path: Path, version: str | None) -> Path:
+    """The plain folder, the folder of tables, or the info file that `path` stands for."""
+    if version is not None:
+        path = path / version
+    if not path.exists():
+        raise Error(f"there is no data at {path}")
+    if path.is_file() and path.name != HEADER:
+        if path.suffix.lower() not in (".pkl", ".pickle"):
+            raise Error(f"{path} is not an info file (.pkl): give one, or the data's folder")
+        return path
+    folder = path.parent if path.is_file() else path
+    if (folder / HEADER).exists():
+        return folder
+    if (folder / "sample.json").exists():
+        return folder.absolute()  # so that "." has a parent
+    tables = [table.parent for table in folder.glob("*/sample.json")]
+    choices = sorted([*tables, *folder.glob("*.pkl")])
+    if not choices:
+        raise Error(f"{path} is not a data set: it has no {HEADER}, nuScenes tables or info file")
+    if len(choices) > 1:
+        names = ", ".join(choice.name for choice in choices)
+        raise Error(f"{path} holds several data sets, so name one of them: {names}")
+    return choices[0]
+
+
+def _frames_of(wanted: Sequence[str] | None, drives: Sequence[str]) -> list[int] | None:
+    if wanted is None:
+        return None
+    chosen, known = set(wanted), sorted(set(drives))
+    if unknown := sorted(chosen.difference(known)):
+        raise Error(f"it has no drive {unknown[0]!r}: its drives are {checks.shown(known)}")
+    return [index for index, drive in enumerate(drives) if drive in chosen]

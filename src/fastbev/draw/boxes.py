@@ -1,0 +1,163 @@
+"""Boxes in a camera's image, and boxes and road over a top view."""
+
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from fastbev.data.frame import UNKNOWN, checked_boxes, checked_indices
+from fastbev.data.images import Image
+from fastbev.draw.marks import BACKGROUND, BODY
+from fastbev.errors import Error
+from fastbev.geometry import Camera, Grid, checks
+from fastbev.geometry.checks import Floats
+from fastbev.geometry.limits import MAX_SIDE
+
+Color = tuple[int, int, int]
+
+CLASS_COLORS: tuple[Color, ...] = (
+    (86, 180, 255),
+    (255, 170, 0),
+    (255, 90, 130),
+    (60, 220, 140),
+    (250, 235, 70),
+    (190, 140, 255),
+    (70, 230, 230),
+    (255, 255, 255),
+    (255, 110, 50),
+    (170, 200, 60),
+)
+MAP_COLORS: tuple[Color, ...] = (
+    (88, 104, 134),
+    (205, 210, 220),
+    (186, 164, 104),
+    (168, 96, 96),
+    (96, 140, 112),
+    (150, 128, 180),
+)
+MAP_OPACITY = 0.6
+VELOCITY_SECONDS = 0.5  # a box's line ends where its centre will be after this long
+
+_SHIFT = 4  # bits of a pixel in OpenCV's coordinates
+_PIECES = 24  # of an edge, which a lens may bend
+_CORNERS = np.array([(x, y, z) for z in (-1, 1) for x, y in ((1, 1), (1, -1), (-1, -1), (-1, 1))])
+_BOTTOM = [(0, 1), (1, 2), (2, 3), (3, 0)]
+_TOP_AND_SIDES = [(4, 5), (5, 6), (6, 7), (7, 4), (0, 4), (1, 5), (2, 6), (3, 7)]
+_FRONT_CROSS = [(0, 5), (1, 4)]
+
+
+def class_color(index: int) -> Color:
+    return CLASS_COLORS[index % len(CLASS_COLORS)]
+
+
+def draw_boxes(
+    image: Image, camera: Camera, boxes: ArrayLike, classes: ArrayLike, thickness: int | None = None
+) -> Image:
+    """A copy of the camera's image with boxes (K, 9) drawn in it. A cross marks each front.
+
+    A camera placed by `ray_from_ground` shows the boxes' outlines on the ground.
+    """
+    if image.shape != (camera.height, camera.width, 3) or image.dtype != np.uint8:
+        expected = f"uint8 ({camera.height}, {camera.width}, 3) for camera {camera.name!r}"
+        raise Error(f"the image is {image.dtype} {image.shape}, expected {expected}")
+    boxes = checked_boxes("boxes", boxes)
+    classes = checked_indices("classes", classes, len(boxes))
+    corners, edges = box_corners(boxes), _BOTTOM + _TOP_AND_SIDES + _FRONT_CROSS
+    if camera.ego_from_camera is None:
+        corners[..., 2], edges = 0, _BOTTOM
+    starts, ends = (corners[:, list(side), None] for side in zip(*edges, strict=True))
+    points = starts + (ends - starts) * np.linspace(0, 1, _PIECES + 1)[:, None]
+    pixels, _ = camera.project(points)
+    _, valid = camera.lens.project(camera.rays_to(points))
+    shown = camera.shows(pixels)
+    drawn = valid[..., :-1] & valid[..., 1:] & (shown[..., :-1] | shown[..., 1:])
+    pieces = np.stack([pixels[..., :-1, :], pixels[..., 1:, :]], axis=-2)
+
+    picture = image.copy()
+    thickness = thickness or max(1, round(camera.width / 800))
+    for index in np.argsort(-np.hypot(boxes[:, 0], boxes[:, 1])):  # the nearest on top
+        _lines(picture, pieces[index][drawn[index]], class_color(classes[index]), thickness)
+    return picture
+
+
+def draw_top_view(
+    grid: Grid,
+    boxes: ArrayLike = (),
+    classes: ArrayLike = (),
+    segmentation: ArrayLike | None = None,
+    *,
+    background: Image | None = None,
+    true_boxes: ArrayLike = (),
+    size: int = 800,
+) -> Image:
+    """A picture of the grid's extent with forward up and left on the left.
+
+    `segmentation` is (S, Y, X), of probabilities or labels; later layers cover earlier ones.
+    `background`, such as a SurroundView of the same extent, sets the size; otherwise the longer
+    side has `size` pixels. `true_boxes` are thin grey outlines.
+    """
+    boxes = checked_boxes("boxes", boxes)
+    classes = checked_indices("classes", classes, len(boxes))
+    extent = np.array([np.ptp(grid.x), np.ptp(grid.y)])
+    if background is None:
+        size = checks.whole("size", size, 1, MAX_SIDE)
+        height, width = np.maximum(np.rint(extent * size / extent.max()), 1).astype(int)
+        picture = np.full((height, width, 3), BACKGROUND, np.uint8)
+    else:
+        picture = background.copy()
+    if segmentation is not None:
+        _paint_map(picture, np.asarray(segmentation), grid)
+
+    def pixels(points: Floats) -> Floats:
+        down_and_across = ((grid.x[1], grid.y[1]) - points[..., :2]) * picture.shape[:2] / extent
+        return np.asarray(down_and_across[..., ::-1] - 0.5)
+
+    true_corners = box_corners(checked_boxes("true_boxes", true_boxes))
+    _lines(picture, pixels(true_corners[:, [0, 1, 2, 3, 0]]), BODY, 1)
+    for box, corners, index in zip(boxes, box_corners(boxes), classes, strict=True):
+        centre, nose = box[:2], corners[:2, :2].mean(0)
+        ahead = centre + np.nan_to_num(box[7:]) * VELOCITY_SECONDS
+        outline = pixels(corners[None, [0, 1, 2, 3, 0]])
+        _lines(picture, outline, class_color(index), max(1, round(len(picture) / 500)))
+        _lines(picture, pixels(np.array([[nose, centre, ahead]])), class_color(index), 1)
+    ego = pixels(np.array([(2.0, 0.0), (-1.0, 0.9), (-0.3, 0.0), (-1.0, -0.9)]))
+    cv2.fillPoly(picture, [_fixed(ego)], BODY, cv2.LINE_AA, _SHIFT)
+    return picture
+
+
+def draw_legend(image: Image, classes: Sequence[str]) -> Image:
+    """A copy with the classes' names, in their colours, in the bottom left corner."""
+    picture = image.copy()
+    for index, name in enumerate(classes):
+        place = 8, len(picture) - 10 - 18 * (len(classes) - 1 - index)
+        cv2.putText(
+            picture, name, place, cv2.FONT_HERSHEY_SIMPLEX, 0.5, class_color(index), 1, cv2.LINE_AA
+        )
+    return picture
+
+
+def box_corners(boxes: Floats) -> Floats:
+    """(K, 8, 3): front left, front right, back right and back left, below and then above."""
+    x, y, z = np.moveaxis(_CORNERS * boxes[:, None, 3:6] / 2, -1, 0)
+    cos, sin = np.cos(boxes[:, 6:7]), np.sin(boxes[:, 6:7])
+    return np.asarray(boxes[:, None, :3] + np.stack([x * cos - y * sin, x * sin + y * cos, z], -1))
+
+
+def _paint_map(picture: Image, segmentation: NDArray[np.generic], grid: Grid) -> None:
+    if segmentation.shape[1:] != grid.shape[1:]:
+        expected = f"(S, {grid.shape[1]}, {grid.shape[2]})"
+        raise Error(f"segmentation has shape {segmentation.shape}, expected {expected}")
+    for index, layer in enumerate(segmentation):
+        upright = np.where(layer == UNKNOWN, 0, layer).astype(np.float32).T[::-1, ::-1]
+        marked = cv2.resize(upright, (picture.shape[1], len(picture))) >= 0.5
+        color = np.array(MAP_COLORS[index % len(MAP_COLORS)])
+        picture[marked] = picture[marked] * (1 - MAP_OPACITY) + color * MAP_OPACITY
+
+
+def _lines(picture: Image, lines: Floats, color: Color, thickness: int) -> None:
+    cv2.polylines(picture, list(_fixed(lines)), False, color, thickness, cv2.LINE_AA, _SHIFT)
+
+
+def _fixed(pixels: Floats) -> NDArray[np.int32]:
+    return np.ascontiguousarray(np.rint(pixels * 2**_SHIFT).clip(-(2**24), 2**24), np.int32)
