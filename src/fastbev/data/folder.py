@@ -1,6 +1,7 @@
 """Reading the plain folder. docs/data.md describes the format."""
 
 import itertools
+import unicodedata
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -141,6 +142,7 @@ class Folder:
 
 
 def _index_of(name: str, names: tuple[str, ...], key: str) -> int:
-    if name not in names:
+    wanted, *known = (unicodedata.normalize("NFC", each) for each in (name, *names))
+    if wanted not in known:
         raise Error(f"unknown class {checks.shown(name)}: {schema.HEADER} has {key} {list(names)}")
-    return names.index(name)
+    return known.index(wanted)

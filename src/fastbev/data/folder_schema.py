@@ -17,7 +17,8 @@ UNKNOWN_GREY = 128  # in a map's picture
 _Two = Annotated[list[float], Field(min_length=2, max_length=2)]
 _Three = Annotated[list[float], Field(min_length=3, max_length=3)]
 _Four = Annotated[list[float], Field(min_length=4, max_length=4)]
-_Whole = Annotated[int, Field(ge=0, lt=2**63)]
+# Strict, because a time stamp that has been a float has lost its last digits.
+_Whole = Annotated[int, Field(ge=0, lt=2**63, strict=True)]
 
 
 class _Entry(BaseModel):
@@ -93,8 +94,12 @@ class FrameEntry(_Entry):
     can_bus: Annotated[list[float], Field(min_length=9, max_length=9)] | None = None
 
 
+class _Named(BaseModel):
+    name: str
+
+
 def header(document: Any) -> Header:
-    if not isinstance(document, dict) or "format" not in document:
+    if not isinstance(document, dict) or document.get("format") is None:
         raise Error(f"not the header of a data folder: expected 'format: {FORMAT}'")
     # The version comes first, because it explains any unknown keys.
     if str(document["format"]) != str(FORMAT):
@@ -120,7 +125,14 @@ def frame(line: str) -> FrameEntry:
     try:
         return FrameEntry.model_validate_json(line)
     except ValidationError as error:
-        raise Error(_describe(error)) from None
+        raise Error(_frame_named_in(line) + _describe(error)) from None
+
+
+def _frame_named_in(line: str) -> str:
+    try:
+        return f"frame {_Named.model_validate_json(line).name!r}: "
+    except ValidationError:
+        return ""
 
 
 def _describe(error: ValidationError) -> str:

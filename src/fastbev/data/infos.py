@@ -144,7 +144,7 @@ def _old_entry(record: Record, width_first: bool) -> _Entry:
         if width_first:
             boxes[:, 2] -= boxes[:, 5] / 2  # info files hold the centre, unlike a model's rows
             boxes = from_old_mmdet3d(boxes)
-        points = np.add(record["num_lidar_pts"], record["num_radar_pts"])
+        points = np.asarray(np.add(record["num_lidar_pts"], record["num_radar_pts"]))
     return _Entry(
         str(record["token"]),
         nuscenes.nanoseconds(record["timestamp"]),

@@ -55,7 +55,7 @@ class MapPolygons:
         for key in np.unique(keys).tolist():
             here = keys == key
             bits[here] = self._tile(*divmod(key, 1 << 32))[rows[here], columns[here]]
-        result = np.full((len(LAYERS), len(inside)), UNKNOWN, np.uint8)
+        result = np.full((len(LAYERS), len(points_in_world)), UNKNOWN, np.uint8)
         result[:, inside] = bits >> np.arange(len(LAYERS))[:, None] & 1
         return result
 

@@ -61,8 +61,11 @@ def match(
     if world_from_ego is not None:
         level_from_ego[:3, :3] = poses.rigid("world_from_ego", world_from_ego)[:3, :3]
     found, true = (transform_boxes(side.boxes, level_from_ego) for side in (detections, labels))
-    kept = np.flatnonzero(_counted(detections, found, labels.bicycle_racks, rules))
-    wanted = np.flatnonzero(_counted(labels, true, labels.bicycle_racks, rules) & labels.observed)
+    racks = labels.bicycle_racks
+    if racks is not None:
+        racks = transform_boxes(racks, level_from_ego)
+    kept = np.flatnonzero(_counted(detections, found, racks, rules))
+    wanted = np.flatnonzero(_counted(labels, true, racks, rules) & labels.observed)
     found, classes, scores = found[kept], detections.classes[kept], detections.scores[kept]
     true, true_classes = true[wanted], labels.classes[wanted]
 
@@ -98,7 +101,7 @@ def _counted(
         raise Error(f"the {kind} have class {side.classes.max()}, expected 0 to {len(rules) - 1}")
     counted = _distance(level_boxes) < np.array([rule.max_distance for rule in rules])[side.classes]
     if racks is not None:
-        x, y, z = np.moveaxis(side.boxes[:, None, :3] - racks[:, :3], -1, 0)
+        x, y, z = np.moveaxis(level_boxes[:, None, :3] - racks[:, :3], -1, 0)
         cos, sin = np.cos(racks[:, 6]), np.sin(racks[:, 6])
         in_rack_frame = np.stack([x * cos + y * sin, y * cos - x * sin, z], axis=-1)
         inside = (np.abs(in_rack_frame) <= racks[:, 3:6] / 2).all(-1).any(-1)
