@@ -8,7 +8,7 @@ from typing import Annotated
 import cv2
 import typer
 
-from fastbev.cli import bench, demo, import_, info, view
+from fastbev.cli import bench, demo, eval, import_, info, profile, simulate, train, view
 from fastbev.errors import Error
 from fastbev.ops.install import backends
 
@@ -22,6 +22,10 @@ app = typer.Typer(
 for command in (demo.demo, view.view, bench.bench, info.info):
     app.command()(command)
 app.command("import")(import_.import_)
+app.command()(train.train)
+app.command("eval")(eval.eval_)
+app.command()(simulate.simulate)
+app.command()(profile.profile)
 
 
 def _print_version(wanted: bool) -> None:

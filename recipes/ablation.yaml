@@ -1,0 +1,7 @@
+# For scripts/ablate.py. The budget is for all its runs together, which take their steps in unison.
+format: 1
+model: {preset: tiny, map_classes: [drivable, crossing]}
+data: simulator
+seconds: 100
+batch: 4
+optimiser: {name: muon, rate: 4e-3, weight_decay: 0.03}

@@ -1,0 +1,172 @@
+"""Training variants of a convolutional model side by side, on the very same simulated batches."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from fastbev.errors import Error
+from fastbev.nn.config import ConvConfig
+from fastbev.nn.conv_model import ConvModel
+from fastbev.ops import Calibration
+from fastbev.train.batches import Batch, Share, Shot, SimulatorBatches
+from fastbev.train.following import Follower, Prediction
+from fastbev.train.objective import Objective
+from fastbev.train.optimiser import Optimiser
+from fastbev.train.recipe import Recipe
+from fastbev.train.replay import Replay, Tensors
+from fastbev.train.scoring import Truth, simulated_scenes
+from fastbev.train.state import Position
+
+_IMAGE_STAGES = "backbone", "neck", "project", "splat"
+_REPORT_SECONDS = 5.0
+
+
+class _Views(ConvModel):
+    """A trained model's image network and view transforms, frozen, on any grid."""
+
+    def __init__(self, config: ConvConfig, trained: ConvModel) -> None:
+        super().__init__(config)
+        for name in _IMAGE_STAGES:
+            if isinstance(stage := getattr(self, name), nn.Module):
+                stage.load_state_dict(getattr(trained, name).state_dict())
+        self.requires_grad_(False).eval()
+
+    def of(self, shot: Shot, bfloat16: bool) -> Shot:
+        device = shot.images.device.type
+        with torch.no_grad(), torch.autocast(device, torch.bfloat16, bfloat16, cache_enabled=False):
+            return Shot(self._view(*shot)[0], shot.calibration)
+
+
+class _FromViews(ConvModel):
+    """The rest of a model, which takes views in the place of images."""
+
+    def __init__(self, config: ConvConfig) -> None:
+        super().__init__(config.updated({"splat": config.splat and {"supervised": False}}))
+        for name in _IMAGE_STAGES:
+            setattr(self, name, None)
+
+    def _view(self, images: Tensor, calibration: Calibration) -> tuple[Tensor, None]:
+        return images, None
+
+
+@dataclass
+class Run:
+    variant: str
+    seed: int
+    model: ConvModel
+    objective: Objective
+    optimiser: Optimiser
+    predictions: list[Prediction] = field(default_factory=list)
+
+
+class Ablation:
+    """A run for each variant and seed. The seed sets the first weights, and all share the batches.
+
+    With a `trunk`, they share its image network, and train only what follows the view transform.
+    """
+
+    def __init__(
+        self,
+        variants: Mapping[str, ConvConfig],
+        seeds: Sequence[int],
+        recipe: Recipe,
+        device: torch.device,
+        trunk: ConvModel | None = None,
+        streams: int = 4,
+    ) -> None:
+        self._recipe, self._device = recipe, device
+        precision, on_gpu = recipe.machine.precision, device.type == "cuda"
+        self._bfloat16 = precision == "bfloat16" or (precision == "auto" and on_gpu)
+        by_grid = {config.grid.build(): config for config in variants.values()}
+        self._grids = list(by_grid)
+        self._views = [_Views(config, trunk) for config in by_grid.values()] if trunk else []
+        for views in self._views:
+            self._place(views)
+        self.runs = []
+        for variant, config in variants.items():
+            for seed in seeds:
+                torch.manual_seed(seed)
+                model = _FromViews(config) if trunk else ConvModel(config)
+                self._place(model)
+                objective = Objective(model, self._bfloat16, self._grids.index(model.grid))
+                self.runs.append(
+                    Run(variant, seed, model, objective, Optimiser(model, recipe.optimiser))
+                )
+        self._batches = SimulatorBatches(self.runs[0].model, recipe, device, Share(), self._grids)
+        # One run's kernels are too small to fill a large GPU.
+        self._streams = [
+            torch.cuda.Stream() for _ in range(streams if on_gpu and streams > 1 else 0)
+        ]
+
+    def train(self, report: Callable[[Position, dict[str, float]], object]) -> Position:
+        """Spends the recipe's budget. `report` gets each run's loss every few seconds."""
+        replay = Replay(self._step, self._device, self._recipe.machine.cuda_graph)
+        draws, position, reported_at = self._batches.draws(0), Position(), -_REPORT_SECONDS
+        progress = 0.0
+        while progress < 1:
+            started, warm = time.perf_counter(), replay.warm
+            for run in self.runs:
+                run.optimiser.schedule(progress)
+            losses = replay(next(draws))
+            position.steps += 1
+            position.seconds += warm * (time.perf_counter() - started)
+            progress = self._recipe.progress(position.steps, position.seconds)
+            if progress == 1 or position.seconds - reported_at >= _REPORT_SECONDS:
+                report(position, {name: loss.item() for name, loss in losses.items()})
+                reported_at = position.seconds
+        for run in self.runs:
+            if run.optimiser.skipped > max(10, position.steps / 10):
+                raise Error(f"{run.variant} diverged with seed {run.seed}: lower optimiser.rate")
+        return position
+
+    def predict(self, frames: int) -> list[list[Truth]]:
+        """Fills each run's `predictions`, on frames rendered once, and gives their truths."""
+        followers = [Follower(run.model.eval()) for run in self.runs]
+        truths = []
+        for moment, truth in simulated_scenes(
+            self.runs[0].model, self._device, frames, self._grids
+        ):
+            seen = [
+                views.of(Shot(moment.images, moment.calibration), False) for views in self._views
+            ]
+            for run, follower in zip(self.runs, followers, strict=True):
+                images = seen[run.objective.grid_index].images if seen else moment.images
+                run.predictions.append(follower(moment._replace(images=images)))
+            truths.append(truth)
+        return truths
+
+    def _place(self, model: nn.Module) -> None:
+        model.to(self._device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def _step(self, draw: Tensors) -> Tensors:
+        batch = self._batches.batch(draw)
+        seen = [self._seen(batch, views) for views in self._views]
+        losses = {}
+        for stream in self._streams:
+            stream.wait_stream(torch.cuda.current_stream())
+        for index, run in enumerate(self.runs):
+            with self._lane(index):
+                loss = run.objective(seen[run.objective.grid_index] if seen else batch)["total"]
+                run.optimiser.step(loss)
+                losses[f"{run.variant}/{run.seed}"] = loss.detach()
+        for stream in self._streams:  # before the batch's memory can be used again
+            torch.cuda.current_stream().wait_stream(stream)
+        return losses
+
+    def _seen(self, batch: Batch, views: _Views) -> Batch:
+        before = batch.before and views.of(batch.before, self._bfloat16)
+        return batch._replace(now=views.of(batch.now, self._bfloat16), before=before)
+
+    @contextlib.contextmanager
+    def _lane(self, index: int) -> Iterator[None]:
+        streams = self._streams
+        with (
+            torch.cuda.stream(streams[index % len(streams)])
+            if streams
+            else contextlib.nullcontext()
+        ):
+            yield

@@ -1,0 +1,93 @@
+"""Running a model along drives, with each frame given the history that it expects."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fastbev.geometry.checks import Floats, Integers
+from fastbev.nn.bevformer.can_bus import CanData, can_bus_vector
+from fastbev.nn.bevformer.imported import ImportedBEVFormer
+from fastbev.nn.interface import Model
+from fastbev.ops import Calibration
+
+AGE_TOLERANCE = 0.3  # nuScenes' keyframes are 0.4 to 0.65 s apart
+
+
+class Moment(NamedTuple):
+    """B drives at one time."""
+
+    drives: tuple[str, ...]
+    stamp_ns: int
+    images: Tensor  # (B, N, H, W, 3) uint8, on the model's device
+    calibration: Calibration
+    world_from_ego: Floats  # (B, 4, 4)
+    can_bus: Floats | None = None  # (9,) as in a Frame, where B is 1
+
+
+class Prediction(NamedTuple):
+    """`Decoded` on the host, with the map as booleans."""
+
+    boxes: NDArray[np.float32]
+    scores: NDArray[np.float32]
+    classes: Integers
+    segmentation: NDArray[np.bool_]
+    had_history: bool
+
+
+class _Earlier(NamedTuple):
+    stamp_ns: int
+    world_from_ego: Floats
+    history: Tensor
+
+
+def history_choice(stamps_ns: Sequence[int], now_ns: int, seconds: float) -> int | None:
+    """Which stamp is nearest to `seconds` old, if any is near enough for velocities to hold."""
+    misses = [abs((now_ns - stamp) / 1e9 - seconds) for stamp in stamps_ns]
+    near = misses and seconds and min(misses) <= AGE_TOLERANCE * seconds
+    return misses.index(min(misses)) if near else None
+
+
+class Follower:
+    """Call it with moments in time order. A change of drives forgets the histories."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._drives: tuple[str, ...] = ()
+        self._earlier: list[_Earlier] = []
+
+    @torch.no_grad()
+    def __call__(self, moment: Moment) -> Prediction:
+        model, now, device = self._model, moment.stamp_ns, moment.images.device
+        oldest = now - model.history_seconds * (1 + AGE_TOLERANCE) * 1e9
+        same = moment.drives == self._drives
+        kept = [each for each in self._earlier if same and oldest <= each.stamp_ns < now]
+        chosen = history_choice([each.stamp_ns for each in kept], now, model.history_seconds)
+        before = None if chosen is None else kept[chosen]
+
+        extras: dict[str, Tensor] = {}
+        if before is not None:
+            motion = np.linalg.inv(moment.world_from_ego) @ before.world_from_ego
+            extras["history"] = before.history
+            extras["now_from_before"] = torch.tensor(motion, dtype=torch.float32, device=device)
+        if isinstance(model, ImportedBEVFormer):
+            extras["can_bus"] = _can_bus(moment, before).to(device)
+        outputs = model(moment.images, moment.calibration, **extras)
+        self._drives = moment.drives
+        self._earlier = [*kept, _Earlier(now, moment.world_from_ego, outputs.history)]
+
+        boxes, scores, classes, segmentation = model.decode(outputs)
+        arrays = (each.cpu().numpy() for each in (boxes, scores, classes, segmentation >= 0.5))
+        return Prediction(*arrays, before is not None)  # type: ignore[call-arg]
+
+
+def _can_bus(moment: Moment, before: _Earlier | None) -> Tensor:
+    readings = CanData() if moment.can_bus is None else CanData(*np.split(moment.can_bus, 3))
+    vectors = [
+        can_bus_vector(pose, None if before is None else before.world_from_ego[index], readings)
+        for index, pose in enumerate(moment.world_from_ego)
+    ]
+    return torch.tensor(np.array(vectors), dtype=torch.float32)

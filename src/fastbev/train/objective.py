@@ -1,0 +1,27 @@
+"""A batch to its losses, as one module that DDP can wrap and torch.compile can trace."""
+
+import torch
+from torch import nn
+
+from fastbev.nn.interface import Model
+from fastbev.train.batches import Batch
+from fastbev.train.replay import Tensors
+
+
+class Objective(nn.Module):
+    """`grid_index` chooses among a batch's targets."""
+
+    def __init__(self, model: Model, bfloat16: bool, grid_index: int = 0) -> None:
+        super().__init__()
+        self.model, self.bfloat16, self.grid_index = model, bfloat16, grid_index
+
+    def forward(self, batch: Batch) -> Tensors:
+        device = batch.now.images.device.type
+        # Lightning's own autocast would also round the poses and boxes that it is given.
+        with torch.autocast(device, torch.bfloat16, self.bfloat16, cache_enabled=False):
+            if batch.before is None:
+                outputs = self.model(*batch.now)
+            else:
+                history = self.model.history_of(*batch.before)
+                outputs = self.model(*batch.now, history, batch.now_from_before, batch.has_history)
+        return self.model.loss(outputs, batch.targets[self.grid_index])

@@ -1,0 +1,131 @@
+"""Updating weights without ever waiting for the device, so that a CUDA graph can hold it."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from fastbev.train.recipe import OptimiserSettings
+
+_LEAST_RATE = 0.01  # of the full rate, at the start
+_LEAST_SIDE = 24  # thinner matrices are stems, depthwise filters and outputs, which suit AdamW
+_MOMENTUM = 0.9
+_NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315  # Jordan et al., "Muon" (2024)
+_ADAM_UPDATE_SIZE = 0.2  # the root mean square to which Muon's is scaled, so that one rate serves
+
+
+def rate_at(settings: OptimiserSettings, progress: float) -> float:
+    """Rises, holds, and falls in a line to zero as the budget runs out."""
+    rise = max(progress / settings.warm_up, _LEAST_RATE) if settings.warm_up else 1.0
+    fall = (1 - progress) / settings.decay if settings.decay else 1.0
+    return settings.rate * min(rise, 1.0, fall)
+
+
+class Optimiser:
+    """AdamW, or Muon for the hidden matrices and AdamW for the rest, with clipping."""
+
+    def __init__(self, model: nn.Module, settings: OptimiserSettings) -> None:
+        self._settings = settings
+        self._parameters = [p for p in model.parameters() if p.requires_grad]
+        device = self._parameters[0].device
+        self._rate = torch.zeros((), device=device)
+        self.skipped = torch.zeros((), device=device)  # steps whose gradient was not finite
+
+        layers = (m for m in model.modules() if isinstance(m, nn.Conv2d | nn.Linear))
+        matrices = [layer.weight for layer in layers if layer.weight.requires_grad]
+        stacks: dict[int, list[Tensor]] = {}
+        for weight in matrices:
+            side = min(len(weight), weight[0].numel())
+            if settings.name == "muon" and side >= _LEAST_SIDE:
+                stacks.setdefault((side - 1).bit_length(), []).append(weight)
+        self._stacks = [_MuonStack(weights) for weights in stacks.values()]
+
+        taken = {weight for weights in stacks.values() for weight in weights}
+        decayed = set(matrices) - taken
+        rest = [p for p in self._parameters if p not in taken]
+        groups = [
+            {"params": [p for p in rest if p in decayed], "weight_decay": settings.weight_decay},
+            {"params": [p for p in rest if p not in decayed], "weight_decay": 0.0},
+        ]
+        self._adam = torch.optim.AdamW(
+            groups, self._rate, (0.9, 0.99), fused=True, capturable=device.type == "cuda"
+        )
+        for parameter in rest:  # now, so that a saved state has somewhere to go
+            self._adam.state[parameter] = {
+                "step": torch.zeros((), device=device),
+                "exp_avg": torch.zeros_like(parameter),
+                "exp_avg_sq": torch.zeros_like(parameter),
+            }
+
+    def schedule(self, progress: float) -> None:
+        self._rate.fill_(rate_at(self._settings, progress))
+
+    def step(self, loss: Tensor) -> Tensor:
+        """Takes the gradient and one step, unless it is not finite. Gives its norm."""
+        for parameter in self._parameters:
+            parameter.grad = None
+        torch.autograd.backward(loss)
+        with torch.no_grad():
+            norm = nn.utils.clip_grad_norm_(self._parameters, self._settings.clip, foreach=True)
+            failed = (~norm.isfinite()).float()
+            self.skipped += failed
+            self._adam.found_inf = failed  # type: ignore[attr-defined]  # as GradScaler does
+            self._adam.step()
+            for stack in self._stacks:
+                stack.step(self._rate * (1 - failed), self._settings.weight_decay)
+        return norm
+
+    def state(self) -> Mapping[str, Tensor]:
+        """The tensors themselves: copy into them to restore."""
+        tensors = {f"muon.{index}": stack.momentum for index, stack in enumerate(self._stacks)}
+        for index, state in enumerate(self._adam.state.values()):
+            tensors |= {f"adam.{index}.{name}": tensor for name, tensor in state.items()}
+        return tensors
+
+
+class _MuonStack:
+    """Matrices padded with zeros to one shape. That changes no result, and saves many kernels."""
+
+    def __init__(self, weights: Sequence[Tensor]) -> None:
+        self._weights = weights
+        self._shapes = [_matrix(weight).shape for weight in weights]
+        rows, columns = (-(-max(sides) // 8) * 8 for sides in zip(*self._shapes, strict=True))
+        self.momentum = weights[0].new_zeros((len(weights), rows, columns))
+        sizes = [_ADAM_UPDATE_SIZE * math.sqrt(shape[1]) for shape in self._shapes]
+        self._sizes = self.momentum.new_tensor(sizes)[:, None, None]
+
+    def step(self, rate: Tensor, weight_decay: float) -> None:
+        gradients = torch.zeros_like(self.momentum)
+        for place, weight, (rows, columns) in zip(
+            gradients, self._weights, self._shapes, strict=True
+        ):
+            if weight.grad is not None:
+                place[:rows, :columns] = _matrix(weight.grad)
+        self.momentum.lerp_(gradients.nan_to_num_(0, 0, 0), 1 - _MOMENTUM)
+        updates = _orthogonal(gradients.lerp_(self.momentum, _MOMENTUM)) * (rate * self._sizes)
+        kept = 1 - rate * weight_decay
+        for update, weight, (rows, columns) in zip(
+            updates, self._weights, self._shapes, strict=True
+        ):
+            change = update[:rows, :columns]
+            last = weight.movedim(1, -1)
+            last.mul_(kept).sub_((change if rows == len(weight) else change.T).reshape(last.shape))
+
+
+def _matrix(weight: Tensor) -> Tensor:
+    """With no more rows than columns. A channels-last filter needs no copy."""
+    flat = weight.movedim(1, -1).flatten(1)
+    return flat if len(flat) <= flat.shape[1] else flat.T
+
+
+def _orthogonal(matrices: Tensor) -> Tensor:
+    """Brings every singular value near to 1."""
+    result = matrices / (matrices.square().sum((1, 2), keepdim=True).sqrt() + 1e-12)
+    result = result.bfloat16() if result.is_cuda else result
+    first, third, fifth = _NEWTON_SCHULZ
+    for _ in range(5):
+        gram = result @ result.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=third, alpha=fifth)
+        result = torch.baddbmm(result, polynomial, result, beta=first)
+    return result.float()

@@ -1,0 +1,81 @@
+"""Scores as JSON and as text. Each says so when its images were simulated."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from fastbev.metrics import Scores, intervals
+from fastbev.train.provenance import SIMULATOR_ONLY
+from fastbev.train.scoring import Scored
+from fastbev.train.sources import Source
+
+SIMULATED = "These scores are on simulated images. They say nothing of accuracy on real ones."
+BLANK = "Every image was replaced by flat grey."
+
+
+def as_dict(
+    scored: Scored, source: Source, simulator_only: bool, blank: bool = False, resamples: int = 0
+) -> dict[str, Any]:
+    scores = scored.evaluation.scores()
+    notes = {SIMULATED: source.simulated, SIMULATOR_ONLY: simulator_only, BLANK: blank}
+    spread = intervals(scored.evaluation, resamples) if resamples and scores.drives > 1 else {}
+    return {
+        "data": source.name,
+        "simulated": source.simulated,
+        "blank": blank,
+        "notes": [note for note, holds in notes.items() if holds],
+        **scores.as_dict(),
+        "frames_with_history": scored.frames_with_history,
+        "intervals": {
+            name: [each.low, each.high] for name, each in spread.items() if not math.isnan(each.low)
+        },
+    }
+
+
+def one_line(scores: Scores, simulated: bool) -> str:
+    shown = {"mAP": scores.mean_ap, **scores.ap} | {f"IoU {k}": v for k, v in scores.iou.items()}
+    shown |= {name: scores.errors[name] for name in ("velocity", "velocity_of_zero")}
+    figures = ", ".join(f"{name} {value:.3f}" for name, value in shown.items())
+    return f"{figures} on {scores.frames} {'simulated ' * simulated}frames"
+
+
+def as_text(report: Mapping[str, Any]) -> str:
+    return "\n".join(_lines(report))
+
+
+def _lines(report: Mapping[str, Any]) -> Iterator[str]:
+    yield (
+        f"{report['data']}: {report['frames']} frames of {report['drives']} drives, "
+        f"{report['frames_with_history']} with history"
+    )
+    yield from report["notes"]
+    yield ""
+    headline = {name: report[name] for name in ("mAP", "NDS")}
+    headline |= {f"IoU/{name}": value for name, value in report["IoU"].items()}
+    headline |= {f"errors/{name}": value for name, value in report["errors"].items()}
+    rows = []
+    for name, value in headline.items():
+        ends = " to ".join(map(_number, report["intervals"].get(name, ())))
+        rows.append([name.replace("/", " ").replace("_", " "), _number(value), ends])
+    yield from _table(["", "score", "95% interval" * bool(report["intervals"])], rows)
+    if not report["AP"]:
+        return
+    bands, kinds = report["AP_by_distance"], ("translation", "scale", "orientation", "velocity")
+    rows = [
+        [name, str(report["labels"][name]), _number(ap)]
+        + [_number(band[name]) for band in bands.values()]
+        + [_number(report["errors_by_class"][name][kind]) for kind in kinds]
+        for name, ap in report["AP"].items()
+    ]
+    yield ""
+    yield from _table(["class", "labels", "AP", *(f"{band} m" for band in bands), *kinds], rows)
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3f}"
+
+
+def _table(header: list[str], rows: list[list[str]]) -> Iterator[str]:
+    first, *rest = (max(map(len, column)) for column in zip(header, *rows, strict=True))
+    for name, *cells in (header, *rows):
+        yield "  ".join([name.ljust(first), *map(str.rjust, cells, rest)]).rstrip()

@@ -1,0 +1,71 @@
+"""What a run needs in order to go on, in one safetensors file."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+from torch import Tensor
+
+from fastbev.errors import Error
+from fastbev.files import write_atomically
+from fastbev.geometry import checks
+
+FORMAT = 1
+_METADATA_KEY = "fastbev_training"
+
+
+@dataclass
+class Position:
+    """Batches and the learning rate follow from these alone."""
+
+    steps: int = 0
+    seconds: float = 0.0
+
+
+def save_state(
+    path: Path, tensors: Mapping[str, Tensor], position: Position, settings: Mapping[str, Any]
+) -> None:
+    copies = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    if not all(tensor.isfinite().all() for tensor in copies.values()):
+        raise Error(
+            f"training diverged by step {position.steps}, so {path} was left as it was: "
+            "lower optimiser.rate"
+        )
+    header = json.dumps({"format": FORMAT, "position": vars(position), "settings": settings})
+    write_atomically(path, safetensors.torch.save(copies, {_METADATA_KEY: header}))
+
+
+def restore_state(
+    path: Path, tensors: Mapping[str, Tensor], settings: Mapping[str, Any]
+) -> Position:
+    """Copies into `tensors`, if the file is from a run with the same settings."""
+    try:
+        with safetensors.safe_open(os.fspath(path), "pt") as file, checks.about(str(path)):
+            header = json.loads((file.metadata() or {})[_METADATA_KEY])
+            if header["format"] != FORMAT:
+                raise Error(f"its format is {checks.shown(header['format'])}, expected {FORMAT}")
+            now = json.loads(json.dumps(settings))
+            if difference := next(_differences(header["settings"], now, ""), None):
+                raise Error(f"it is from another run ({difference}): choose another folder")
+            for name, tensor in tensors.items():
+                if (saved := file.get_tensor(name)).shape != tensor.shape:
+                    raise Error(f"{name} is {tuple(saved.shape)}, expected {tuple(tensor.shape)}")
+                tensor.copy_(saved)
+            return Position(int(header["position"]["steps"]), float(header["position"]["seconds"]))
+    except Error:
+        raise
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RecursionError):
+        raise Error(f"{path} is damaged, or not the state of a training run") from None
+
+
+def _differences(saved: object, now: object, key: str) -> Iterator[str]:
+    if isinstance(saved, dict) and isinstance(now, dict):
+        for name in now:
+            yield from _differences(saved.get(name), now[name], f"{key}.{name}".lstrip("."))
+    elif saved != now:
+        yield f"{key} was {checks.shown(saved)}, and is now {checks.shown(now)}"
