@@ -1,3 +1,4 @@
+import os
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -28,6 +29,7 @@ def profile(
     as_json: JsonOption = False,
 ) -> None:
     """Give each stage's parameters, multiply-adds, time and memory, against a budget."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the memory profiler logs every start
     from fastbev.nn.models import open_model  # imports torch, or says how to install it
     from fastbev.nn.profile import Budget, Meters, profile_model
 

@@ -34,19 +34,15 @@ class ConvModel(Model):
         project, splat, width = config.project, config.splat, config.neck_width
         fine_width = project.channels if project and project.fine else 0
         self.neck = Neck(widths, width, fine_width)
-        self.project = project and ProjectView(
-            fine_width or width, project.channels, config.grid.build(project.heights)
-        )
-        self.splat = splat and SplatView(
-            width,
-            splat.channels,
-            self.grid,
-            splat.depths,
-            classes=len(self.classes) if splat.supervised else 0,
-            ideal_lenses=all(
-                c.lens == "pinhole" and not any(c.distortion) for c in config.rig.cameras
-            ),
-        )
+        self.project: ProjectView | None = None
+        if project is not None:
+            levels = config.grid.build(project.heights)
+            self.project = ProjectView(fine_width or width, project.channels, levels)
+        self.splat: SplatView | None = None
+        if splat is not None:
+            classes = len(self.classes) if splat.supervised else 0
+            ideal = all(c.lens == "pinhole" and not any(c.distortion) for c in config.rig.cameras)
+            self.splat = SplatView(width, splat.channels, self.grid, splat.depths, classes, ideal)
         self.encoder = BEVEncoder(
             sum(view.out_channels for view in (self.project, self.splat) if view),
             self.grid,

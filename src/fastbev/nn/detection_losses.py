@@ -40,7 +40,7 @@ def detection_losses(maps: DetectionMaps, grid: Grid, targets: Targets) -> dict[
     shares = closeness / closeness.sum(-1, keepdim=True).clamp(min=1e-12) / count
     wanted = torch.cat([offsets, codes[:, :, None, 2:].expand(*cells.shape, -1)], dim=-1)
     misses = (at_cells(maps.codes, cells) - wanted).abs() * shares[..., None] * known[:, :, None]
-    parts = misses.sum((0, 1, 2)).split([3, 3, 2, 2])
+    parts = torch.split(misses.sum((0, 1, 2)), [3, 3, 2, 2])
     losses = {n: p.sum() for n, p in zip(list(_WEIGHTS)[1:], parts, strict=True)}
     if maps.classes is not None:
         likelihood = at_cells(maps.classes, cells).log_softmax(-1)
@@ -64,7 +64,8 @@ class GroupedHeads(nn.Module):
         self.semantics = Predictor(self.widths[2], [0.0] * (classes + map_classes))
 
     def forward(self, reduced: Tensor) -> tuple[DetectionMaps, Tensor]:
-        heads, groups = (self.position, self.motion, self.semantics), reduced.split(self.widths, 1)  # type: ignore[no-untyped-call]
+        heads = self.position, self.motion, self.semantics
+        groups = torch.split(reduced, self.widths, 1)
         position, motion, semantics = (h(g).float() for h, g in zip(heads, groups, strict=True))
         codes = torch.cat([position[:, 1:], motion], dim=1)
         maps = DetectionMaps(position[:, :1], semantics[:, : self.classes], codes)

@@ -73,7 +73,7 @@ def profile_model(
 ) -> Profile:
     """Measures the folded model, on its device and in its type, on a frame that has a history."""
     budget, batch = budget or Budget(), checks.whole("batch", batch, 1, MAX_BATCH)
-    folded, like = model.fold(), next(model.parameters())
+    folded, like = model.fold().requires_grad_(False), next(model.parameters())
     frame = _frame(folded, batch, like.device)
     stages, calls = folded.stages(), {}
     hooks = [
@@ -119,7 +119,7 @@ def multiply_adds(call: Call) -> int:
     attention = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_operations}
     with FlopCounterMode(display=False, custom_mapping=attention) as counter:
         call()
-    return counter.get_total_flops() // 2
+    return int(counter.get_total_flops()) // 2
 
 
 def _attention_operations(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:

@@ -70,7 +70,7 @@ def project_points(calibration: Calibration, points: Tensor) -> tuple[Tensor, Te
         lens = optics[:, :, None, None]
         fisheye, across = lens[..., _MODEL] != 0, x.hypot(y).clamp(min=_TINY)
         angle = across.atan2(z)
-        valid = (valid | fisheye) & (angle <= lens[..., _MAX_ANGLE])
+        valid = ((valid & _unfolded(a, b, lens)) | fisheye) & (angle <= lens[..., _MAX_ANGLE])
         factor, right, down = _distortion(a, b, lens)
         scale = angle * _fisheye_factor(angle, lens) / across
         a = torch.where(fisheye, x * scale, a * factor + right)
@@ -88,7 +88,7 @@ def project_points(calibration: Calibration, points: Tensor) -> tuple[Tensor, Te
     if masks is not None:
         index = (v + 0.5).clamp(0, height - 1).long() * width + (u + 0.5).clamp(0, width - 1).long()
         shown = masks.flatten(2).take_along_dim(index.flatten(2), dim=2)
-        hidden = hidden | (shown.unflatten(2, points.shape[:2]) == 0)
+        hidden = hidden | (torch.unflatten(shown, 2, points.shape[:2]) == 0)
     return pixels, valid, hidden & (u < width - 0.5) & (v < height - 0.5)
 
 
@@ -122,6 +122,17 @@ def _distortion(x: Tensor, y: Tensor, lens: Tensor) -> tuple[Tensor, Tensor, Ten
     return factor, 2 * p1 * x * y + p2 * (s + 2 * x * x), 2 * p2 * x * y + p1 * (s + 2 * y * y)
 
 
+def _unfolded(x: Tensor, y: Tensor, lens: Tensor) -> Tensor:
+    """Where a pinhole's distortion, tangential terms included, has a positive Jacobian."""
+    k1, k2, p1, p2, k3, k4, k5, k6 = lens[..., _COEFFICIENTS].unbind(-1)
+    s, factor = x * x + y * y, _distortion(x, y, lens)[0]
+    slope = k1 + s * (2 * k2 + 3 * s * k3) - factor * (k4 + s * (2 * k5 + 3 * s * k6))
+    slope = slope / (1 + s * (k4 + s * (k5 + s * k6)))
+    xx = factor + 2 * x * x * slope + 2 * p1 * y + 6 * p2 * x
+    yy = factor + 2 * y * y * slope + 2 * p2 * x + 6 * p1 * y
+    return (xx > 0) & (xx * yy > 4 * (x * y * slope + p1 * x + p2 * y).square())
+
+
 def _fisheye_factor(angle: Tensor, lens: Tensor) -> Tensor:
     k1, k2, k3, k4 = lens[..., _COEFFICIENTS].unbind(-1)[:4]
     s = angle * angle
@@ -129,7 +140,7 @@ def _fisheye_factor(angle: Tensor, lens: Tensor) -> Tensor:
 
 
 def _undistorted(a: Tensor, b: Tensor, lens: Tensor) -> Tensor:
-    """By fixed-point iteration, to a small part of a pixel for the lenses in common use."""
+    """By fixed-point iteration, which is close enough for targets and priors."""
     radius = a.hypot(b).clamp(min=_TINY)
     x, y, angle = a, b, radius
     for _ in range(_UNDISTORTION_STEPS):
