@@ -1,0 +1,67 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import Progress
+
+from fastbev import data
+from fastbev.cli.options import Device, DeviceOption, JsonOption, print_json
+from fastbev.geometry import Camera, Rig, builtin_rig
+
+BUILTIN_WIDTH = 704
+
+
+def simulate(
+    folder: Annotated[
+        Path, typer.Option("--output", "-o", metavar="DIR", help="A new or empty folder to write.")
+    ],
+    seed: Annotated[
+        int, typer.Option(min=0, max=2**62, help="Of the first drive. Later ones count up.")
+    ] = 0,
+    frames: Annotated[
+        int | None, typer.Option(min=1, max=1_000_000, help="How many. One drive's by default.")
+    ] = None,
+    traffic: Annotated[
+        Path | None, typer.Option(metavar="LOG.json", help="Replay this log's road and traffic.")
+    ] = None,
+    rig_file: Annotated[
+        Path | None, typer.Option("--rig", metavar="RIG", help="The built-in rig by default.")
+    ] = None,
+    rate: Annotated[float, typer.Option(help="Frames a second.")] = 2.0,
+    width: Annotated[
+        int | None,
+        typer.Option(min=1, help=f"Scale the images. The built-in rig's are {BUILTIN_WIDTH} wide."),
+    ] = None,
+    quality: Annotated[int, typer.Option(min=1, max=100, help="Of the JPEG files.")] = 92,
+    device: DeviceOption = Device.cpu,
+    as_json: JsonOption = False,
+) -> None:
+    """Render labelled drives through a simulated town, as a plain folder."""
+    from fastbev.simulate import SimulatedDrives, Simulator, TrafficLog  # imports torch
+
+    rig = builtin_rig() if rig_file is None else Rig.load(rig_file)
+    if scaled := width or (BUILTIN_WIDTH if rig_file is None else None):
+        rig = rig.map(lambda camera: _scaled(camera, scaled))
+    log = None if traffic is None else TrafficLog.load(traffic)
+    seeds = range(seed, seed + (frames if frames and log is None else 1))
+    simulator = Simulator(rig, device.value, traffic=log)
+    drives = SimulatedDrives(simulator, seeds, rate=rate, frames=frames)
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("rendering", total=len(drives))
+        data.write_folder(
+            folder,
+            drives,
+            quality=quality,
+            progress=lambda done: progress.update(task, completed=done),
+        )
+    if as_json:
+        print_json({"output": str(folder), "frames": len(drives), "cameras": rig.names})
+        return
+    note = "; the log has no more at this rate" if frames and len(drives) < frames else ""
+    print(f"wrote {folder}: {len(drives)} simulated frames of {len(rig)} cameras{note}")
+
+
+def _scaled(camera: Camera, width: int) -> Camera:
+    return camera.resize(width, max(round(camera.height * width / camera.width), 1))

@@ -1,0 +1,216 @@
+"""Labelled images of drives."""
+
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from fastbev.errors import Error
+from fastbev.geometry import Footprint, Rig, checks
+from fastbev.simulate import chance
+from fastbev.simulate.kinds import CLASSES, Catalogue
+from fastbev.simulate.renderer import Renderer
+from fastbev.simulate.replay import Replay
+from fastbev.simulate.scene import Ground, Stage, spread, turned, wrapped
+from fastbev.simulate.tiles import SAMPLES, posed
+from fastbev.simulate.traffic import Traffic
+from fastbev.simulate.traffic_log import TrafficLog
+
+MAX_OBJECTS = 96  # the nearest so many within RANGE are drawn and labelled
+MAX_SCENERY = 96
+RANGE = 75.0
+MAX_RAYS = 2**27
+_CAR = Footprint(x=(-1.0, 3.5), y=(-0.9, 0.9))
+
+
+@dataclass(frozen=True, eq=False)
+class Clips:
+    """B drives at T times, seen by N cameras, with K = MAX_OBJECTS places for objects."""
+
+    images: Tensor  # (B, T, N, H, W, 3) uint8 RGB; a smaller camera fills the top left
+    ego_from_camera: Tensor  # (B, T, N, 4, 4) float32, with the body's pitch and roll
+    world_from_ego: Tensor  # (B, T, 4, 4) float64
+    boxes: Tensor  # (B, T, K, 9) in the ego frame, nearest first; velocities are over the ground
+    classes: Tensor  # (B, T, K) int64, -1 for none
+    observed: Tensor  # (B, T, K) bool: some pixel shows it
+    tracks: Tensor  # (B, T, K) int64: the same number throughout a drive, -1 for none
+    instances: Tensor  # (B, T, N, H, W) int16: a pixel's place in K, K for scenery, else -1
+    ground: Ground
+    ego: Tensor  # (B, T, 4), as in a Scene
+
+    def segmentation(self, t: int, points_in_ego: Tensor) -> Tensor:
+        """MAP_CLASSES at points (B, ..., 2), as (B, S, ...) uint8: 0, 1, or 255 for unknown."""
+        return segment(self.ground, self.ego[:, t], points_in_ego)
+
+
+def segment(ground: Ground, ego: Tensor, points_in_ego: Tensor) -> Tensor:
+    shape = tuple(points_in_ego.shape)
+    if len(shape) < 2 or shape[0] != len(ego) or shape[-1] != 2:
+        raise Error(f"points_in_ego has shape {shape}, expected ({len(ego)}, ..., 2)")
+    x, y = points_in_ego.to(ego).unbind(-1)
+    x, y = turned(x, y, spread(ego[:, 2], x))
+    x, y = x + spread(ego[:, 0], x), y + spread(ego[:, 1], x)
+    surface = ground.surface(x, y)
+    inside = torch.stack([surface.road < 0, surface.crossing < 0], 1).to(torch.uint8)
+    return torch.where(ground.known(x, y)[:, None], inside, 255)
+
+
+class Simulator:
+    """Renders drives for a rig. A drive depends on its seed alone, and a frame on its time too.
+
+    With `traffic`, the road and its users are the log's, and a seed sets only colours and light.
+    `samples` is the rays a pixel: 1, 2 or 4. `compile` is True, or names a torch.compile backend;
+    each new shape of batch then compiles again. `self.rig` is the rig with every camera posed.
+    """
+
+    def __init__(
+        self,
+        rig: Rig,
+        device: str | torch.device = "cpu",
+        *,
+        traffic: TrafficLog | None = None,
+        samples: int = 2,
+        compile: bool | str = False,
+    ) -> None:
+        self.rig, self.device, self.traffic = rig.map(posed), torch.device(device), traffic
+        if self.device.type == "cuda" and not torch.cuda.is_available():
+            raise Error("PyTorch finds no CUDA device: use the CPU")
+        if samples not in SAMPLES:
+            raise Error(f"samples is {checks.shown(samples)}, expected 1, 2 or 4")
+        rays = samples * len(rig) * max(c.width for c in rig) * max(c.height for c in rig)
+        if rays > MAX_RAYS:
+            raise Error(f"a frame needs {rays} rays, over the limit of {MAX_RAYS}: resize the rig")
+        mounts = np.array([camera.ego_from_camera for camera in self.rig])
+        for name, height in zip(rig.names, mounts[:, 2, 3], strict=True):
+            if height <= 0.05:
+                raise Error(f"camera {name!r} is at height {height:g} m, expected above 0.05 m")
+
+        def compiled(stage: Stage) -> Stage:
+            if not compile:
+                return stage
+            backend = "inductor" if compile is True else compile
+            return cast(Stage, torch.compile(stage, backend=backend, dynamic=False))
+
+        catalogue = Catalogue.on(self.device)
+        self._mounts = torch.tensor(mounts, dtype=torch.float32, device=self.device)
+        ego_box = torch.tensor(_ego_box(rig.footprint or _CAR, mounts), device=self.device)
+        self.world: Traffic | Replay = (
+            Traffic(ego_box, catalogue.sizes, compiled)
+            if traffic is None
+            else Replay(traffic, catalogue.sizes)
+        )
+        self._renderer = Renderer(self.rig, samples, catalogue, compiled, whole=bool(compile))
+        self._surroundings, self._sway = compiled(_surroundings), compiled(_sway)
+        self._sightings = compiled(_sightings)
+
+    @torch.no_grad()
+    def clips(self, seeds: Tensor | ArrayLike, times: Tensor | ArrayLike) -> Clips:
+        """The drives of whole-number seeds (B,) at times (B, T), in seconds from their start.
+
+        Nothing collides from 1 s before a drive until 1 s after it. Given tensors on the device,
+        the call never waits for it.
+        """
+        seeds, times = _checked(seeds, times, self.device)
+        scene = self.world.scene(seeds, times)
+        drives = torch.arange(times.numel(), device=self.device) // times.shape[1]
+        ego, frame_seeds, frame_times = scene.ego.flatten(0, 1), seeds[drives], times.flatten()
+        things, kind, rows, boxes = self._surroundings(
+            scene.things.flatten(0, 1), scene.kinds.flatten(0, 1), ego
+        )
+        tilt, eyes, ego_from_camera = self._sway(frame_seeds, frame_times, ego, self._mounts)
+        images, shown = self._renderer.render(
+            scene.ground, drives, things, kind, rows, frame_seeds, frame_times, ego, eyes, tilt
+        )
+        instances, observed = self._sightings(shown)
+
+        def by_drive(frames: Tensor) -> Tensor:
+            return frames.reshape(*scene.ego.shape[:2], *frames.shape[1:])
+
+        classes = kind[:, :MAX_OBJECTS].contiguous()
+        return Clips(
+            by_drive(images),
+            by_drive(ego_from_camera),
+            by_drive(_world_from_ego(ego, scene.origin)),
+            by_drive(boxes),
+            by_drive(classes),
+            by_drive(observed),
+            by_drive(torch.where(classes >= 0, rows[:, :MAX_OBJECTS], -1)),
+            by_drive(instances),
+            scene.ground,
+            scene.ego,
+        )
+
+
+def _sightings(shown: Tensor) -> tuple[Tensor, Tensor]:
+    instances = shown.clamp(max=MAX_OBJECTS)
+    seen = torch.zeros(len(shown), MAX_OBJECTS + 2, dtype=torch.int32, device=shown.device)
+    return instances, seen.scatter(1, instances.flatten(1).long() + 1, 1)[:, 1:-1] > 0
+
+
+def _checked(
+    seeds: Tensor | ArrayLike, times: Tensor | ArrayLike, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    try:
+        seeds, times = torch.as_tensor(seeds), torch.as_tensor(times)
+    except (TypeError, ValueError, RuntimeError):
+        raise Error("seeds and times must be arrays of numbers, and seeds below 2**63") from None
+    if seeds.ndim != 1 or seeds.is_floating_point() or not len(seeds):
+        raise Error(f"seeds is {seeds.dtype} {tuple(seeds.shape)}, expected whole numbers (B,)")
+    if times.ndim != 2 or len(times) != len(seeds) or not times.numel():
+        raise Error(f"times has shape {tuple(times.shape)}, expected ({len(seeds)}, T)")
+    if times.device.type == "cpu" and not times.isfinite().all():
+        raise Error("times holds a value that is not finite")
+    return seeds.to(device, torch.int64), times.to(device, torch.float32).contiguous()
+
+
+def _ego_box(footprint: Footprint, mounts: checks.Floats) -> list[float]:
+    """The middle, length and width of the rectangle that holds the vehicle and its cameras."""
+    points = np.concatenate([np.transpose([footprint.x, footprint.y]), mounts[:, :2, 3]])
+    low, high = points.min(0), points.max(0)
+    return [float(value) for value in (*(low + high) / 2, *(high - low))]
+
+
+def _surroundings(things: Tensor, kind: Tensor, ego: Tensor) -> tuple[Tensor, ...]:
+    """The nearest objects, then the nearest scenery, in the ego frame; their kinds, rows, boxes."""
+    ego_x, ego_y, ego_yaw = ego[:, :3, None].unbind(1)
+    distance = torch.hypot(things[..., 0] - ego_x, things[..., 1] - ego_y)
+    is_object = (kind >= 0) & (kind < len(CLASSES)) & (distance < RANGE)
+    ranked = torch.where(torch.stack([is_object, kind >= len(CLASSES)]), distance, torch.inf)
+    ranked, order = ranked.sort(dim=2, stable=True)
+    rows = torch.cat([order[0, :, :MAX_OBJECTS], order[1, :, :MAX_SCENERY]], 1)
+    used = torch.cat([ranked[0, :, :MAX_OBJECTS], ranked[1, :, :MAX_SCENERY]], 1) < torch.inf
+    x, y, length, width, height, yaw, vx, vy = [each.gather(1, rows) for each in things.unbind(-1)]
+    x, y = turned(x - ego_x, y - ego_y, -ego_yaw)
+    rest = (length, width, height, wrapped(yaw - ego_yaw), *turned(vx, vy, -ego_yaw))
+    boxes = torch.where(used[..., None], torch.stack([x, y, height / 2, *rest], -1), 0.0)
+    kind = torch.where(used, kind.gather(1, rows), -1)
+    return torch.stack([x, y, *rest], -1), kind, rows, boxes[:, :MAX_OBJECTS]
+
+
+def _sway(seeds: Tensor, times: Tensor, ego: Tensor, mounts: Tensor) -> tuple[Tensor, ...]:
+    """The body's rotation (F, 3, 3), the cameras' positions (F, N, 3), and their poses."""
+    load, bounce, phase = [each[:, 0] for each in chance.draw(seeds, chance.BODY, 3, 1)]
+    beat = 7 * times + 2 * torch.pi * phase
+    pitch = 0.008 * (load - 0.5) + 0.004 * bounce * beat.sin() - 0.003 * ego[:, 3].clamp(-5, 5)
+    roll = 0.004 * bounce * (0.63 * beat).sin()
+    cp, sp, cr, sr = pitch.cos(), pitch.sin(), roll.cos(), roll.sin()
+    entries = [cp, sp * sr, sp * cr, torch.zeros_like(cp), cr, -sr, -sp, cp * sr, cp * cr]
+    tilt = torch.stack(entries, -1).view(-1, 3, 3)
+    top = (tilt[:, None, :, :, None] * mounts[:, None, :3]).sum(3)
+    bottom = mounts[:, 3:].expand(len(seeds), -1, -1, -1)
+    return tilt, top[..., 3].contiguous(), torch.cat([top, bottom], 2)
+
+
+def _world_from_ego(ego: Tensor, origin: tuple[float, float]) -> Tensor:
+    x, y, yaw, _ = ego.double().unbind(-1)
+    cos, sin, zero, one = yaw.cos(), yaw.sin(), torch.zeros_like(x), torch.ones_like(x)
+    rows = (
+        (cos, -sin, zero, x + origin[0]),
+        (sin, cos, zero, y + origin[1]),
+        (zero, zero, one, zero),
+        (zero, zero, zero, one),
+    )
+    return torch.stack([entry for row in rows for entry in row], -1).view(-1, 4, 4)
