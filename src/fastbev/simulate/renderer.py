@@ -61,7 +61,7 @@ class Renderer:
         self._frames_at_once = 0 if self._trims else _GPU_TESTS // max(tests, count * 1024)
         pixels = math.sqrt(self._tiles.shown[0].numel())
         self._shadow_side = 16 * min(max(round(pixels / 32), 2), 16)
-        self._prepare, self._outline = compiled(_prepare), compiled(casting.outline)
+        self._prepare, self._outline = compiled(_prepare, light=True), compiled(casting.outline)
         self._count, self._aim = compiled(casting.count_candidates), compiled(casting.aim)
         self._nearest, self._shadow_map = compiled(_nearest_in_tiers), compiled(shading.shadow_map)
         self._backdrop = compiled(shading.shade_backdrop)

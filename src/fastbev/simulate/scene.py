@@ -13,7 +13,8 @@ Stage = TypeVar("Stage", bound=Callable[..., Any])
 
 
 class Compiler(Protocol):
-    def __call__(self, stage: Stage, /) -> Stage: ...
+    def __call__(self, stage: Stage, /, light: bool = False) -> Stage:
+        """A `light` stage has many steps, each on little data."""
 
 
 class Surface(NamedTuple):

@@ -63,7 +63,8 @@ class Simulator:
 
     With `traffic`, the road and its users are the log's, and a seed sets only colours and light.
     `samples` is the rays a pixel: 1, 2 or 4. `compile` is True, or names a torch.compile backend;
-    each new shape of batch then compiles again. `self.rig` is the rig with every camera posed.
+    each new shape of batch then compiles again. Without `compile_scenes` only the heavy stages are
+    compiled, which starts sooner. `self.rig` is the rig with every camera posed.
     """
 
     def __init__(
@@ -74,6 +75,7 @@ class Simulator:
         traffic: TrafficLog | None = None,
         samples: int = 2,
         compile: bool | str = False,
+        compile_scenes: bool = True,
     ) -> None:
         self.rig, self.device, self.traffic = rig.map(posed), torch.device(device), traffic
         if self.device.type == "cuda" and not torch.cuda.is_available():
@@ -88,8 +90,8 @@ class Simulator:
             if height <= 0.05:
                 raise Error(f"camera {name!r} is at height {height:g} m, expected above 0.05 m")
 
-        def compiled(stage: Stage) -> Stage:
-            if not compile:
+        def compiled(stage: Stage, light: bool = False) -> Stage:
+            if not compile or (light and not compile_scenes):
                 return stage
             backend = "inductor" if compile is True else compile
             return cast(Stage, torch.compile(stage, backend=backend, dynamic=False))
@@ -103,7 +105,8 @@ class Simulator:
             else Replay(traffic, catalogue.sizes)
         )
         self._renderer = Renderer(self.rig, samples, catalogue, compiled, whole=bool(compile))
-        self._surroundings, self._sway = compiled(_surroundings), compiled(_sway)
+        self._surroundings = compiled(_surroundings, light=True)
+        self._sway = compiled(_sway, light=True)
         self._sightings = compiled(_sightings)
 
     @torch.no_grad()

@@ -312,8 +312,8 @@ class Traffic:
     def __init__(self, ego_box: Tensor, sizes: Tensor, compiled: Compiler) -> None:
         self._ego_box, self._sizes, self._roles = ego_box, sizes, Roles.on(sizes.device)
         self._moments = torch.arange(-1, DRIVE_SECONDS + 1.1, _STEP, device=sizes.device)
-        self._cast_drive, self._move = compiled(cast_drive), compiled(move)
-        self._claim_space = compiled(claim_space)
+        self._cast_drive, self._move = compiled(cast_drive, light=True), compiled(move, light=True)
+        self._claim_space = compiled(claim_space, light=True)
         self._give_way = _give_way_on_cpu if sizes.device.type == "cpu" else compiled(give_way)
 
     def scene(self, seeds: Tensor, times: Tensor) -> Scene:
