@@ -48,6 +48,7 @@ $(VENV)/.installed: $(LIBRARY_SOURCES) constraints.txt | $(BIN)/python
 
 $(VENV)/.developing: pyproject.toml constraints.txt | $(VENV)/.installed
 	$(INSTALL_EDITABLE) '.[dev,train]'
+	$(PIP_INSTALL) --no-deps nuscenes-devkit==1.2.0
 	touch $@
 
 # ---- Checks that need no GPU ---------------------------------------------------------------------
