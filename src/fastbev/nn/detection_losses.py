@@ -15,7 +15,7 @@ from fastbev.nn.layers import Predictor
 # In metres: the least and greatest spread of a centre's peak, how far the peak is drawn, and how
 # far from the centre the box and class are learned.
 _SPREAD, _PEAK_REACH, _BOX_REACH = (0.5, 1.0), 2.3, 0.7
-_WEIGHTS = {"class": 0.5, "position": 0.25, "size": 0.25, "heading": 0.4, "velocity": 0.15}
+_WEIGHTS = {"class": 0.5, "position": 0.5, "size": 0.25, "heading": 0.4, "velocity": 0.15}
 
 
 def detection_losses(maps: DetectionMaps, grid: Grid, targets: Targets) -> dict[str, Tensor]:

@@ -40,34 +40,48 @@ def image_losses(
 def pixel_targets(rays: Rays, targets: Targets) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """(B, N, h, w) each: closeness to an object's middle (0 for none), depth, weight and class.
 
-    A box is taken as an upright board through its centre that faces the camera. The nearest wins.
+    A pixel belongs to the first box that its ray enters. Its depth is where the ray passes nearest
+    to that box's upright axis, so that a splat gathers the object at its centre.
     """
     usable = (targets.classes >= 0) & targets.observed & targets.boxes[..., :7].isfinite().all(-1)
     boxes = torch.where(usable[..., None], targets.boxes[..., :7].float(), 1)[:, None, None, None]
     x, y, z = (boxes[..., :3] - rays.origins[..., None, :]).unbind(-1)
-    length, width, height, yaw = boxes[..., 3:].unbind(-1)
-    turn = yaw - y.atan2(x)
-    half_width = (length * turn.sin().abs() + width * turn.cos().abs()) / 2
-
+    pixel = x.hypot(y).clamp(min=0.1) * rays.spacing[..., None]  # in metres, at each box
+    length, width, height = (boxes[..., 3:6] / 2 + _MARGIN * pixel[..., None]).unbind(-1)
+    cos, sin = boxes[..., 6].cos(), boxes[..., 6].sin()
     along_x, along_y, along_z = rays.directions[..., None, :].unbind(-1)
-    level = along_x.hypot(along_y).clamp(min=1e-3)
-    depth = (x * along_x + y * along_y) / level.square()
-    pixel = depth.clamp(min=0.1) * rays.spacing[..., None]
-    reach_across, reach_up = half_width + _MARGIN * pixel, height / 2 + _MARGIN * pixel
-    across = (x * along_y - y * along_x) / (level * reach_across)
-    up = (depth * along_z - z) / reach_up
-    hit = usable[:, None, None, None] & (depth > 0.1) & (across.abs() < 1) & (up.abs() < 1)
-    nearest, index = torch.where(hit, depth, torch.inf).min(-1, keepdim=True)
+    spans = (
+        _span(x * cos + y * sin, length, along_x * cos + along_y * sin),
+        _span(y * cos - x * sin, width, along_y * cos - along_x * sin),
+        _span(z, height, along_z),
+    )
+    enters = spans[0][0].maximum(spans[1][0]).maximum(spans[2][0]).clamp(min=0)
+    leaves = spans[0][1].minimum(spans[1][1]).minimum(spans[2][1])
+    hit = usable[:, None, None, None] & (enters < leaves)
+    nearest, index = torch.where(hit, enters, torch.inf).min(-1, keepdim=True)
 
     def of_nearest(values: Tensor) -> Tensor:
-        return values.expand_as(depth).gather(-1, index)[..., 0]
+        return values.expand_as(hit).gather(-1, index)
 
-    found = nearest[..., 0].isfinite()
-    closeness = (-1.5 * (of_nearest(across).square() + of_nearest(up).square())).exp()
-    area = of_nearest(reach_across) * of_nearest(reach_up) / of_nearest(pixel).square()
+    turn = boxes[..., 6] - y.atan2(x)
+    breadth = of_nearest(length * turn.sin().abs() + width * turn.cos().abs())
+    x, y, z, height, pixel = map(of_nearest, (x, y, z, height, pixel))
+    level = along_x.hypot(along_y).clamp(min=1e-3)
+    depth = (x * along_x + y * along_y) / level.square()
+    across, up = (x * along_y - y * along_x) / (level * breadth), (depth * along_z - z) / height
+    closeness = (-1.5 * (across.square() + up.square())).exp()
+    weight = (_FULL_WEIGHT_AREA * pixel.square() / (breadth * height)).clamp(max=1)
+    found = nearest.isfinite()
     return (
-        torch.where(found, closeness, 0),
-        torch.where(found, nearest[..., 0], 0),
-        torch.where(found, (_FULL_WEIGHT_AREA / area).clamp(max=1), 1),
-        of_nearest(targets.classes[:, None, None, None]),
+        torch.where(found, closeness, 0)[..., 0],
+        torch.where(found, depth, 0)[..., 0],
+        torch.where(found, weight, 1)[..., 0],
+        of_nearest(targets.classes[:, None, None, None])[..., 0],
     )
+
+
+def _span(centre: Tensor, half: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
+    """The depths at which a ray enters and leaves a slab."""
+    per_metre = (1 / direction).clamp(-1e4, 1e4)
+    middle, reach = centre * per_metre, half * per_metre.abs()
+    return middle - reach, middle + reach
