@@ -84,10 +84,12 @@ def test_a_batch_with_no_labels_has_a_finite_loss(config):
     assert model.loss(model(*toy.inputs(model)), nothing)["total"].isfinite()
 
 
-@BOTH
-def test_a_training_step_is_one_graph(config):
-    model = build_model(config)
-    arguments = model, *toy.inputs(model), toy.motion(), toy.targets()
+@pytest.mark.parametrize(
+    ("name", "device"), [("conv", "cpu"), pytest.param("bevformer", "cuda", marks=pytest.mark.gpu)]
+)
+def test_a_training_step_is_one_graph(name, device):
+    model = build_model(VARIANTS[name]).to(device)
+    arguments = model, *toy.inputs(model, device), toy.motion(device), toy.targets(device)
     assert_close(torch.compile(step, fullgraph=True, backend="eager")(*arguments), step(*arguments))
 
 
