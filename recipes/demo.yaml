@@ -4,8 +4,7 @@ model: {preset: tiny, map_classes: [drivable, crossing]}
 data: simulator
 validation: simulator
 validations: 3
-validation_frames: 200
 seconds: 240
 batch: 8
 optimiser: {name: muon, rate: 3e-3, weight_decay: 0.03}
-machine: {save_seconds: 30}
+machine: {compile: [simulator], save_seconds: 30}

@@ -4,6 +4,7 @@ It writes losses.jsonl while it trains, and runs.jsonl, table.json and table.md 
 """
 
 import argparse
+import gc
 import json
 import multiprocessing
 import os
@@ -102,6 +103,7 @@ def main() -> None:
 
 
 def pool() -> ProcessPoolExecutor:
+    gc.freeze()  # a forked worker must never free anything on the GPU
     return ProcessPoolExecutor(min(os.cpu_count() or 1, 16), multiprocessing.get_context("fork"))
 
 

@@ -29,6 +29,9 @@ def eval_(
     any_rig: Annotated[
         bool, typer.Option("--any-rig", help="Accept cameras unlike those it was trained on.")
     ] = False,
+    compiled: Annotated[
+        bool, typer.Option("--compile", help="Compile the simulator, to score many seeds on a GPU.")
+    ] = False,
     resamples: Annotated[
         int, typer.Option(min=0, max=10_000, help="Of the drives, for intervals. 0 gives none.")
     ] = 100,
@@ -71,6 +74,7 @@ def eval_(
             classes=classes or (),
             blank=blank,
             any_rig=any_rig,
+            compiled=scoring.Compiled() if compiled else None,
             progress=lambda count: bar.advance(task, count),
         )
     simulator_only = provenance.knows_only_the_simulator(model_name)

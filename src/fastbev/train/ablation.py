@@ -17,8 +17,8 @@ from fastbev.train.following import Follower, Prediction
 from fastbev.train.objective import Objective
 from fastbev.train.optimiser import Optimiser
 from fastbev.train.recipe import Recipe
-from fastbev.train.replay import Replay, Tensors
-from fastbev.train.scoring import Truth, simulated_scenes
+from fastbev.train.replay import Replay, Tensors, new_stream
+from fastbev.train.scoring import Compiled, Truth, simulated_scenes
 from fastbev.train.state import Position
 
 _IMAGE_STAGES = "backbone", "neck", "project", "splat"
@@ -79,8 +79,7 @@ class Ablation:
         streams: int = 4,
     ) -> None:
         self._recipe, self._device = recipe, device
-        precision, on_gpu = recipe.machine.precision, device.type == "cuda"
-        self._bfloat16 = precision == "bfloat16" or (precision == "auto" and on_gpu)
+        self._bfloat16, on_gpu = recipe.machine.bfloat16(device), device.type == "cuda"
         by_grid = {config.grid.build(): config for config in variants.values()}
         self._grids = list(by_grid)
         self._views = [_Views(config, trunk) for config in by_grid.values()] if trunk else []
@@ -99,7 +98,7 @@ class Ablation:
         self._batches = SimulatorBatches(self.runs[0].model, recipe, device, Share(), self._grids)
         # One run's kernels are too small to fill a large GPU.
         self._streams = [
-            torch.cuda.Stream() for _ in range(streams if on_gpu and streams > 1 else 0)
+            new_stream(device) for _ in range(streams if on_gpu and streams > 1 else 0)
         ]
 
     def train(self, report: Callable[[Position, dict[str, float]], object]) -> Position:
@@ -127,9 +126,9 @@ class Ablation:
         """Fills each run's `predictions`, on frames rendered once, and gives their truths."""
         followers = [Follower(run.model.eval()) for run in self.runs]
         truths = []
-        for moment, truth in simulated_scenes(
-            self.runs[0].model, self._device, frames, self._grids
-        ):
+        model, device = self.runs[0].model, self._device
+        compiled = Compiled.as_in(self._recipe, model, device)
+        for moment, truth in simulated_scenes(model, device, frames, self._grids, compiled):
             seen = [
                 views.of(Shot(moment.images, moment.calibration), False) for views in self._views
             ]

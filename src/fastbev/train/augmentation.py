@@ -26,7 +26,7 @@ class ImageChange(NamedTuple):
     def draw(settings: ImageAugmentation, random: np.random.Generator) -> "ImageChange":
         across, down = random.uniform(-settings.shift, settings.shift, 2).tolist()
         return ImageChange(
-            random.uniform(*sorted(settings.zoom)),
+            random.uniform(min(settings.zoom), max(settings.zoom)),
             (across, down),
             random.random() < settings.flip,
             1 + random.uniform(-settings.brightness, settings.brightness),
@@ -53,7 +53,7 @@ class ImageChange(NamedTuple):
 def draw_new_from_old(settings: BevAugmentation, random: np.random.Generator) -> Floats:
     """A 4x4 change of the ego frame: left for right, then a turn about z, then a scale."""
     angle = math.radians(random.uniform(-settings.rotation_deg, settings.rotation_deg))
-    scale = random.uniform(*sorted(settings.scale))
+    scale = random.uniform(min(settings.scale), max(settings.scale))
     side = -1 if random.random() < settings.mirror else 1
     cos, sin = math.cos(angle), math.sin(angle)
     matrix = np.eye(4)

@@ -76,7 +76,7 @@ class SimulatorBatches:
         grids: Sequence[Grid],
     ) -> None:
         self._recipe, self._share, self._age = recipe, share, model.history_seconds
-        compiled = "simulator" in recipe.machine.compile and recipe.machine.compile_backend
+        compiled = recipe.machine.compiles("simulator", device) and recipe.machine.compile_backend
         self._simulator = simulate.Simulator(model.rig, device, compile=compiled)
         self._calibration = Calibration.of(model.rig).to(device)
         self._classes = torch.tensor(renumbering(simulate.CLASSES, model.classes), device=device)

@@ -13,8 +13,8 @@ from typing import Any, cast
 
 import torch
 from lightning.fabric import Fabric
-from lightning.fabric.loggers import TensorBoardLogger
-from lightning.fabric.strategies import DDPStrategy
+from lightning.fabric.loggers.tensorboard import TensorBoardLogger
+from lightning.fabric.strategies.ddp import DDPStrategy
 from rich.console import Console
 
 from fastbev import files
@@ -30,7 +30,7 @@ from fastbev.train.objective import Objective
 from fastbev.train.optimiser import Optimiser, rate_at
 from fastbev.train.recipe import Recipe
 from fastbev.train.replay import Replay, Tensors
-from fastbev.train.scoring import Tally, score
+from fastbev.train.scoring import Compiled, Tally, score
 from fastbev.train.sources import Source, is_traffic_log, open_source, torch_device
 from fastbev.train.state import Position, restore_state, save_state
 
@@ -65,11 +65,10 @@ def fit(
     fabric = Fabric(accelerator=device, devices=devices, num_nodes=nodes, strategy=strategy)
     source = _training_source(recipe, torch.device(device))
     torch.manual_seed(recipe.seed)
-    model = _starting_model(recipe, source, resuming=Path(folder, STATE).exists())
+    model = starting_model(recipe, source, resuming=Path(folder, STATE).exists())
     _claim(Path(folder))
     fabric.launch()
-    tuned = recipe.machine.tune_convolutions
-    with torch.backends.cudnn.flags(enabled=True, benchmark=tuned), _stop_on_signal() as stop:
+    with _tuning(recipe.machine.tune_convolutions), _stop_on_signal() as stop:
         return _Run(recipe, Path(folder), fabric, source, model).train(stop)
 
 
@@ -79,7 +78,7 @@ def _training_source(recipe: Recipe, device: torch.device) -> Source:
     return open_source(recipe.data, builtin_rig(), device)
 
 
-def _starting_model(recipe: Recipe, source: Source, resuming: bool) -> Model:
+def starting_model(recipe: Recipe, source: Source, resuming: bool) -> Model:
     """The data gives the rig and classes that the recipe does not."""
     if recipe.start_from:
         model = open_model(recipe.start_from)
@@ -103,6 +102,15 @@ def _claim(folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise Error(f"cannot make the folder {folder}: {error.strerror}") from None
+
+
+@contextlib.contextmanager
+def _tuning(wanted: bool) -> Iterator[None]:
+    usual, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, wanted
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = usual
 
 
 @contextlib.contextmanager
@@ -151,9 +159,8 @@ class _Run:
         }
         self.position = self._restore()
 
-        automatic = machine.precision == "auto" and device.type == "cuda"
-        objective: Any = Objective(model, automatic or machine.precision == "bfloat16")
-        if "model" in machine.compile:
+        objective: Any = Objective(model, machine.bfloat16(device))
+        if machine.compiles("model", device):
             objective.compile(backend=machine.compile_backend, dynamic=False)
         several = fabric.world_size > 1
         self.objective = fabric.strategy.setup_module(objective) if several else objective
@@ -280,7 +287,12 @@ class _Run:
         frames = self.recipe.validation_frames
         # Rigs vary within a data set, and a refusal here would cost the run.
         scored = score(
-            self.model.eval(), self.validation, self.fabric.device, frames=frames, any_rig=True
+            self.model.eval(),
+            self.validation,
+            self.fabric.device,
+            frames=frames,
+            any_rig=True,
+            compiled=Compiled.as_in(self.recipe, self.model, self.fabric.device),
         )
         self.model.train()
         scores = scored.evaluation.scores()

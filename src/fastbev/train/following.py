@@ -79,13 +79,14 @@ class Follower:
         self._drives = moment.drives
         self._earlier = [*kept, _Earlier(now, moment.world_from_ego, outputs.history)]
 
-        boxes, scores, classes, segmentation = model.decode(outputs)
-        arrays = (each.cpu().numpy() for each in (boxes, scores, classes, segmentation >= 0.5))
-        return Prediction(*arrays, before is not None)  # type: ignore[call-arg]
+        *found, chances = model.decode(outputs)
+        boxes, scores, classes, marked = (each.cpu().numpy() for each in (*found, chances >= 0.5))
+        return Prediction(boxes, scores, classes, marked, before is not None)
 
 
 def _can_bus(moment: Moment, before: _Earlier | None) -> Tensor:
-    readings = CanData() if moment.can_bus is None else CanData(*np.split(moment.can_bus, 3))
+    known = np.zeros(9) if moment.can_bus is None else moment.can_bus
+    readings = CanData(known[:3], known[3:6], known[6:])
     vectors = [
         can_bus_vector(pose, None if before is None else before.world_from_ego[index], readings)
         for index, pose in enumerate(moment.world_from_ego)

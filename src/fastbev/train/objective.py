@@ -13,12 +13,12 @@ class Objective(nn.Module):
 
     def __init__(self, model: Model, bfloat16: bool, grid_index: int = 0) -> None:
         super().__init__()
-        self.model, self.bfloat16, self.grid_index = model, bfloat16, grid_index
+        self.model, self.mixed, self.grid_index = model, bfloat16, grid_index
 
     def forward(self, batch: Batch) -> Tensors:
         device = batch.now.images.device.type
         # Lightning's own autocast would also round the poses and boxes that it is given.
-        with torch.autocast(device, torch.bfloat16, self.bfloat16, cache_enabled=False):
+        with torch.autocast(device, torch.bfloat16, self.mixed, cache_enabled=False):
             if batch.before is None:
                 outputs = self.model(*batch.now)
             else:

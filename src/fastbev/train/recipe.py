@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import torch
 from pydantic import Field, PositiveFloat, model_validator
 
 from fastbev import files
@@ -27,6 +28,7 @@ class DataSettings(Settings):
     root: str | None = None
     version: str | None = None
     drives: tuple[str, ...] | None = None
+    maps: dict[str, str] | None = None
 
 
 class ImageAugmentation(Settings):
@@ -68,6 +70,15 @@ class Machine(Settings):
     workers: int = Field(default=0, ge=0, le=256)
     save_seconds: float = Field(default=60.0, ge=0)
     log_steps: int = Field(default=50, ge=1)
+
+    def bfloat16(self, device: torch.device) -> bool:
+        return self.precision == "bfloat16" or (self.precision == "auto" and device.type == "cuda")
+
+    def compiles(self, part: str, device: torch.device) -> bool:
+        """On the CPU, Inductor takes longer than it saves."""
+        return part in self.compile and (
+            device.type == "cuda" or self.compile_backend != "inductor"
+        )
 
 
 class Recipe(Settings):
@@ -146,6 +157,9 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
             values[key] = {"path": values[key]}
         anchor(values.get(key), "path", (SIMULATOR,))
         anchor(values.get(key), "root")
+        maps = values[key].get("maps") if isinstance(values.get(key), dict) else None
+        for prefix in maps if isinstance(maps, dict) else ():
+            anchor(maps, prefix)
     anchor(values, "start_from", ("demo",))
     if isinstance(model := values.get("model"), dict):
         anchor(model, "rig")

@@ -13,6 +13,10 @@ Tensors = dict[str, Tensor]
 _STEPS_BEFORE_CAPTURE = 2
 
 
+def new_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+
 class Replay:
     """Calls `step` with host tensors moved to the device, staying at most one step ahead of it.
 
@@ -23,7 +27,7 @@ class Replay:
         self, step: Callable[[Tensors], Tensors], device: torch.device, graph: bool
     ) -> None:
         self._step, self._device = step, device
-        self._stream = torch.cuda.Stream(device) if graph and device.type == "cuda" else None
+        self._stream = new_stream(device) if graph and device.type == "cuda" else None
         self._graph: torch.cuda.CUDAGraph | None = None
         self._previous: torch.cuda.Event | None = None
         self._inputs: Tensors = {}

@@ -7,18 +7,20 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fastbev import simulate
 from fastbev.data import Dataset, Frame, Labels
 from fastbev.data.frame import Segmentation
 from fastbev.errors import Error
 from fastbev.geometry import Grid, checks
-from fastbev.geometry.checks import Floats
+from fastbev.geometry.checks import Floats, Integers
 from fastbev.metrics import Detections, Evaluation
 from fastbev.metrics.rules import MAX_DETECTIONS
 from fastbev.nn.interface import Model
 from fastbev.ops import Calibration
 from fastbev.train.following import Follower, Moment, Prediction
+from fastbev.train.recipe import Recipe
 from fastbev.train.sources import Source, renumbering, require_among
 
 SIMULATED_FRAMES = 2000
@@ -39,6 +41,20 @@ class Truth(NamedTuple):
 Scene = tuple[Moment, list[Truth]]
 
 
+class Compiled(NamedTuple):
+    """A compiled simulator, called with one shape. A shape that training used costs little."""
+
+    backend: str = "inductor"
+    shape: tuple[int, int] = (8, 2)
+
+    @staticmethod
+    def as_in(recipe: Recipe, model: Model, device: torch.device) -> "Compiled | None":
+        if not recipe.machine.compiles("simulator", device):
+            return None
+        shape = recipe.batch, 2 if model.history_seconds else 1
+        return Compiled(recipe.machine.compile_backend, shape)
+
+
 @dataclass(frozen=True)
 class Scored:
     evaluation: Evaluation
@@ -54,6 +70,7 @@ def score(
     classes: Sequence[str] = (),
     blank: bool = False,
     any_rig: bool = False,
+    compiled: Compiled | None = None,
     progress: Callable[[int], object] | None = None,
 ) -> Scored:
     """Scores a model that is in evaluation mode on `device`.
@@ -63,7 +80,7 @@ def score(
     """
     tally, follower = Tally(model, source, classes), Follower(model)
     if source.dataset is None:
-        scenes = simulated_scenes(model, device, frames or SIMULATED_FRAMES, [model.grid])
+        scenes = simulated_scenes(model, device, frames or SIMULATED_FRAMES, [model.grid], compiled)
     else:
         scenes = _stored_scenes(model, source, source.dataset, device, frames, any_rig)
     with_history = 0
@@ -154,10 +171,16 @@ def _stored_scenes(
 
 
 def simulated_scenes(
-    model: Model, device: torch.device, frames: int, grids: Sequence[Grid]
+    model: Model,
+    device: torch.device,
+    frames: int,
+    grids: Sequence[Grid],
+    compiled: Compiled | None = None,
 ) -> Iterator[Scene]:
     """Whole drives side by side, a history's age between frames. Only the last may be cut short."""
-    simulator = simulate.Simulator(model.rig, device)
+    simulator = simulate.Simulator(
+        model.rig, device, compile=compiled.backend if compiled else False
+    )
     calibration = Calibration.of(model.rig).to(device)
     points = {grid: torch.tensor(grid.points()[:1, ..., :2], device=device) for grid in grids}
     interval = model.history_seconds or _FRAME_SECONDS
@@ -166,27 +189,50 @@ def simulated_scenes(
     at_once = max(_PIXELS_AT_ONCE[device.type] // sum(c.width * c.height for c in model.rig), 1)
     parts = np.array_split(np.arange(whole), math.ceil(whole / at_once)) if whole else []
     for numbers, count in [*((part, length) for part in parts), (np.array([whole]), rest)]:
-        seeds = numbers + simulate.FIRST_SCORING_SEED
+        seeds, times = (
+            numbers + simulate.FIRST_SCORING_SEED,
+            np.arange(count, dtype=np.float64) * interval,
+        )
         drives = tuple(f"seed-{seed}" for seed in seeds)
-        for seconds in np.arange(count) * interval:
-            clips = simulator.clips(seeds, np.full((len(seeds), 1), seconds))
-            world, boxes, classes, observed = (
-                each[:, 0].cpu().numpy()
-                for each in (clips.world_from_ego, clips.boxes, clips.classes, clips.observed)
-            )
-            maps = {
-                grid: clips.segmentation(0, each.expand(len(seeds), -1, -1, -1)).cpu().numpy()
-                for grid, each in points.items()
-            }
+        shape = compiled.shape if compiled else (len(seeds), 1)
+        rendered = _rendered(simulator, seeds, times, shape, list(points.values()))
+        for seconds, (images, poses, *labels) in zip(times, rendered, strict=True):
+            world, boxes, classes, observed, *maps = (each.cpu().numpy() for each in labels)
             truths = [
                 Truth(
                     f"{drives[i]} at {seconds:g} s",
                     drives[i],
                     world[i],
                     Labels(boxes[i, used], classes[i, used], observed[i, used]),
-                    {grid: layers[i] for grid, layers in maps.items()},
+                    {grid: layers[i] for grid, layers in zip(points, maps, strict=True)},
                 )
                 for i, used in enumerate(classes >= 0)
             ]
-            posed = calibration.with_poses(clips.ego_from_camera[:, 0])
-            yield Moment(drives, round(seconds * 1e9), clips.images[:, 0], posed, world), truths
+            posed = calibration.with_poses(poses)
+            yield Moment(drives, round(seconds * 1e9), images, posed, world), truths
+
+
+def _rendered(
+    simulator: simulate.Simulator,
+    seeds: Integers,
+    times: Floats,
+    shape: tuple[int, int],
+    points: Sequence[Tensor],
+) -> Iterator[list[Tensor]]:
+    """At each time, the tensors of all the drives, made by calls of (drives, times) `shape`."""
+    width, length = shape
+    groups = np.resize(seeds, (math.ceil(len(seeds) / width), width))
+
+    def tensors(clips: simulate.Clips, t: int) -> list[Tensor]:
+        fields = clips.images, clips.ego_from_camera, clips.world_from_ego
+        labels = clips.boxes, clips.classes, clips.observed
+        maps = [clips.segmentation(t, each.expand(width, -1, -1, -1)) for each in points]
+        return [each[:, t] for each in (*fields, *labels)] + maps
+
+    for start in range(0, len(times), length):
+        some = times[start : start + length]
+        filled = np.tile(np.resize(some, length), (width, 1))
+        all_clips = [simulator.clips(group, filled) for group in groups]
+        for t in range(len(some)):
+            pieces = zip(*(tensors(clips, t) for clips in all_clips), strict=True)
+            yield [torch.cat(each)[: len(seeds)] for each in pieces]

@@ -46,10 +46,14 @@ def open_source(settings: DataSettings, rig: Rig, device: torch.device) -> Sourc
     path = settings.path
     if path == SIMULATOR or is_traffic_log(settings):
         if settings != DataSettings(path=path):
-            raise Error(f"{path} is rendered as it is read, so it takes no root, version or drives")
+            raise Error(f"{path} is rendered as it is read, so it takes only a path")
         return Source(path, None if path == SIMULATOR else _replayed(path, rig, device), True)
     dataset = data.open_dataset(
-        path, root=settings.root, version=settings.version, drives=settings.drives
+        path,
+        root=settings.root,
+        version=settings.version,
+        drives=settings.drives,
+        maps=settings.maps,
     )
     return Source(path, dataset, _is_simulated(dataset))
 

@@ -1,0 +1,165 @@
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from fastbev.nn.models import open_model
+from fastbev.nn.presets import config_from
+from fastbev.train import provenance
+from fastbev.train.batches import Share, batches_for
+from fastbev.train.fitting import starting_model
+from fastbev.train.objective import Objective
+from fastbev.train.optimiser import Optimiser
+from fastbev.train.recipe import load_recipe
+from fastbev.train.sources import open_source
+
+RECIPES = Path(__file__).parents[2] / "recipes"
+AUGMENTED = {"image": {"zoom": [0.9, 1.2], "flip": 0.5}, "bev": {"rotation_deg": 20}}
+
+
+def after_steps(monkeypatch, count, action):
+    usual, calls = Optimiser.step, []
+
+    def step(self, loss):
+        calls.append(None)
+        if len(calls) == count + 1:
+            action()
+        return usual(self, loss)
+
+    monkeypatch.setattr(Optimiser, "step", step)
+
+
+def assert_same_weights(first, second):
+    torch.testing.assert_close(
+        *(load_file(f"{f}/model.safetensors") for f in (first, second)), atol=0, rtol=0
+    )
+
+
+def test_training_on_the_simulator_writes_a_marked_model_and_its_logs(run, recipe, device):
+    path = recipe(data="simulator", validation="simulator", validation_frames=2, batch=1, steps=5)
+    result = run("train", path, "--device", device, "--json", "--set", "machine.precision=bfloat16")
+    outcome = json.loads(result.out)
+    assert (result.status, outcome["steps"], outcome["scores"]["simulated"]) == (0, 5, True)
+    assert outcome["frames_per_second"] > 0
+    assert open_model(outcome["model"]).rig.names == ("front", "back_left")
+    assert provenance.knows_only_the_simulator(outcome["model"])
+    (events,) = Path("runs/recipe").glob("events.*")
+    assert b"loss/total" in events.read_bytes()
+    assert b"validation/mAP" in events.read_bytes()
+
+
+def test_a_stopped_or_crashed_run_resumes_to_the_same_bits(run, recipe, monkeypatch):
+    path = recipe(augmentation=AUGMENTED, optimiser={"name": "muon"}, machine={"save_seconds": 0})
+    assert run("train", path, "-o", "whole").status == 0
+
+    with monkeypatch.context() as patch:
+        after_steps(patch, 1, lambda: signal.raise_signal(signal.SIGTERM))
+        stopped = run("train", path, "-o", "stopped", "--set", "machine.save_seconds=999")
+    assert (stopped.status, "after 2 steps" in stopped.out) == (3, True)
+    with monkeypatch.context() as patch:
+        after_steps(patch, 3, lambda: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            run("train", path, "-o", "crashed")
+
+    for name, step in (("stopped", 2), ("crashed", 3)):
+        assert f"resuming at step {step}" in run("train", path, "-o", name).err
+        assert_same_weights(name, "whole")
+
+
+def test_a_budget_in_seconds_is_kept_across_calls(run, recipe):
+    arguments = "train", recipe(), "--set", "seconds=0.2", "--json"
+    first = json.loads(run(*arguments).out)
+    assert first["finished"]
+    assert 0.2 <= first["seconds"] < 20
+    assert json.loads(run(*arguments).out)["steps"] == first["steps"]
+
+
+def test_two_processes_train_as_one_with_their_batches_together(run, recipe):
+    path = recipe(batch=1, steps=2, optimiser={"rate": 1e-12})
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = str(free.getsockname()[1])
+    local = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "OMP_NUM_THREADS": "1"}
+    command = [
+        sys.executable,
+        "-m",
+        "fastbev",
+        "train",
+        path,
+        "-o",
+        "two",
+        "--devices",
+        "2",
+        "--json",
+    ]
+    done = subprocess.run(command, env=os.environ | local, capture_output=True, timeout=300)
+    assert done.returncode == 0, done.stderr.decode()
+    assert json.loads(done.stdout)["steps"] == 2
+
+    # The same two steps by hand: the mean of both processes' losses.
+    settings, cpu = load_recipe(path), torch.device("cpu")
+    source = open_source(settings.data, None, cpu)
+    torch.manual_seed(settings.seed)
+    model = starting_model(settings, source, False).to(memory_format=torch.channels_last)
+    optimiser, objective = Optimiser(model, settings.optimiser), Objective(model, False)
+    shares = [batches_for(model, source, settings, cpu, Share(rank, 2)) for rank in (0, 1)]
+    for step in range(2):
+        optimiser.schedule(step / 2)
+        optimiser.step(sum(objective(s.batch(next(s.draws(step))))["total"] for s in shares) / 2)
+    saved, own = load_file("two/state.safetensors"), optimiser.state()
+    means = [name for name in own if name.endswith("exp_avg")]  # of the gradients
+    theirs, ours = (torch.cat([state[name].flatten() for name in means]) for state in (saved, own))
+    assert (theirs - ours).norm() < 1e-3 * ours.norm()
+
+
+def test_another_runs_folder_is_left_alone(run, refusal, recipe):
+    path = recipe(steps=1)
+    run("train", path, "-o", "run")
+    kept = Path("run/state.safetensors").read_bytes()
+    message = refusal("train", path, "-o", "run", "--set", "optimiser.rate=0.1")
+    assert "optimiser.rate was 0.002, and is now 0.1" in message
+    assert Path("run/state.safetensors").read_bytes() == kept
+    Path("run/state.safetensors").write_bytes(kept[:-10])
+    assert "state.safetensors is damaged" in refusal("train", path, "-o", "run")
+    Path("run/state.safetensors").unlink()
+    assert "model.safetensors has no state" in refusal("train", path, "-o", "run")
+
+
+def test_a_missing_image_is_named_from_a_worker(refusal, recipe, folder):
+    shutil.copytree(folder, "data")
+    Path("data/images/0-front/000002.png").unlink()
+    message = refusal("train", recipe(data="data", machine={"workers": 1}))
+    assert "000002.png" in message
+    assert "frame 'seed-2147483648-0002'" in message
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("epochs=3", "unknown setting epochs"),
+        ("batch=0", "batch is '0'"),
+        ("steps=", "either steps or seconds"),
+        ("batch", "expected KEY=VALUE"),
+        ("model.classes=[car, bus]", "has no class 'bus'"),
+        ("model.decoder.depth=3", "model: decoder: unknown setting depth"),
+        ("data=nowhere", "there is no data at"),
+        ("max_objects=1", "max_objects is 1"),
+    ],
+)
+def test_a_bad_setting_is_named(refusal, recipe, change, message):
+    assert message in refusal("train", recipe(), "--set", change)
+
+
+@pytest.mark.parametrize("path", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.stem)
+def test_the_shipped_recipes_load(path):
+    recipe = load_recipe(path)
+    assert "car" in config_from(recipe.model).classes
+    assert recipe.data.path == "simulator" or Path(recipe.data.path).is_absolute()
