@@ -103,7 +103,10 @@ def test_a_late_camera_is_moved_between_and_beyond_the_frames(typed):
 def test_skew_follows_a_turn(typed):
     left = {"translation": [4e6, 0, 0], "rotation": [[0, -1, 0], [1, 0, 0], [0, 0, 1]]}
     early = {"level": {"file": "a.png", "stamp_ns": START_NS + 75_000_000}}
-    camera = typed(line(0), line(1, world_from_ego=left, images=early))[1].rig["level"]
+    frame = typed(line(0), line(1, world_from_ego=left, images=early))[1]
+    mount = frame.mounted_rig["level"].ego_from_camera
+    assert_allclose(mount, pose((0, 0, 1.5), yaw_deg=90), atol=1e-8)
+    camera = frame.rig["level"]
     assert_allclose(camera.ego_from_camera, pose((0, 0, 1.5), yaw_deg=67.5), atol=1e-8)
 
 

@@ -93,3 +93,14 @@ def test_the_real_keyframe_agrees_with_its_own_boxes_in_each_camera(shared):
             assert data.classes[frame.labels.classes[gaps.argmin()]] == names[each["bbox_label_3d"]]
             compared += 1
     assert compared > 60
+
+
+def test_mounts_stay_put_while_time_skew_moves_the_cameras(shared):
+    data = open_dataset(next((shared / "data" / "nuscenes-val-labels").glob("*.pkl")))
+    frames = [data[index] for index in range(30)]
+    skewed, mounted = (
+        np.array([[camera.ego_from_camera[:3, 3] for camera in rig] for rig in rigs])
+        for rigs in ([f.rig for f in frames], [f.mounted_rig for f in frames])
+    )
+    assert np.abs(skewed - mounted).max() > 0.2
+    assert np.ptp(mounted, axis=0).max() < 1e-6

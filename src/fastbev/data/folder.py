@@ -72,6 +72,11 @@ class Folder:
             ImageFiles(subject, rig, paths),
             self._labels(entry),
             None if entry.can_bus is None else np.array(entry.can_bus),
+            {
+                c.name: c.ego_from_camera
+                for c in self._rigs[entry.rig]
+                if c.ego_from_camera is not None
+            },
         )
 
     def segmentation(self, index: int, points_in_ego: ArrayLike) -> Segmentation:

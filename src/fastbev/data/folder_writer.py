@@ -84,7 +84,7 @@ class FolderWriter:
         self._count += 1
 
     def _write_images(self, frame: Frame) -> Record:
-        number = self._rig_number(frame.rig)
+        number = self._rig_number(frame.mounted_rig, exactly=frame.ego_from_mounts is not None)
         images: Record = {}
         for index, (camera, usual) in enumerate(zip(frame.rig, self._rigs[number], strict=True)):
             if camera.name not in frame.images:
@@ -101,10 +101,11 @@ class FolderWriter:
                 images[camera.name] = {"file": file, "ego_from_camera": placed}
         return {"rig": _rig_name(number), "images": images} if number else {"images": images}
 
-    def _rig_number(self, rig: Rig) -> int:
-        """Of a rig file that differs at most in the cameras' poses. It is written if need be."""
+    def _rig_number(self, rig: Rig, exactly: bool) -> int:
+        """Of a rig file that is the same, or differs only in poses. It is written if need be."""
         for number, known in enumerate(self._rigs):
-            if len(known) == len(rig) and all(map(_same_but_for_pose, known, rig)):
+            alike = len(known) == len(rig) and all(map(_same_but_for_pose, known, rig))
+            if known == rig if exactly else alike:
                 return number
         rig.save(self.path / _rig_name(len(self._rigs)))
         self._rigs.append(rig)

@@ -1,7 +1,7 @@
 """One moment of a drive, and what every data set offers."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -63,6 +63,15 @@ class Frame:
     labels: Labels | None = None
     # (9,) in the ego frame: acceleration with gravity, rotation rate and velocity, in SI units.
     can_bus: Floats | None = None
+    ego_from_mounts: Mapping[str, Floats] | None = None  # by camera, where skew has moved them
+
+    @property
+    def mounted_rig(self) -> Rig:
+        """The cameras where they sit on the vehicle, which is what a model is held to."""
+        mounts = self.ego_from_mounts or {}
+        return self.rig.map(
+            lambda c: replace(c, ego_from_camera=mounts[c.name]) if c.name in mounts else c
+        )
 
     def __post_init__(self) -> None:
         checks.assign(self, world_from_ego=poses.rigid("world_from_ego", self.world_from_ego))

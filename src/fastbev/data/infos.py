@@ -26,6 +26,7 @@ class _Shot(NamedTuple):
     file: str
     lens: Pinhole
     lidar_from_camera: Floats  # between the two moments of capture, so with the skew in it
+    mount: Floats | None  # ego_from_camera without the time skew
 
 
 class _Entry(NamedTuple):
@@ -87,7 +88,7 @@ class Infos:
             shots = {k: entry.shots[k] for k in sorted(entry.shots, key=nuscenes.camera_order)}
             rig = Rig(
                 Camera(name, *self._image_size, lens, entry.ego_from_lidar @ lidar_from_camera)
-                for name, (_, lens, lidar_from_camera) in shots.items()
+                for name, (_, lens, lidar_from_camera, _) in shots.items()
             )
             paths = {name: self._find(name, shot.file) for name, shot in shots.items()}
             return Frame(
@@ -99,6 +100,7 @@ class Infos:
                 ImageFiles(subject, rig, paths),
                 self._labels(entry),
                 entry.can_bus,
+                {name: shot.mount for name, shot in shots.items() if shot.mount is not None},
             )
 
     def segmentation(self, index: int, points_in_ego: ArrayLike) -> Segmentation:
@@ -134,6 +136,7 @@ def _old_entry(record: Record, width_first: bool) -> _Entry:
             str(camera["data_path"]),
             nuscenes.pinhole(camera["cam_intrinsic"]),
             pose(camera["sensor2lidar_translation"], camera["sensor2lidar_rotation"]),
+            nuscenes.placed(camera, "sensor2ego_") if "sensor2ego_rotation" in camera else None,
         )
         for name, camera in record["cams"].items()
     }
@@ -166,6 +169,7 @@ def _new_entry(record: Record, names: Mapping[int, str]) -> _Entry:
             str(camera["img_path"]),
             nuscenes.pinhole(camera["cam2img"]),
             inverse(camera["lidar2cam"]),
+            poses.rigid("cam2ego", camera["cam2ego"]) if "cam2ego" in camera else None,
         )
         for name, camera in record["images"].items()
     }

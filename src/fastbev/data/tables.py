@@ -85,10 +85,12 @@ class Tables:
         subject = frame_subject(self._folder, token)
         with reading(subject):
             world_from_ego = self._world_from_ego(token)
-            rig, paths = self._cameras(token, inverse(world_from_ego))
+            rig, paths, mounts = self._cameras(token, inverse(world_from_ego))
             labels = self._labels(token, world_from_ego) if self._annotations else None
             images, can_bus = ImageFiles(subject, rig, paths), self._can_bus(drive, stamp_ns)
-            return Frame(token, drive, stamp_ns, rig, world_from_ego, images, labels, can_bus)
+            return Frame(
+                token, drive, stamp_ns, rig, world_from_ego, images, labels, can_bus, mounts
+            )
 
     def segmentation(self, index: int, points_in_ego: ArrayLike) -> Segmentation:
         drive, _, token = self._frames[index]
@@ -109,18 +111,25 @@ class Tables:
         )
         return nuscenes.placed(self._poses[reference["ego_pose_token"]])
 
-    def _cameras(self, token: str, ego_from_world: Floats) -> tuple[Rig, dict[str, Path]]:
+    def _cameras(
+        self, token: str, ego_from_world: Floats
+    ) -> tuple[Rig, dict[str, Path], dict[str, Floats]]:
         sensed = [(self._sensor(capture), capture) for capture in self._captures[token]]
         shots = {s["channel"]: capture for s, capture in sensed if s["modality"] == "camera"}
-        cameras = []
+        cameras, mounts = [], {}
         for name in sorted(shots, key=nuscenes.camera_order):
             shot = shots[name]
             calibration = self._calibrations[shot["calibrated_sensor_token"]]
             now_from_then = ego_from_world @ nuscenes.placed(self._poses[shot["ego_pose_token"]])
             lens = nuscenes.pinhole(calibration["camera_intrinsic"])
-            placed = now_from_then @ nuscenes.placed(calibration)
+            mounts[name] = nuscenes.placed(calibration)
+            placed = now_from_then @ mounts[name]
             cameras.append(Camera(name, shot["width"], shot["height"], lens, placed))
-        return Rig(cameras), {c.name: self._root / shots[c.name]["filename"] for c in cameras}
+        return (
+            Rig(cameras),
+            {c.name: self._root / shots[c.name]["filename"] for c in cameras},
+            mounts,
+        )
 
     def _labels(self, token: str, world_from_ego: Floats) -> Labels:
         objects = self._objects.get(token, [])

@@ -79,6 +79,9 @@ class SimulatedDrives:
                 for camera, image in zip(rig, images, strict=True)
             },
             Labels(boxes[used], classes[used], observed[used], tracks[used]),
+            ego_from_mounts={
+                c.name: c.ego_from_camera for c in rig if c.ego_from_camera is not None
+            },
         )
 
     def segmentation(self, index: int, points_in_ego: ArrayLike) -> Segmentation:
