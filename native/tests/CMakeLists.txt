@@ -39,8 +39,13 @@ foreach(library fastbev fastbev_static)
   target_link_libraries(${library}_tests PRIVATE ${library} Threads::Threads ${CMAKE_DL_LIBS})
 endforeach()
 
-add_test(NAME shared COMMAND fastbev_tests)
-add_test(NAME static COMMAND fastbev_static_tests)
+# qemu-user fails an assertion of its own when a forked child starts a thread.
+if(CMAKE_CROSSCOMPILING_EMULATOR)
+  set(emulated --except survives_a_fork)
+endif()
+
+add_test(NAME shared COMMAND fastbev_tests ${emulated})
+add_test(NAME static COMMAND fastbev_static_tests ${emulated})
 # A count that divides nothing evenly, and that gives a one-core machine a pool too.
 set_tests_properties(static PROPERTIES ENVIRONMENT FASTBEV_THREADS=3)
 
