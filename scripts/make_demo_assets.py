@@ -23,7 +23,7 @@ def main() -> None:
     parser.add_argument("model", type=Path, help="from `fastbev train recipes/demo.yaml`")
     parser.add_argument("-o", "--output", type=Path, default=Path("src/fastbev/demo"))
     parser.add_argument("--drive", type=int, default=0, help="counted from the first scoring seed")
-    parser.add_argument("--frames", type=int, default=48)
+    parser.add_argument("--frames", type=int, default=40)
     parser.add_argument("--rate", type=float, default=8, help="frames a second")
     parser.add_argument("--quality", type=int, default=85, help="of the WebP images")
     options = parser.parse_args()
