@@ -14,7 +14,6 @@ from typing import Any, cast
 import torch
 from lightning.fabric import Fabric
 from lightning.fabric.loggers.tensorboard import TensorBoardLogger
-from lightning.fabric.strategies.ddp import DDPStrategy
 from rich.console import Console
 
 from fastbev import files
@@ -59,9 +58,7 @@ def fit(
     """
     if torch_device(device).type == "cuda" and devices > torch.cuda.device_count():
         raise Error(f"{devices} devices were asked for, but there are {torch.cuda.device_count()}")
-    several = devices * nodes > 1
-    # Each process keeps its own batch statistics, and the first one's are saved.
-    strategy = DDPStrategy(broadcast_buffers=False) if several else "auto"
+    strategy = "ddp" if devices * nodes > 1 else "auto"
     fabric = Fabric(accelerator=device, devices=devices, num_nodes=nodes, strategy=strategy)
     source = _training_source(recipe, torch.device(device))
     torch.manual_seed(recipe.seed)
