@@ -85,7 +85,7 @@ def starting_model(recipe: Recipe, source: Source, resuming: bool) -> Model:
     settings = {"preset": recipe.model} if isinstance(recipe.model, str) else recipe.model
     if source.dataset is not None:
         names = {"classes": source.classes, "map_classes": source.map_classes}
-        settings = names | {"rig": source.dataset[0].rig} | settings
+        settings = names | {"rig": source.dataset[0].mounted_rig} | settings
     with checks.about("model"):
         config = config_from(settings)
     return build_model(config, pretrained=not resuming)

@@ -144,7 +144,8 @@ class Tally:
 
 
 def moment_of(model: Model, frame: Frame, device: torch.device, any_rig: bool = False) -> Moment:
-    calibration = Calibration.of(model.input_rig(frame.rig, any_rig)).to(device)
+    model.input_rig(frame.mounted_rig, any_rig)
+    calibration = Calibration.of(model.input_rig(frame.rig, any_rig=True)).to(device)
     images = torch.from_numpy(model.prepare(frame.images, frame.rig))[None].to(device)
     poses = frame.world_from_ego[None]
     return Moment((frame.drive,), frame.stamp_ns, images, calibration, poses, frame.can_bus)
@@ -164,7 +165,7 @@ def _stored_scenes(
         frame = dataset[index]
         subject = source.subject(frame.name)
         with checks.about(subject):  # a missing image already names its frame
-            model.input_rig(frame.rig, any_rig)
+            model.input_rig(frame.mounted_rig, any_rig)
         maps = {model.grid: dataset.segmentation(index, points)} if has_maps else {}
         truth = Truth(subject, frame.drive, frame.world_from_ego, frame.labels, maps)
         yield moment_of(model, frame, device, any_rig), [truth]
