@@ -22,7 +22,7 @@ C_FILES = $(shell find native examples -regextype egrep -regex '.*\.(c|h|cpp|hpp
 .PHONY: demo install develop bench test test-python test-native test-sanitize test-arm test-install \
 	cuda lint format clean
 
-demo: install
+demo: develop
 	$(BIN)/fastbev demo -o demo
 
 bench: develop

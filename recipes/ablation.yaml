@@ -2,7 +2,7 @@
 format: 1
 model: {preset: tiny, map_classes: [drivable, crossing]}
 data: simulator
-seconds: 100
+seconds: 90
 batch: 8
 optimiser: {name: muon, rate: 4e-3, weight_decay: 0.03}
 machine: {compile: [simulator]}

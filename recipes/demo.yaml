@@ -3,8 +3,9 @@ format: 1
 model: {preset: tiny, map_classes: [drivable, crossing]}
 data: simulator
 validation: simulator
-validations: 3
-seconds: 240
+validations: 2
+validation_frames: 200
+seconds: 280
 batch: 8
 optimiser: {name: muon, rate: 3e-3, weight_decay: 0.03}
-machine: {compile: [simulator], save_seconds: 30}
+machine: {compile: [simulator], tune_convolutions: true, save_seconds: 30}

@@ -4,39 +4,13 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-import cv2
 import numpy as np
-import pytest
 
 from fastbev import backends
 
 
 def python(*arguments):
     return subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
-
-
-def test_the_demo_writes_what_view_can_stitch_again(run, device):
-    assert run("demo", "--device", device).status == 0
-    top, overview = cv2.imread("demo/top.png"), cv2.imread("demo/overview.png")
-    assert top.std() > 30
-    np.testing.assert_array_equal(overview[8:-8, -8 - top.shape[1] : -8], top)
-    grid = ("--x", -13, 15, "--y", -12, 12, "--cell", 0.04)
-    run("view", "demo/rig.yaml", "demo", "-o", "again.png", *grid, "--device", device)
-    np.testing.assert_array_equal(cv2.imread("again.png"), top)
-
-
-def test_the_demo_replaces_an_earlier_demo(run):
-    run("demo")
-    Path("demo/top.png").unlink()
-    assert run("demo").status == 0
-    assert Path("demo/top.png").is_file()
-
-
-@pytest.mark.parametrize("name", ["rig.yaml", "front.png", "top.png"])
-def test_the_demo_replaces_nothing_else(refusal, name):
-    Path(name).write_text("mine")
-    assert f"{name} is not from this demo" in refusal("demo", "-o", ".")
-    assert [path.read_text() for path in Path().iterdir()] == ["mine"]
 
 
 def test_an_os_error_gets_one_line(refusal):

@@ -5,12 +5,14 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+import painted_road as road
 import pytest
+from painted_road import photograph_road
 from rigs import blind_rig
 
 from fastbev import Grid, Rig, backends, builtin_rig
 from fastbev.data import write_image
-from fastbev.draw import marks, photograph_road, road
+from fastbev.draw import marks
 from fastbev.ops import twins
 
 FOLDER = Path("ma voiture [rouge] é")

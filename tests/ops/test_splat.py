@@ -209,3 +209,10 @@ def test_a_value_that_is_not_finite_reaches_only_its_own_cells(
     np.testing.assert_array_equal(np.isfinite(actual), finite)
     np.testing.assert_array_equal(actual[~finite], expected[~finite])
     assert_near(actual[finite], expected[finite], TOLERANCES[dtype])
+
+
+def test_a_plan_takes_no_workspace_even_after_cells_did(monkeypatch):
+    cells, ones = np.zeros((1, 1, 2, 3, 3), np.int32), np.ones((1, 1, 2, 3, 3), np.float32)
+    ops.splat_cells(ones, ones, cells, (1, 2, 2))
+    monkeypatch.setattr("fastbev.ops.calls.new", lambda *_: pytest.fail("memory was taken"))
+    assert ops.splat(ones, ones, ops.SplatPlan(cells[0], (1, 2, 2)))[0, 0, 0, 0] == 18

@@ -3,10 +3,10 @@
 import cv2
 import numpy as np
 import pytest
+from painted_road import photograph_road
 
 from fastbev import Grid, Rig, SurroundView, builtin_rig
 from fastbev.data import read_image
-from fastbev.draw import photograph_road
 from fastbev.ops import twins
 
 RIG = builtin_rig().map(lambda camera: camera.resize(320, 180))

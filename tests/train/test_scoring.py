@@ -7,9 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from fastbev import Error, data
-from fastbev.cli import model_demo
-from fastbev.cli.options import Device
+from fastbev import data
 from fastbev.nn.models import build_model
 from fastbev.nn.presets import config_from
 from fastbev.simulate import Simulator
@@ -116,18 +114,3 @@ def test_ablation_runs_differ_only_by_variant_and_seed(model, device, shared_tru
     (truths,) = ablation.predict(1)
     for run in ablation.runs:
         assert run.predictions[0].segmentation.shape[2:] == truths[0].maps[run.model.grid].shape[1:]
-
-
-def test_the_demo_writes_a_video_and_a_still(model_file, folder, tmp_path, monkeypatch, capsys):
-    shutil.copy(model_file, tmp_path)
-    shutil.copytree(folder, tmp_path / "drive")
-    monkeypatch.setattr(model_demo, "ASSETS", tmp_path)
-    model_demo.demo(tmp_path / "out", Device.cpu)
-    assert provenance.SIMULATOR_ONLY in capsys.readouterr().out
-    video = cv2.VideoCapture(str(tmp_path / "out/drive.mp4"))
-    assert (video.get(cv2.CAP_PROP_FRAME_COUNT), video.get(cv2.CAP_PROP_FPS)) == (4, 2)
-    assert video.read()[1].shape == cv2.imread(str(tmp_path / "out/drive.png")).shape
-
-    (tmp_path / "out/drive.txt").unlink()
-    with pytest.raises(Error, match="is not from this demo"):
-        model_demo.demo(tmp_path / "out", Device.cpu)

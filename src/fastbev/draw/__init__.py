@@ -3,7 +3,6 @@
 from fastbev.draw.boxes import class_color, draw_boxes, draw_legend, draw_top_view
 from fastbev.draw.framing import fit_grid
 from fastbev.draw.marks import mark_unseen
-from fastbev.draw.road import photograph_road
 from fastbev.draw.sheet import contact_sheet
 
 __all__ = [
@@ -14,5 +13,4 @@ __all__ = [
     "draw_top_view",
     "fit_grid",
     "mark_unseen",
-    "photograph_road",
 ]

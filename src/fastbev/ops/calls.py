@@ -41,7 +41,8 @@ def launch_with_workspace(
     function: Any, description: Any, inputs: dict[str, Any], *outputs: Any
 ) -> None:
     tensors, like = _described(inputs, outputs), outputs[0]
-    stream, last = stream_of(like), _last_workspace(function, like.shape)
+    options = tuple(part is None or part is True for part in description)
+    stream, last = stream_of(like), _last_workspace(function, options, like.shape)
 
     def attempt(size: int) -> int:
         workspace = new(like, (size,), "uint8") if size else None
@@ -54,8 +55,8 @@ def launch_with_workspace(
 
 
 @lru_cache(maxsize=256)
-def _last_workspace(function: Any, shape: tuple[int, ...]) -> list[int]:
-    """The size that last served such a result, which mostly saves a call to ask for it."""
+def _last_workspace(function: Any, options: tuple[bool, ...], shape: tuple[int, ...]) -> list[int]:
+    """The size that last served such a call, which mostly saves a call to ask for it."""
     return [0]
 
 

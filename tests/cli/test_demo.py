@@ -1,0 +1,66 @@
+"""The shipped model, the shipped drive, and the command that shows them."""
+
+import json
+from pathlib import Path
+
+import cv2
+import pytest
+
+from fastbev.cli import demo
+from fastbev.nn.models import DEMO_MODEL
+
+
+@pytest.fixture
+def short_drive(monkeypatch):
+    drive = demo.data.open_dataset(demo.DRIVE)
+    monkeypatch.setattr(demo.data, "open_dataset", lambda path: [drive[i] for i in range(3)])
+
+
+@pytest.fixture
+def without_torch(monkeypatch, short_drive):
+    monkeypatch.setattr(demo, "find_spec", lambda name: None)
+
+
+def test_it_writes_a_video_a_still_and_a_frame_for_view(run, device, short_drive):
+    result = run("demo", "--device", device)
+    assert result.status == 0
+    assert "knows only the simulator" in result.out
+    video = cv2.VideoCapture("demo/drive.mp4")
+    assert (video.get(cv2.CAP_PROP_FRAME_COUNT), video.get(cv2.CAP_PROP_FPS)) == (3, 8)
+    assert video.read()[1].shape == cv2.imread("demo/drive.png").shape
+    assert run("view", "demo/frame/rig.yaml", "demo/frame", "-o", "top.png").status == 0
+    assert cv2.imread("top.png").std() > 10
+
+
+def test_without_torch_it_stitches_and_says_what_is_missing(run, without_torch):
+    result = run("demo")
+    assert result.status == 0
+    assert "pip install 'fastbev[train]'" in result.out
+    assert cv2.imread("demo/drive.png").std() > 10
+
+
+def test_it_replaces_an_earlier_demo(run, without_torch):
+    run("demo")
+    Path("demo/drive.png").unlink()
+    assert run("demo").status == 0
+    assert Path("demo/drive.png").is_file()
+
+
+@pytest.mark.parametrize("name", ["drive.mp4", "drive.png", "drive.txt", "frame"])
+def test_it_replaces_nothing_else(refusal, without_torch, name):
+    Path(name).write_text("mine")
+    assert f"{name} is not from this demo" in refusal("demo", "-o", ".")
+    assert [path.read_text() for path in Path().iterdir()] == ["mine"]
+
+
+def test_the_assets_are_small():
+    assert DEMO_MODEL.stat().st_size <= 5e6
+    assert sum(file.stat().st_size for file in demo.DRIVE.rglob("*") if file.is_file()) <= 3e6
+
+
+def test_the_shipped_model_sees_and_needs_the_images(run):
+    options = "eval", "demo", demo.DRIVE, "--frames", 6, "--resamples", 0, "--json"
+    seeing, blind = (json.loads(run(*options, *more).out) for more in ([], ["--blank"]))
+    assert seeing["AP"]["car"] > 0.7
+    assert seeing["IoU"]["drivable"] > 0.85
+    assert blind["AP"]["car"] < 0.05
