@@ -1,3 +1,4 @@
+import copy
 import json
 
 import pytest
@@ -9,7 +10,8 @@ from fastbev.bench import timing
 from fastbev.nn.bevformer import imported
 from fastbev.nn.checkpoint import save_model
 from fastbev.nn.models import build_model
-from fastbev.nn.profile import multiply_adds
+from fastbev.nn.profile import folding_change, multiply_adds
+from fastbev.nn.segmentation import SegmentationHead
 
 
 @pytest.fixture(autouse=True)
@@ -41,6 +43,21 @@ def test_a_configuration_is_held_to_the_budget(run, tmp_path):
     assert "within 900 TOPS" in lines
     # A 3x3 of 16 channels with its bias, and a classifier padded to 8.
     assert f"to {16 * 16 * 9 + 16 + 16 * 8 + 8:,} parameters" in lines
+
+
+@pytest.mark.parametrize("lost", ["dense", "point", "narrow"])
+def test_a_wrong_fold_shows_even_in_an_untrained_half_precision_head(lost, monkeypatch):
+    head, features = SegmentationHead(16, 2).half(), torch.zeros(1, 16, 9, 7).half()
+    assert 0 < folding_change(head, features) < 1e-4
+    usual = SegmentationHead.fold
+
+    def fold(self):
+        self = copy.deepcopy(self)
+        getattr(self.body, lost).weight.zero_()
+        return usual(self)
+
+    monkeypatch.setattr(SegmentationHead, "fold", fold)
+    assert folding_change(head, features) > 0.1
 
 
 def test_attention_is_counted():

@@ -82,6 +82,6 @@ def _lines(report: "Profile") -> list[str]:
             f"folding the segmentation head: {before.parameters:,} to {after.parameters:,} "
             f"parameters, {before.milliseconds:.3f} to {after.milliseconds:.3f} ms "
             f"({folding.speedup:.2f} times as fast), "
-            f"logits change by at most {folding.largest_change:.1e}"
+            f"logits change by at most {folding.largest_change:.1e} in float32"
         )
     return lines

@@ -1,5 +1,6 @@
 """What each stage of a model costs, against a budget."""
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fastbev.geometry import checks
 from fastbev.nn.interface import Model
+from fastbev.nn.segmentation import SegmentationHead
 from fastbev.ops import Calibration
 
 MAX_BATCH = 64
@@ -50,7 +52,7 @@ class Folding:
     before: Cost
     after: Cost
     speedup: float
-    largest_change: float  # in a logit
+    largest_change: float  # in a logit, from `folding_change`
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,8 @@ def profile_model(
     if folded.config != model.config and "segmentation" in calls:
         head, inputs = Model.fold(model).stages()["segmentation"], calls["segmentation"]
         before, after = cost("segmentation", head, partial(head, *inputs)), costs["segmentation"]
-        change = (head(*inputs) - stages["segmentation"](*inputs)).abs().max().item()
+        assert isinstance(head, SegmentationHead)
+        change = folding_change(head, inputs[0][:1])
         folding = Folding(before, after, before.milliseconds / after.milliseconds, change)
     tops = 2 * total.multiply_adds / (budget.milliseconds * 1e9)
     return Profile(
@@ -112,6 +115,27 @@ def profile_model(
         within_tops=tops <= budget.tops,
         folding=folding,
     )
+
+
+@torch.no_grad()
+def folding_change(head: SegmentationHead, features: Tensor) -> float:
+    """The most that folding moves a logit, with the head's own weights and with random ones.
+
+    An untrained head gives nearly constant logits, which would hide any mistake. It is measured in
+    float32 on the CPU, since a GPU may round convolutions to TF32.
+    """
+    own, features = copy.deepcopy(head).to("cpu", torch.float32).eval(), features.cpu().float()
+    lively, generator = copy.deepcopy(own), torch.Generator().manual_seed(0)
+    for name, tensor in lively.state_dict().items():
+        if tensor.ndim == 4:
+            tensor.normal_(0, tensor[0].numel() ** -0.5, generator=generator)
+        elif name.endswith(("weight", "running_var")):
+            tensor.uniform_(0.5, 1.5, generator=generator)
+        elif tensor.is_floating_point():
+            tensor.normal_(generator=generator)
+    cases = (own, features), (lively, torch.randn(features.shape, generator=generator))
+    changes = [(each(maps) - each.fold()(maps)).abs().max() for each, maps in cases]
+    return torch.stack(changes).max().item()
 
 
 def multiply_adds(call: Call) -> int:
