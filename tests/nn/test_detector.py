@@ -61,7 +61,7 @@ def test_boxes_come_in_the_ego_frame():
     prediction = Prediction(torch.empty(0), logits, torch.tensor([[[code]]]))
     (found,) = small_model().detections(prediction)
     np.testing.assert_allclose(found.boxes[0], [10.94, -3, 0.84, 4, 2, 1.5, 0, 5, 0], atol=1e-6)
-    assert (found.labels[0], found.scores[0]) == (1, pytest.approx(0.880797))
+    assert (found.classes[0], found.scores[0]) == (1, pytest.approx(0.880797))
 
 
 def test_anchors_go_through_any_lens_and_mask():

@@ -166,5 +166,5 @@ def test_an_imported_bevformer_agrees_with_its_detector(device):
     expected, _ = detector.step(pictures, now, state)
     motion = torch.tensor(inverse(now) @ before, device=device)[None]
     found = model.decode(model(images, calibration, model.history_of(images, calibration), motion))
-    assert found.classes[0].tolist() == expected.labels.tolist()
+    assert found.classes[0].tolist() == expected.classes.tolist()
     np.testing.assert_allclose(found.boxes[0].cpu(), expected.boxes, atol=2e-3, rtol=1e-3)

@@ -172,7 +172,7 @@ def test_tiny_from_a_rig_images_and_poses(shared, device):
         np.testing.assert_allclose(found.scores, stored["scores"], rtol=0, atol=2e-4)
         expected = transform_boxes(from_old_mmdet3d(stored["boxes"]), case.meta["lidar2ego"])
         for box, label in zip(expected[:250], stored["labels"], strict=False):
-            assert np.abs(found.boxes[found.labels == label] - box).max(1).min() < 2e-2
+            assert np.abs(found.boxes[found.classes == label] - box).max(1).min() < 2e-2
     check_static(case, recorder, device)
 
     later = Recorder(case, case.model("rev2023").to(device))

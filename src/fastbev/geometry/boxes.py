@@ -1,23 +1,12 @@
 """3D boxes: centre x, y, z, length, width, height, yaw (anticlockwise from +x), vx, vy."""
 
-from dataclasses import dataclass
-
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fastbev.geometry import checks, poses
-from fastbev.geometry.checks import Floats, Integers
+from fastbev.geometry.checks import Floats
 
 BOX_VALUES = 9
-
-
-@dataclass(frozen=True, eq=False)
-class Detections:
-    """One frame's boxes (n, 9) in the ego frame, scores (n,) in falling order, and labels (n,)."""
-
-    boxes: Floats
-    scores: Floats
-    labels: Integers
 
 
 def transform_boxes(boxes_in_b: ArrayLike, a_from_b: ArrayLike) -> Floats:

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from fastbev import files
+from fastbev.data import nuscenes
 from fastbev.errors import Error
 from fastbev.geometry import Rig, checks, plain_yaml
-from fastbev.nn.bevformer.config import NUSCENES_CLASSES
 from fastbev.nn.config import ConvConfig, ModelConfig, ReducedBEVFormerConfig
 
 FORMAT = 1
@@ -19,7 +19,7 @@ PRESETS: dict[str, ModelConfig] = {
     "tiny": _TINY,
     "slim": _TINY.updated(
         {
-            "classes": NUSCENES_CLASSES,
+            "classes": nuscenes.CLASSES,
             "map_classes": ("drivable",),
             "input": {"width": 704, "height": 256},
             "backbone": {"name": "resnet18", "pretrained": "timm/resnet18.a1_in1k"},

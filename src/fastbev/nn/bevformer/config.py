@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field, model_validator
 
+from fastbev.data import nuscenes
 from fastbev.errors import Error
 from fastbev.geometry import Grid, checks, pose
 from fastbev.geometry.checks import Floats
@@ -18,19 +19,6 @@ Few = Annotated[int, Field(ge=1, le=32)]
 Many = Annotated[int, Field(ge=1, le=16384)]
 Side = Annotated[int, Field(ge=1, le=2048)]
 
-NUSCENES_CLASSES = (
-    "car",
-    "truck",
-    "construction_vehicle",
-    "bus",
-    "trailer",
-    "barrier",
-    "motorcycle",
-    "bicycle",
-    "pedestrian",
-    "traffic_cone",
-)
-
 
 class BEVFormerConfig(Settings):
     """The defaults are BEVFormer-tiny's, but for `pivot`.
@@ -39,7 +27,7 @@ class BEVFormerConfig(Settings):
     """
 
     kind: Literal["bevformer"] = "bevformer"
-    classes: tuple[str, ...] = Field(default=NUSCENES_CLASSES, min_length=1, max_length=1024)
+    classes: tuple[str, ...] = Field(default=nuscenes.CLASSES, min_length=1, max_length=1024)
     cameras: int = Field(default=6, ge=1, le=MAX_CAMERAS)
     preprocessing: Preprocessing = Preprocessing(scale=0.5)
     backbone: ResNetConfig = ResNetConfig(depth=50, stages=(4,))

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from fastbev.errors import Error
 from fastbev.geometry import Rig, checks, poses
-from fastbev.geometry.boxes import Detections
 from fastbev.geometry.checks import Floats
+from fastbev.metrics import Detections
 from fastbev.nn.bevformer.anchors import Anchors, lidar_mount
 from fastbev.nn.bevformer.can_bus import CanData, can_bus_vector
 from fastbev.nn.bevformer.model import BEVFormer

@@ -6,7 +6,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from fastbev.errors import Error
-from fastbev.geometry.boxes import Detections, from_old_mmdet3d, transform_boxes
+from fastbev.geometry.boxes import from_old_mmdet3d, transform_boxes
+from fastbev.metrics import Detections
 from fastbev.nn.bevformer.anchors import Anchors, lidar_mount
 from fastbev.nn.bevformer.config import BEVFormerConfig
 from fastbev.nn.bevformer.decoder import Decoder, best_boxes

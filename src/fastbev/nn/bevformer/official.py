@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fastbev.data import nuscenes
 from fastbev.errors import Error
 from fastbev.files import PathLike
 from fastbev.geometry import checks
 from fastbev.nn import torch_file
-from fastbev.nn.bevformer.config import NUSCENES_CLASSES, VARIANTS, Revision
+from fastbev.nn.bevformer.config import VARIANTS, Revision
 from fastbev.nn.bevformer.model import BEVFormer
 from fastbev.nn.weights import with_weights
 
@@ -109,9 +110,9 @@ def _variant(weights: Mapping[str, Tensor], first_key: str) -> str:
 def _classes(weights: Mapping[str, Tensor], listed: object) -> tuple[str, ...]:
     """The names that training stored, which a fine-tuned model needs, or else nuScenes's."""
     bias = weights.get("decoder.classifiers.0.6.bias")
-    count = len(NUSCENES_CLASSES) if bias is None else bias.numel()
+    count = len(nuscenes.CLASSES) if bias is None else bias.numel()
     if isinstance(listed, list | tuple) and len(listed) == count:
         return tuple(listed)
-    if count != len(NUSCENES_CLASSES):
+    if count != len(nuscenes.CLASSES):
         raise Error(f"it predicts {count} classes, but its meta has no CLASSES to name them")
-    return NUSCENES_CLASSES
+    return nuscenes.CLASSES
