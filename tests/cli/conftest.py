@@ -1,22 +1,4 @@
-from types import SimpleNamespace
-
 import pytest
-
-from fastbev.cli import main
-
-
-@pytest.fixture
-def run(capfd, tmp_path, monkeypatch):
-    """Runs the command in an empty folder."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        with pytest.raises(SystemExit) as stopped:
-            main([str(argument) for argument in arguments])
-        out, err = capfd.readouterr()
-        return SimpleNamespace(status=stopped.value.code, out=out, err=err)
-
-    return run
 
 
 @pytest.fixture

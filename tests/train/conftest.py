@@ -1,12 +1,9 @@
-from types import SimpleNamespace
-
 import pytest
 import torch
 import yaml
 
 import fastbev
 from fastbev import data, simulate
-from fastbev.cli import main
 from fastbev.nn.models import build_model
 from fastbev.nn.presets import config_from
 from fastbev.train import provenance
@@ -66,19 +63,6 @@ def recipe(small, folder, tmp_path):
         return path
 
     return recipe
-
-
-@pytest.fixture
-def run(capfd, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        with pytest.raises(SystemExit) as stopped:
-            main([str(argument) for argument in arguments])
-        out, err = capfd.readouterr()
-        return SimpleNamespace(status=stopped.value.code, out=out, err=err)
-
-    return run
 
 
 @pytest.fixture
