@@ -1,7 +1,7 @@
 """Frames, the data sets that hold them, and images on disk. docs/data.md describes the layouts."""
 
 from fastbev.data.folder_writer import FolderWriter, write_folder
-from fastbev.data.frame import UNKNOWN, Dataset, Frame, Labels
+from fastbev.data.frame import UNKNOWN, Dataset, Frame, Labels, is_simulated
 from fastbev.data.images import check_image_name, could_be_from, read_image, write_image
 from fastbev.data.layouts import open_dataset
 from fastbev.data.matching import match_images
@@ -16,6 +16,7 @@ __all__ = [
     "Selection",
     "check_image_name",
     "could_be_from",
+    "is_simulated",
     "match_images",
     "open_dataset",
     "read_image",

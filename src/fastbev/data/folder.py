@@ -39,6 +39,7 @@ class Folder:
             header = schema.header(plain_yaml.parse(text))
             self._grid = Grid(**dict(header.map_grid)) if header.map_grid else None
         self.classes, self.map_classes = tuple(header.classes), tuple(header.map_classes)
+        self.simulated = header.simulated
         self._rigs: dict[str, Rig] = {}
 
         texts = files.read_text(path / schema.FRAMES, MAX_FILE_BYTES).split("\n")

@@ -33,6 +33,7 @@ class GridEntry(_Entry):
 
 class Header(_Entry):
     format: int
+    simulated: bool = False
     classes: list[str] = []
     map_classes: list[str] = []
     map_grid: GridEntry | None = None

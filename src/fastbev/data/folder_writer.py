@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from fastbev import files
 from fastbev.data import folder_schema as schema
-from fastbev.data.frame import UNKNOWN, Dataset, Frame, Labels
+from fastbev.data.frame import UNKNOWN, Dataset, Frame, Labels, is_simulated
 from fastbev.data.images import check_image_name
 from fastbev.data.reading import Record, frame_subject
 from fastbev.errors import Error
@@ -39,6 +39,7 @@ class FolderWriter:
         map_grid: Grid | None = None,
         image_suffix: str = ".jpg",
         quality: int = 92,
+        simulated: bool = False,
     ) -> None:
         self.path, self.classes, self.map_classes = Path(path), tuple(classes), tuple(map_classes)
         self.map_grid = grid = map_grid or MAP_GRID
@@ -48,6 +49,8 @@ class FolderWriter:
         self._last_stamps: dict[str, int] = {}
         self._count = 0
         header: Record = {"format": schema.FORMAT, "classes": list(classes)}
+        if simulated:
+            header["simulated"] = True
         if map_classes:
             header["map_classes"] = list(map_classes)
             header["map_grid"] = {"x": list(grid.x), "y": list(grid.y), "cell": grid.cell}
@@ -166,6 +169,7 @@ def write_folder(
             map_grid=map_grid,
             image_suffix=image_suffix,
             quality=quality,
+            simulated=is_simulated(dataset),
         )
         points = writer.map_points
         for index in range(len(dataset)):

@@ -97,6 +97,11 @@ class Dataset(Protocol):
         ...
 
 
+def is_simulated(dataset: Dataset) -> bool:
+    """A data set of rendered images says so with the optional member `simulated`."""
+    return bool(getattr(dataset, "simulated", False))
+
+
 @dataclass(frozen=True, eq=False)
 class ImageFiles(Mapping[str, Image]):
     """A frame's images, each read from its file when it is asked for, and not kept."""

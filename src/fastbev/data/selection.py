@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastbev.data.frame import Dataset, Frame, Segmentation
+from fastbev.data.frame import Dataset, Frame, Segmentation, is_simulated
 from fastbev.errors import Error
 from fastbev.geometry import checks
 
@@ -21,7 +21,7 @@ class Selection:
         classes: Sequence[str] | None = None,
         map_classes: Sequence[str] | None = None,
     ) -> None:
-        self._dataset = dataset
+        self._dataset, self.simulated = dataset, is_simulated(dataset)
         self._frames = range(len(dataset)) if frames is None else list(frames)
         self.classes = dataset.classes if classes is None else tuple(classes)
         self.map_classes = dataset.map_classes if map_classes is None else tuple(map_classes)

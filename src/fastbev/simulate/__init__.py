@@ -1,5 +1,12 @@
 """A driving simulator in PyTorch: labelled images for any rig, made on the device."""
 
+from importlib.util import find_spec
+
+from fastbev.errors import Error
+
+if find_spec("torch") is None:
+    raise Error("the simulator needs PyTorch: pip install 'fastbev[train]'")
+
 from fastbev.simulate.dataset import SimulatedDrives
 from fastbev.simulate.kinds import CLASSES, MAP_CLASSES
 from fastbev.simulate.scene import DRIVE_SECONDS, FIRST_SCORING_SEED

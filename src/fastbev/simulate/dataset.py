@@ -26,6 +26,7 @@ class SimulatedDrives:
 
     classes: tuple[str, ...] = CLASSES
     map_classes: tuple[str, ...] = MAP_CLASSES
+    simulated = True
 
     def __init__(
         self,

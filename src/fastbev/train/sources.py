@@ -1,6 +1,5 @@
 """Opening what a recipe or a command names as its data, and relating its classes to a model's."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,17 +54,12 @@ def open_source(settings: DataSettings, rig: Rig, device: torch.device) -> Sourc
         drives=settings.drives,
         maps=settings.maps,
     )
-    return Source(path, dataset, _is_simulated(dataset))
+    return Source(path, dataset, data.is_simulated(dataset))
 
 
 def _replayed(path: str, rig: Rig, device: torch.device) -> data.Dataset:
     simulator = simulate.Simulator(rig, device, traffic=simulate.TrafficLog.load(path))
     return simulate.SimulatedDrives(simulator, [simulate.FIRST_SCORING_SEED], rate=_EVERY_FRAME)
-
-
-def _is_simulated(dataset: data.Dataset) -> bool:
-    """A folder shows it by the names that the simulator gives to drives."""
-    return re.fullmatch(r"(seed|replay)-\d+", dataset[0].drive) is not None
 
 
 def torch_device(name: str) -> torch.device:
