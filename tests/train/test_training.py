@@ -11,7 +11,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from fastbev.nn.models import open_model
+from fastbev import pose
+from fastbev.nn.models import build_model, open_model
 from fastbev.nn.presets import config_from
 from fastbev.train import provenance
 from fastbev.train.batches import Share, batches_for
@@ -136,6 +137,40 @@ def test_another_runs_folder_is_left_alone(run, refusal, recipe):
     assert "state.safetensors is damaged" in refusal("train", path, "-o", "run")
     Path("run/state.safetensors").unlink()
     assert "model.safetensors has no state" in refusal("train", path, "-o", "run")
+
+
+def test_a_model_trained_further_takes_the_rig_of_the_data(recipe, model):
+    rig = model.config.input_rig.map(lambda camera: camera.moved(pose((0, 0, 1))))
+    other = build_model(model.config.updated({"rig": rig}))
+    provenance.save_trained(other, path := recipe().with_name("other"), simulator_only=True)
+    settings = load_recipe(recipe(start_from=str(path)))
+    source = open_source(settings.data, None, torch.device("cpu"))
+    started = starting_model(settings, source, False)
+    assert started.input_rig(source.dataset[0].mounted_rig) == started.rig != other.rig
+    torch.testing.assert_close(started.state_dict(), other.state_dict(), atol=0, rtol=0)
+
+
+def test_a_folder_in_use_is_refused(refusal, recipe):
+    Path("run").mkdir()
+    hold = "import fcntl; f = open('run/.lock', 'ab'); fcntl.lockf(f, fcntl.LOCK_EX); input('!')"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", hold], **pipes) as other:
+        assert other.stdout.read(1) == b"!"
+        assert "another run is training in run" in refusal("train", recipe(), "-o", "run")
+        other.communicate(b"\n")
+
+
+def test_validation_skips_other_classes_and_its_faults_cost_no_step(run, recipe, folder, small):
+    shutil.copytree(folder, "data")
+    image = Path("data/images/0-front/000000.png")
+    image.rename("image.png")
+    model = small | {"classes": ["truck"]}
+    path = recipe(model=model, validation="data", validations=2, steps=2)
+    assert "000000.png" in run("train", path).err
+    Path("image.png").rename(image)
+    result = run("train", path, "--json")
+    assert "resuming at step 1" in result.err
+    assert list(json.loads(result.out)["scores"]["AP"]) == ["truck"]
 
 
 def test_a_missing_image_is_named_from_a_worker(refusal, recipe, folder):

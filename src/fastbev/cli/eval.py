@@ -54,7 +54,7 @@ def eval_(
     if resamples == 1:
         raise Error("--resamples is 1, expected 0 or at least 2")
     if plot:
-        _check_plot(plot)
+        _check_plot(plot, data, root)
     place = sources.torch_device(device.value)
     model = open_model(model_name).fold().to(place)
     settings = DataSettings(
@@ -91,7 +91,7 @@ def eval_(
         plot_precision_recall(scored.evaluation.scores(), plot, title)
 
 
-def _check_plot(path: Path) -> None:
+def _check_plot(path: Path, data: str, root: str | None) -> None:
     """Before the scoring, which is slow."""
     from fastbev.draw.plots import FORMATS
 
@@ -99,3 +99,8 @@ def _check_plot(path: Path) -> None:
         raise Error(f"{path} is not the name of a plot: end it in .png, .svg or .pdf")
     if not path.parent.is_dir():
         raise Error(f"cannot write {path}: there is no folder {path.parent}")
+    folder = Path(root or data).resolve()
+    if folder.suffix in (".pkl", ".pickle", ".yaml") or (folder / "sample.json").exists():
+        folder = folder.parent  # where the images of an info file, a header or tables are
+    if path.exists() and path.resolve().is_relative_to(folder):
+        raise Error(f"{path} exists, and may be part of the data in {folder}: choose another name")

@@ -1,6 +1,7 @@
 """The training loop, on Lightning Fabric."""
 
 import contextlib
+import fcntl
 import json
 import signal
 import sys
@@ -34,6 +35,7 @@ from fastbev.train.sources import Source, is_traffic_log, open_source, torch_dev
 from fastbev.train.state import Position, restore_state, save_state
 
 STATE, MODEL, SCORES = "state.safetensors", "model.safetensors", "scores.json"
+_LOCK = ".lock"
 _PRINT_SECONDS = 5.0
 _MAY_CHANGE = {"machine", "validation", "validations", "validation_frames"}
 
@@ -64,9 +66,10 @@ def fit(
     torch.manual_seed(recipe.seed)
     model = starting_model(recipe, source, resuming=Path(folder, STATE).exists())
     _claim(Path(folder))
-    fabric.launch()
-    with _tuning(recipe.machine.tune_convolutions), _stop_on_signal() as stop:
-        return _Run(recipe, Path(folder), fabric, source, model).train(stop)
+    with _alone_in(Path(folder)) if fabric.is_global_zero else contextlib.nullcontext():
+        fabric.launch()
+        with _tuning(recipe.machine.tune_convolutions), _stop_on_signal() as stop:
+            return _Run(recipe, Path(folder), fabric, source, model).train(stop)
 
 
 def _training_source(recipe: Recipe, device: torch.device) -> Source:
@@ -81,7 +84,17 @@ def starting_model(recipe: Recipe, source: Source, resuming: bool) -> Model:
         model = open_model(recipe.start_from)
         if not isinstance(model.config, ModelConfig):
             raise Error(f"{recipe.start_from} is a published BEVFormer, which can only be scored")
-        return model
+        if source.dataset is None:
+            return model
+        # It learns the data's rig, so that is the one that it must accept afterwards.
+        config = model.config.updated({"rig": source.dataset[0].mounted_rig})
+        moved = build_model(config, pretrained=False)
+        try:
+            moved.load_state_dict(model.state_dict())
+        except RuntimeError:
+            counts = f"{len(model.rig)} cameras, but {source.name} has {len(moved.rig)}"
+            raise Error(f"{recipe.start_from} has weights for {counts}") from None
+        return moved
     settings = {"preset": recipe.model} if isinstance(recipe.model, str) else recipe.model
     if source.dataset is not None:
         names = {"classes": source.classes, "map_classes": source.map_classes}
@@ -99,6 +112,17 @@ def _claim(folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise Error(f"cannot make the folder {folder}: {error.strerror}") from None
+
+
+@contextlib.contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    """The lock ends with this process, however that ends, and its workers do not inherit it."""
+    with open(folder / _LOCK, "ab") as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise Error(f"another run is training in {folder}: stop it, or change -o") from None
+        yield
 
 
 @contextlib.contextmanager
@@ -215,6 +239,7 @@ class _Run:
                 saved_at = position.seconds
             if not ending and int(self.progress * recipe.validations) > validated:
                 validated = int(self.progress * recipe.validations)
+                self._save()  # so that a fault in the validation data costs no step
                 self._validate()
         if self.fabric.is_global_zero and position.steps:
             provenance.save_trained(self.model, self.folder / MODEL, self.simulator_only)
@@ -288,6 +313,7 @@ class _Run:
             self.validation,
             self.fabric.device,
             frames=frames,
+            classes=[name for name in self.model.classes if name in self.validation.classes],
             any_rig=True,
             compiled=Compiled.as_in(self.recipe, self.model, self.fabric.device),
         )

@@ -69,6 +69,9 @@ def _lines(report: Mapping[str, Any]) -> Iterator[str]:
     ]
     yield ""
     yield from _table(["class", "labels", "AP", *(f"{band} m" for band in bands), *kinds], rows)
+    if absent := [name for name, count in report["labels"].items() if not count]:
+        yield ""
+        yield f"As in nuScenes, mAP counts a class with no labels as 0: {', '.join(absent)}."
 
 
 def _number(value: float | None) -> str:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastbev import simulate
-from fastbev.data import Dataset, Frame, Labels
+from fastbev.data import UNKNOWN, Dataset, Frame, Labels
 from fastbev.data.frame import Segmentation
 from fastbev.errors import Error
 from fastbev.geometry import Grid, checks
@@ -119,7 +119,8 @@ class Tally:
             scores = prediction.scores[index]
             rows = np.flatnonzero((scores != 0) & (classes >= 0))[:MAX_DETECTIONS]
             true_map = truth.maps[self._grid][self._data_layers] if self._data_layers else None
-            self.anything_labelled |= truth.labels is not None or true_map is not None
+            has_map = true_map is not None and bool((true_map != UNKNOWN).any())
+            self.anything_labelled |= truth.labels is not None or has_map
             with checks.about(truth.subject):
                 self.evaluation.add(
                     truth.drive,
