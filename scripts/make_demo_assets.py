@@ -53,7 +53,9 @@ def main() -> None:
 
 def write_drive(folder: Path, drive: data.Dataset, quality: int) -> None:
     names = drive.classes, drive.map_classes
-    writer = FolderWriter(folder, *names, map_grid=MAP_GRID, image_suffix=".webp", quality=quality)
+    writer = FolderWriter(
+        folder, *names, map_grid=MAP_GRID, image_suffix=".webp", quality=quality, simulated=True
+    )
     for index in range(len(drive)):
         frame = drive[index]
         labels = frame.labels

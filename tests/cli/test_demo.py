@@ -61,6 +61,7 @@ def test_the_assets_are_small():
 def test_the_shipped_model_sees_and_needs_the_images(run):
     options = "eval", "demo", demo.DRIVE, "--frames", 6, "--resamples", 0, "--json"
     seeing, blind = (json.loads(run(*options, *more).out) for more in ([], ["--blank"]))
+    assert seeing["simulated"]
     assert seeing["AP"]["car"] > 0.7
     assert seeing["IoU"]["drivable"] > 0.85
     assert blind["AP"]["car"] < 0.05

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from fastbev.ops.pooling import pool
 Size = int | Tensor
 
 # Ranks that passed the check. Their storage is held, so that no others can take its address.
-_checked = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_checked: Any = WeakIdKeyDictionary()
 
 
 def bev_pool(
