@@ -9,7 +9,7 @@ from fastbev.nn.config import ConvConfig
 from fastbev.nn.detection import DetectionHead, DetectionMaps, decode_boxes
 from fastbev.nn.detection_losses import GroupedHeads, detection_losses
 from fastbev.nn.image_losses import image_losses
-from fastbev.nn.interface import Decoded, Model, Outputs, Targets, check_frame
+from fastbev.nn.interface import Decoded, Outputs, Targets, TrainableModel, check_frame
 from fastbev.nn.layers import joined
 from fastbev.nn.neck import Neck
 from fastbev.nn.rays import Rays
@@ -21,14 +21,11 @@ from fastbev.ops import Calibration
 _GROUPED_WEIGHT = 0.25
 
 
-class ConvModel(Model):
+class ConvModel(TrainableModel):
     config: ConvConfig
 
     def __init__(self, config: ConvConfig, backbone: nn.Module | None = None) -> None:
-        super().__init__()
-        self.config, self.rig, self.grid = config, config.input_rig, config.grid.build()
-        self.classes, self.map_classes = config.classes, config.map_classes
-        self.history_seconds = config.history_seconds
+        super().__init__(config)
         self.preprocess = Normalise(config.input)
         self.backbone, widths = make_backbone(config.backbone, backbone)
         project, splat, width = config.project, config.splat, config.neck_width

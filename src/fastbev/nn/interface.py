@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fastbev.errors import Error
 from fastbev.geometry import Grid, Rig
+from fastbev.nn.config import ModelConfig
 from fastbev.nn.inputs import fitted_camera, fitted_images
 from fastbev.nn.rigs import require_same_rig
 from fastbev.nn.tensors import expect_shape
@@ -120,6 +121,16 @@ class Model(nn.Module):
 
     def _first_history(self, images: Tensor, calibration: Calibration) -> Tensor:
         raise NotImplementedError
+
+
+class TrainableModel(Model):
+    """One whose configuration holds its rig, grid and classes."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config, self.rig, self.grid = config, config.input_rig, config.grid.build()
+        self.classes, self.map_classes = config.classes, config.map_classes
+        self.history_seconds = config.history_seconds
 
 
 def check_frame(images: Tensor, calibration: Calibration, size: Sequence[int]) -> None:

@@ -12,7 +12,7 @@ from fastbev.nn.bevformer.decoder import Decoder
 from fastbev.nn.bevformer.encoder import Encoder
 from fastbev.nn.config import ReducedBEVFormerConfig
 from fastbev.nn.fpn import FPN
-from fastbev.nn.interface import Decoded, Model, Outputs, Targets, check_frame
+from fastbev.nn.interface import Decoded, Outputs, Targets, TrainableModel, check_frame
 from fastbev.nn.layers import ConvNorm, channels_last
 from fastbev.nn.resnet import ResNetConfig
 from fastbev.nn.segmentation import SegmentationHead, segmentation_loss
@@ -37,16 +37,13 @@ class MapHead(nn.Module):
         return logits
 
 
-class ReducedBEVFormer(Model):
+class ReducedBEVFormer(TrainableModel):
     """Its history is aligned by `warp` and it takes no CAN data, so any BEV augmentation works."""
 
     config: ReducedBEVFormerConfig
 
     def __init__(self, config: ReducedBEVFormerConfig, backbone: nn.Module | None = None) -> None:
-        super().__init__()
-        self.config, self.rig, self.grid = config, config.input_rig, config.grid.build()
-        self.classes, self.map_classes = config.classes, config.map_classes
-        self.history_seconds = config.history_seconds
+        super().__init__(config)
         self.query_grid = config.grid.replace(cells=config.transformer.cells).build()
         self.layout = layout = BEVFormerConfig(
             classes=config.classes,
