@@ -33,8 +33,9 @@ macro(add_cpu_kernels isa name)
   target_compile_options(fastbev_${isa} PRIVATE -ffp-contract=fast -fno-math-errno ${ARGN})
 endmacro()
 
-file(GLOB host_sources CONFIGURE_DEPENDS ${source_dir}/api/*.cpp ${source_dir}/core/*.cpp
-     ${source_dir}/cpu/*.cpp ${source_dir}/ops/*.cpp ${source_dir}/plan/*.cpp)
+file(GLOB host_sources CONFIGURE_DEPENDS ${source_dir}/api/*.cpp ${source_dir}/bundle/*.cpp
+     ${source_dir}/core/*.cpp ${source_dir}/cpu/*.cpp ${source_dir}/ops/*.cpp
+     ${source_dir}/pipeline/*.cpp ${source_dir}/plan/*.cpp)
 list(REMOVE_ITEM host_sources ${source_dir}/cpu/kernels.cpp)
 add_objects(fastbev_host ${host_sources})
 

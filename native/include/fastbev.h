@@ -46,7 +46,10 @@ enum {
   FASTBEV_IO_ERROR = 6,
   FASTBEV_CUDA_ERROR = 7,
   FASTBEV_INTERNAL_ERROR = 8,
-  FASTBEV_SHORT_WORKSPACE = 9
+  FASTBEV_SHORT_WORKSPACE = 9,
+  FASTBEV_DEGRADED = 10, /* a frame's result can be used, but lacks something */
+  FASTBEV_ENGINE_ERROR = 11,
+  FASTBEV_MISMATCH = 12 /* a bundle does not give its reference results */
 };
 
 /* Why this thread's latest failed call failed. Never null. */

@@ -1,35 +1,7 @@
 find_package(Threads REQUIRED)
 
-add_library(fastbev_test_objects OBJECT
-  support/allocations.cpp
-  support/array.cpp
-  support/functions.cpp
-  support/harness.cpp
-  support/linear.cpp
-  support/live_rig.cpp
-  support/operands.cpp
-  support/oracle.cpp
-  support/scene.cpp
-  test_bad_geometry.cpp
-  test_bad_tensors.cpp
-  test_cells.cpp
-  test_copy.cpp
-  test_deform.cpp
-  test_known_values.cpp
-  test_listed_plan.cpp
-  test_live.cpp
-  test_operator_calls.cpp
-  test_operator_options.cpp
-  test_pool.cpp
-  test_process.cpp
-  test_project.cpp
-  test_resample.cpp
-  test_splat.cpp
-  test_storage.cpp
-  test_two_call.cpp
-  test_view.cpp
-  test_warp.cpp
-  test_wrapper.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp support/*.cpp)
+add_library(fastbev_test_objects OBJECT ${sources})
 target_compile_features(fastbev_test_objects PRIVATE cxx_std_17)
 target_include_directories(fastbev_test_objects PRIVATE ../include)
 

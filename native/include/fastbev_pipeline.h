@@ -1,0 +1,202 @@
+/* A bundle's whole frame, from raw images to boxes and a map. The rules at the top of fastbev.h
+ * hold here, except that a pipeline has state: one thread at a time may use it.
+ */
+#ifndef FASTBEV_PIPELINE_H
+#define FASTBEV_PIPELINE_H
+
+#include "fastbev_stages.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define FASTBEV_BUNDLE_FORMAT 1
+#define FASTBEV_MAX_STAGES 32
+#define FASTBEV_MAX_HISTORY_FRAMES 128
+#define FASTBEV_MESSAGE_SIZE 384
+#define FASTBEV_CAN_VALUES 9
+
+/* ---- Bundles --------------------------------------------------------------------------------- */
+
+typedef struct fastbev_bundle fastbev_bundle;
+
+/* Its pointers last as long as the bundle. */
+typedef struct fastbev_bundle_info {
+  const char* precision; /* "float32", "float16" or "int8" */
+  const char* const* classes;
+  const char* const* map_classes;
+  int32_t class_count, map_class_count;
+  int32_t max_boxes;
+  double history_seconds; /* how old a history the model wants; 0 if it takes none */
+  fastbev_rig rig;        /* of the raw images, unless a pipeline is given another */
+  fastbev_grid grid;      /* of the segmentation and the sight */
+  const char* const* stages;
+  const char* const* stage_kinds; /* "graph" for a stage that the engine runs */
+  int32_t stage_count;
+  int32_t reference_count;
+} fastbev_bundle_info;
+
+/* Both read and check the whole bundle. The second copies the bytes. */
+FASTBEV_API fastbev_status fastbev_bundle_open(const char* path, fastbev_bundle** bundle);
+FASTBEV_API fastbev_status fastbev_bundle_from_bytes(const void* bytes, size_t size,
+                                                     fastbev_bundle** bundle);
+/* Null is allowed. Pipelines keep what they need. */
+FASTBEV_API void fastbev_bundle_close(fastbev_bundle* bundle);
+
+FASTBEV_API fastbev_status fastbev_bundle_describe(const fastbev_bundle* bundle,
+                                                   fastbev_bundle_info* info);
+
+/* The bytes of an entry, such as "manifest.json". */
+FASTBEV_API fastbev_status fastbev_bundle_entry(const fastbev_bundle* bundle, const char* name,
+                                                const void** bytes, size_t* size);
+
+/* Reference frame `frame` of a camera, as packed RGB of the size that the bundle's rig gives. */
+FASTBEV_API fastbev_status fastbev_bundle_reference_image(const fastbev_bundle* bundle,
+                                                          int32_t frame, int32_t camera,
+                                                          uint8_t* rgb, size_t size);
+
+/* ---- Engines: what runs the graphs ----------------------------------------------------------- */
+
+/* A graph's input or output. It is dense, and keeps its address until the graph is unloaded. */
+typedef struct fastbev_binding {
+  const char* name;
+  fastbev_tensor tensor;
+} fastbev_binding;
+
+/* The struct and what it points to last only for the call of `load`; the tensors' memory stays. */
+typedef struct fastbev_graph {
+  const char* name; /* of lower-case letters, digits and underscores */
+  const void* onnx; /* standard operators, and no reference to a file */
+  size_t onnx_size;
+  const fastbev_binding *inputs, *outputs;
+  int32_t input_count, output_count;
+  int32_t device;
+  fastbev_stream stream; /* on which every run must be queued */
+} fastbev_graph;
+
+/* load and run return 0, or else write why they failed into message, of FASTBEV_MESSAGE_SIZE bytes.
+ * None may throw. The context must outlive the pipeline. */
+typedef struct fastbev_engine {
+  void* context;
+  int32_t (*load)(void* context, const fastbev_graph* graph, void** loaded, char* message);
+  int32_t (*run)(void* context, void* loaded, char* message);
+  void (*unload)(void* context, void* loaded);
+} fastbev_engine;
+
+/* ---- Pipelines ------------------------------------------------------------------------------- */
+
+typedef struct fastbev_pipeline fastbev_pipeline;
+
+/* Zero it, set the device, and then what else you need. */
+typedef struct fastbev_pipeline_options {
+  int32_t device;
+  fastbev_stream stream;
+  const fastbev_rig* rig; /* the actual cameras, in the order of a frame's; null for the bundle's */
+  int32_t any_rig;        /* non-zero: accept a rig unlike the one that the model was trained on */
+  float min_score;        /* boxes that score this or less are left out */
+  int32_t history_frames; /* kept within the model's history time; 0 for 16 */
+  int32_t timers;         /* non-zero: time each stage */
+  int32_t cuda_graph;     /* non-zero: replay captured stages; needs a stream that is not null */
+  int32_t device_images;  /* non-zero: no image will be on the host, so keep no room for uploads */
+} fastbev_pipeline_options;
+
+typedef struct fastbev_frame {
+  const fastbev_image* images; /* one for each camera; they must stay as they are until collected */
+  int32_t image_count;
+  int64_t stamp_ns;
+  double world_from_ego[12]; /* 3x4 */
+  /* Optional, 3x4 for each camera: where it was when it fired, in the ego frame at stamp_ns. */
+  const double* ego_from_camera;
+  /* Optional, FASTBEV_CAN_VALUES for BEVFormer: acceleration, rotation rate and velocity. */
+  const double* can;
+  int32_t negative_quaternion; /* for BEVFormer: non-zero if w of the pose's quaternion is < 0 */
+  fastbev_event ready;         /* optional: the images are read only after this event */
+} fastbev_frame;
+
+enum {
+  /* Faults, which make the status FASTBEV_DEGRADED. */
+  FASTBEV_EVENT_CAMERA_LOST = 1, /* an image is missing or unusable, or its camera's pose is */
+  FASTBEV_EVENT_BAD_POSE = 2,    /* the frame has no history and leaves none */
+  FASTBEV_EVENT_BAD_CAN = 4,     /* zeros stood in for the readings */
+  /* Reasons why the history was dropped. */
+  FASTBEV_EVENT_TIME_GAP = 8,
+  FASTBEV_EVENT_TIME_BACKWARD = 16,
+  FASTBEV_EVENT_POSE_JUMP = 32
+};
+
+/* In host memory that the pipeline owns, until the next frame is submitted. */
+typedef struct fastbev_result {
+  int64_t stamp_ns;
+  int32_t box_count;
+  const float* boxes; /* (box_count, FASTBEV_BOX_VALUES), with scores falling */
+  const float* scores;
+  const int32_t* labels;
+  const uint8_t* segmentation; /* (map classes, Y, X) of 0, 1 or FASTBEV_LOST */
+  const uint8_t* sight;        /* (Y, X) of FASTBEV_BLIND, FASTBEV_SEEN or FASTBEV_LOST */
+  uint64_t cameras;            /* bit i is set if image i was used */
+  uint32_t events;
+  double history_age; /* seconds; 0 if there was none, and velocities then mean little */
+  const float* stage_milliseconds; /* for each of the bundle's stages; null without timers */
+} fastbev_result;
+
+/* Lays out all memory, loads the graphs and runs them once, so that the first frame is as quick as
+ * any. The engine struct and the rig are copied. */
+FASTBEV_API fastbev_status fastbev_pipeline_open(const fastbev_bundle* bundle,
+                                                 const fastbev_engine* engine,
+                                                 const fastbev_pipeline_options* options,
+                                                 fastbev_pipeline** pipeline);
+/* Waits for the frames in flight. Null is allowed. */
+FASTBEV_API void fastbev_pipeline_close(fastbev_pipeline* pipeline);
+
+/* Queues a frame, with no allocation and no wait; on the host it does the work. Two frames may be
+ * in flight, and the second's upload from pinned memory then overlaps the first's work. After any
+ * status but FASTBEV_OK there is nothing to collect. */
+FASTBEV_API fastbev_status fastbev_pipeline_submit(fastbev_pipeline* pipeline,
+                                                   const fastbev_frame* frame);
+
+/* Waits for the oldest frame in flight. With FASTBEV_DEGRADED the result can be used, and
+ * fastbev_last_error() says what it lacks. With any other failure it is all zeros. */
+FASTBEV_API fastbev_status fastbev_pipeline_collect(fastbev_pipeline* pipeline,
+                                                    fastbev_result* result);
+
+/* Submits and collects, with no other frame in flight. */
+FASTBEV_API fastbev_status fastbev_pipeline_step(fastbev_pipeline* pipeline,
+                                                 const fastbev_frame* frame,
+                                                 fastbev_result* result);
+
+/* Forgets the history: the next frame gets the result of a fresh pipeline. */
+FASTBEV_API fastbev_status fastbev_pipeline_reset(fastbev_pipeline* pipeline);
+
+/* New calibration from the next frame on, for the same cameras in the same order and of the same
+ * sizes. It allocates, and takes milliseconds. A refused rig leaves the old one in use. */
+FASTBEV_API fastbev_status fastbev_pipeline_set_rig(fastbev_pipeline* pipeline,
+                                                    const fastbev_rig* rig);
+
+/* One of the manifest's tensors, on the pipeline's device, as the latest frame leaves it. */
+FASTBEV_API fastbev_status fastbev_pipeline_tensor(const fastbev_pipeline* pipeline,
+                                                   const char* name, fastbev_tensor* tensor);
+
+/* The size of the arena on the pipeline's device. The engine's own memory is not in it. */
+FASTBEV_API size_t fastbev_pipeline_arena_bytes(const fastbev_pipeline* pipeline);
+
+/* ---- Verifying ------------------------------------------------------------------------------- */
+
+typedef struct fastbev_verification {
+  /* For each stage, its worst relative error against PyTorch; negative if it was not compared. */
+  double errors[FASTBEV_MAX_STAGES];
+  double tolerance;
+  int32_t first_different; /* the stage that first passed the tolerance, or -1 */
+} fastbev_verification;
+
+/* Replays the reference frames through a pipeline of its own, which takes the device, stream and
+ * cuda_graph of the options. FASTBEV_MISMATCH, with the stage named, if one differs. */
+FASTBEV_API fastbev_status fastbev_bundle_verify(const fastbev_bundle* bundle,
+                                                 const fastbev_engine* engine,
+                                                 const fastbev_pipeline_options* options,
+                                                 fastbev_verification* verification);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* FASTBEV_PIPELINE_H */
