@@ -1,0 +1,64 @@
+"""What runs a bundle's graphs, and what it is given."""
+
+import ctypes
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastbev.errors import Error
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Dense memory that a pipeline owns. It is valid until that pipeline closes."""
+
+    address: int
+    dtype: str  # "float32", "float16" or "int32"
+    shape: tuple[int, ...]
+    device: str  # "cpu" or "cuda:N"
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    def numpy(self) -> NDArray[Any]:
+        """A view of a buffer on the host."""
+        if self.device != "cpu":
+            raise Error(f"the buffer is on {self.device}, which NumPy cannot view")
+        memory = (ctypes.c_uint8 * self.size).from_address(self.address)
+        return np.frombuffer(memory, self.dtype).reshape(self.shape)
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        return self._interface(self.device == "cpu")
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return self._interface(self.device != "cpu")
+
+    def _interface(self, applies: bool) -> dict[str, Any]:
+        if not applies:
+            raise AttributeError(f"the buffer is on {self.device}")
+        typestr = np.dtype(self.dtype).str
+        return {"shape": self.shape, "typestr": typestr, "data": (self.address, False), "version": 3}
+
+
+@dataclass(frozen=True)
+class Graph:
+    name: str
+    onnx: bytes
+    inputs: dict[str, Buffer]
+    outputs: dict[str, Buffer]
+    device: str  # "cpu" or "cuda:N"
+    stream: int  # the cudaStream_t on which every run must be queued; 0 on the host
+
+
+class Engine(Protocol):
+    def load(self, graph: Graph) -> Callable[[], object]:
+        """A function that computes the graph's outputs from its inputs, in their buffers."""
+        ...
