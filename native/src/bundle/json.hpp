@@ -1,7 +1,9 @@
-// JSON whose readers fail with FASTBEV_BAD_FORMAT and the path of the value, such as "rig.cameras[2]".
+// JSON whose readers fail with FASTBEV_BAD_FORMAT and the value's path, such as "rig.cameras[2]".
 #pragma once
 
 #include <cstdint>
+#include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -34,9 +36,15 @@ class Json {
   friend class JsonParser;
   enum class Kind { kNull, kBoolean, kNumber, kText, kArray, kObject };
 
+  void expect(Kind kind) const;
+  std::string path() const;
+
   Kind kind_ = Kind::kNull;
+  int32_t index_ = -1;  // in an array
   double number_ = 0;
-  std::string path_, key_, text_;
+  std::optional<int64_t> whole_;  // a double cannot hold a time in nanoseconds
+  std::shared_ptr<const std::string> parent_path_;
+  std::string key_, text_;
   std::vector<Json> children_;
 };
 

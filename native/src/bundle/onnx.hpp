@@ -10,7 +10,7 @@ namespace fastbev::detail {
 
 struct GraphPort {
   std::string name;
-  int32_t dtype;  // one of libfastbev's, or -1
+  int32_t dtype;               // one of libfastbev's, or -1
   std::vector<int64_t> shape;  // -1 for an axis that is not fixed
 };
 
