@@ -15,14 +15,15 @@ from statistics import fmean
 
 from fastbev import Error, files
 from fastbev.metrics import Evaluation, differences
+from fastbev.metrics.report import SIMULATED
+from fastbev.metrics.tally import Tally
 from fastbev.nn.config import ConvConfig
 from fastbev.nn.models import open_model
 from fastbev.nn.presets import ABLATIONS, config_from
 from fastbev.train.ablation import Ablation
 from fastbev.train.recipe import SIMULATOR, load_recipe
-from fastbev.train.report import SIMULATED
-from fastbev.train.scoring import SIMULATED_FRAMES, Tally
-from fastbev.train.sources import Source, torch_device
+from fastbev.train.scoring import SIMULATED_FRAMES
+from fastbev.train.sources import SIMULATED_DRIVES, torch_device
 
 BASE = "default"
 SEEDS = 0, 1
@@ -71,7 +72,7 @@ def main() -> None:
     )
     steps = ablation.train(report).steps
     _truths[:] = ablation.predict(options.frames)
-    source = Source(SIMULATOR, None, simulated=True)
+    source = SIMULATED_DRIVES
     _tallies[:] = [(Tally(run.model, source), run.predictions) for run in ablation.runs]
 
     figures = {name: [] for name in variants}

@@ -8,7 +8,7 @@ import sys
 import tempfile
 
 from fastbev import Error
-from fastbev.train import report
+from fastbev.metrics import report
 from fastbev.train.fitting import fit
 from fastbev.train.recipe import Recipe
 

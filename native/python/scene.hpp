@@ -9,28 +9,19 @@
 
 #include "convert.hpp"
 
-class Scene {
+class Cameras {
  public:
-  Scene(nb::handle python_rig, nb::handle python_grid) {
-    for (const nb::handle camera : python_rig) cameras_.push_back(camera_of(camera));
+  // Quoted names suit messages. A pipeline needs them plain, since it matches cameras by name.
+  explicit Cameras(nb::handle python_rig, bool quoted = false) {
+    for (const nb::handle camera : python_rig) cameras_.push_back(camera_of(camera, quoted));
     rig.cameras = cameras_.data();
     rig.camera_count = int32_t(cameras_.size());
     if (const nb::object footprint = python_rig.attr("footprint"); !footprint.is_none()) {
       copy(footprint.attr("x") + footprint.attr("y"), rig.footprint);
     }
-    heights_ = nb::cast<std::vector<double>>(python_grid.attr("heights"));
-    const nb::object shape = python_grid.attr("shape");
-    grid = {nb::cast<double>(python_grid.attr("x")[0]),
-            nb::cast<double>(python_grid.attr("y")[0]),
-            nb::cast<double>(python_grid.attr("cell")),
-            nb::cast<int32_t>(shape[1]),
-            nb::cast<int32_t>(shape[2]),
-            heights_.data(),
-            int32_t(heights_.size())};
   }
 
   fastbev_rig rig{};
-  fastbev_grid grid{};
 
  private:
   using Mask = nb::ndarray<const bool, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
@@ -57,9 +48,10 @@ class Scene {
     return lens;
   }
 
-  fastbev_camera camera_of(nb::handle from) {
+  fastbev_camera camera_of(nb::handle from, bool quoted) {
     fastbev_camera camera{};
-    camera.name = names_.emplace_back(nb::repr(from.attr("name")).c_str()).c_str();
+    const nb::object name = from.attr("name");
+    camera.name = names_.emplace_back((quoted ? nb::repr(name) : nb::str(name)).c_str()).c_str();
     camera.width = nb::cast<int32_t>(from.attr("width"));
     camera.height = nb::cast<int32_t>(from.attr("height"));
     camera.lens = lens_of(from.attr("lens"));
@@ -82,5 +74,24 @@ class Scene {
   std::vector<fastbev_camera> cameras_;
   std::deque<std::string> names_;
   std::vector<Mask> masks_;
+};
+
+class Scene : public Cameras {
+ public:
+  Scene(nb::handle python_rig, nb::handle python_grid) : Cameras(python_rig, true) {
+    heights_ = nb::cast<std::vector<double>>(python_grid.attr("heights"));
+    const nb::object shape = python_grid.attr("shape");
+    grid = {nb::cast<double>(python_grid.attr("x")[0]),
+            nb::cast<double>(python_grid.attr("y")[0]),
+            nb::cast<double>(python_grid.attr("cell")),
+            nb::cast<int32_t>(shape[1]),
+            nb::cast<int32_t>(shape[2]),
+            heights_.data(),
+            int32_t(heights_.size())};
+  }
+
+  fastbev_grid grid{};
+
+ private:
   std::vector<double> heights_;
 };

@@ -7,19 +7,24 @@ from fastbev.errors import Error
 from fastbev.geometry import Camera, Fisheye, Footprint, Grid, Pinhole, Rig, builtin_rig, pose
 from fastbev.ops import (
     Calibration,
+    Fit,
+    Image,
     LivePlan,
     LiveSplatPlan,
     Plan,
     SplatPlan,
+    class_map,
+    decode,
     deform,
     deform_cameras,
     newly_in_view,
+    preprocess,
     project,
     splat,
     warp,
 )
 from fastbev.ops.install import backends, include_path, library_path, version
-from fastbev.runtime import SurroundView
+from fastbev.runtime import Bundle, Pipeline, SurroundView
 
 if TYPE_CHECKING:
     from fastbev import compat as compat
@@ -34,27 +39,34 @@ else:
 __version__ = version()
 
 __all__ = [
+    "Bundle",
     "Calibration",
     "Camera",
     "Error",
     "Fisheye",
+    "Fit",
     "Footprint",
     "Grid",
+    "Image",
     "LivePlan",
     "LiveSplatPlan",
     "Pinhole",
+    "Pipeline",
     "Plan",
     "Rig",
     "SplatPlan",
     "SurroundView",
     "backends",
     "builtin_rig",
+    "class_map",
+    "decode",
     "deform",
     "deform_cameras",
     "include_path",
     "library_path",
     "newly_in_view",
     "pose",
+    "preprocess",
     "project",
     "splat",
     "warp",

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
 from fastbev.errors import Error
@@ -36,28 +37,33 @@ def write_atomically(path: PathLike, data: bytes) -> None:
 
     As with a plain write, a link is followed and an existing file keeps its permissions.
     """
+    with replacing(path) as temporary:
+        temporary.write_bytes(data)
+
+
+@contextlib.contextmanager
+def replacing(path: PathLike, suffix: str = "") -> Iterator[Path]:
+    """An empty file to fill bit by bit, which becomes `path` unless the block raises."""
     try:
-        _replace(Path(os.path.realpath(path)), data)
+        target = Path(os.path.realpath(path))
     except (OSError, ValueError) as error:
         raise Error(f"cannot write {path}: {_reason(error)}") from None
-
-
-def _replace(target: Path, data: bytes) -> None:
-    # A rename asks only the folder's permission, and would replace even a device.
-    exists = os.path.lexists(target)
-    if exists and not target.is_file():
-        raise OSError("it is not a file")
-    if exists and not os.access(target, os.W_OK):
-        raise OSError("it is read-only")
-    temporary = target.parent / f".{uuid.uuid4().hex}.tmp"
+    temporary = target.parent / f".{uuid.uuid4().hex}.tmp{suffix}"
     try:
+        # A rename asks only the folder's permission, and would replace even a device.
+        exists = os.path.lexists(target)
+        if exists and not target.is_file():
+            raise OSError("it is not a file")
+        if exists and not os.access(target, os.W_OK):
+            raise OSError("it is read-only")
         with open(temporary, "xb") as file:
             if exists:
                 shutil.copymode(target, temporary)
-            file.write(data)
-            file.flush()
+            yield temporary
             os.fsync(file.fileno())
         os.replace(temporary, target)
+    except OSError as error:
+        raise Error(f"cannot write {path}: {_reason(error)}") from None
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()

@@ -8,18 +8,18 @@ import pytest
 import torch
 
 from fastbev import data
+from fastbev.metrics import report
+from fastbev.metrics.tally import Prediction, Tally
 from fastbev.nn.models import build_model
 from fastbev.nn.presets import config_from
 from fastbev.simulate import Simulator
-from fastbev.train import provenance, report
 from fastbev.train.ablation import Ablation
-from fastbev.train.following import Follower, Prediction
+from fastbev.train.following import Follower
 from fastbev.train.recipe import Recipe
-from fastbev.train.scoring import Tally, _rendered, moment_of, simulated_scenes
-from fastbev.train.sources import Source
+from fastbev.train.scoring import _rendered, moment_of, simulated_scenes
+from fastbev.train.sources import SIMULATED_DRIVES as SIMULATOR
 
 CPU = torch.device("cpu")
-SIMULATOR = Source("simulator", None, simulated=True)
 
 
 def test_seeds_on_the_device_score_as_their_stored_frames_do(run, model_file, folder, device):
@@ -29,7 +29,7 @@ def test_seeds_on_the_device_score_as_their_stored_frames_do(run, model_file, fo
     )
     for scores in (live, stored):
         assert (scores["frames"], scores["frames_with_history"]) == (4, 3)
-        assert scores["notes"] == [report.SIMULATED, provenance.SIMULATOR_ONLY]
+        assert scores["notes"] == [report.SIMULATED, report.SIMULATOR_ONLY]
     assert live["labels"] == stored["labels"]
     for key in ("mAP", "AP", "IoU"):
         assert live[key] == pytest.approx(stored[key], abs=0.01)

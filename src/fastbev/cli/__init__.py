@@ -8,7 +8,19 @@ from typing import Annotated
 import cv2
 import typer
 
-from fastbev.cli import bench, demo, eval, import_, info, profile, simulate, train, view
+from fastbev.cli import (
+    bench,
+    demo,
+    eval,
+    import_,
+    info,
+    profile,
+    run,
+    simulate,
+    train,
+    verify,
+    view,
+)
 from fastbev.errors import Error
 from fastbev.ops.install import backends
 
@@ -26,6 +38,8 @@ app.command()(train.train)
 app.command("eval")(eval.eval_)
 app.command()(simulate.simulate)
 app.command()(profile.profile)
+app.command()(verify.verify)
+app.command()(run.run)
 
 
 def _print_version(wanted: bool) -> None:

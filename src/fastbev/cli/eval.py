@@ -47,8 +47,9 @@ def eval_(
     as_json: JsonOption = False,
 ) -> None:
     """Score a model's boxes and maps as nuScenes does."""
+    from fastbev.metrics import report
     from fastbev.nn.models import open_model  # imports torch
-    from fastbev.train import provenance, report, scoring, sources
+    from fastbev.train import provenance, scoring, sources
     from fastbev.train.recipe import DataSettings
 
     if resamples == 1:

@@ -1,10 +1,18 @@
 """Options that several commands share."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from enum import Enum
+from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 import typer
 from pydantic_core import to_json
+from rich.console import Console
+from rich.progress import Progress
+
+from fastbev.errors import Error
 
 
 class Device(str, Enum):
@@ -14,7 +22,42 @@ class Device(str, Enum):
 
 DeviceOption = Annotated[Device, typer.Option("--device", help="Where to compute.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+BundleArgument = Annotated[str, typer.Argument(metavar="BUNDLE", help="A bundle, or demo.")]
+CheckpointOption = Annotated[
+    str | None,
+    typer.Option(metavar="MODEL", help="Run the bundle's graphs in PyTorch, from this model file."),
+]
+AnyRigOption = Annotated[
+    bool, typer.Option("--any-rig", help="Accept cameras unlike those it was trained on.")
+]
+RootOption = Annotated[str | None, typer.Option(metavar="DIR", help="Where the images are.")]
+VersionOption = Annotated[str | None, typer.Option(help="The tables, such as v1.0-mini.")]
+DrivesOption = Annotated[
+    list[str] | None, typer.Option("--drive", help="Use only this drive. May be repeated.")
+]
 
 
 def print_json(report: object) -> None:
     print(to_json(report, indent=2, inf_nan_mode="null").decode())
+
+
+def check_output(path: Path, data: str, root: str | None) -> None:
+    """Refuses, before slow work, a file that cannot be written or that may be an input."""
+    if not path.parent.is_dir():
+        raise Error(f"cannot write {path}: there is no folder {path.parent}")
+    for name in filter(None, (data, root)):
+        folder = Path(name).resolve()
+        if folder.suffix in (".pkl", ".pickle", ".yaml") or (folder / "sample.json").exists():
+            folder = folder.parent  # where the images of an info file, a header or tables are
+        if path.exists() and path.resolve().is_relative_to(folder):
+            raise Error(
+                f"{path} exists, and may be part of the data in {folder}: choose another name"
+            )
+
+
+@contextmanager
+def progress_bar(label: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Gives a function that advances it. It shows only on a terminal."""
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        yield partial(bar.advance, bar.add_task(label, total=total))

@@ -1,5 +1,20 @@
 """Objects that turn raw frames into results."""
 
+from fastbev.runtime.bundle import Bundle, Verification
+from fastbev.runtime.engine import Buffer, Engine, Graph
+from fastbev.runtime.onnx_engine import OnnxEngine
+from fastbev.runtime.pipeline import Pipeline
+from fastbev.runtime.result import Result
 from fastbev.runtime.surround import SurroundView
 
-__all__ = ["SurroundView"]
+__all__ = [
+    "Buffer",
+    "Bundle",
+    "Engine",
+    "Graph",
+    "OnnxEngine",
+    "Pipeline",
+    "Result",
+    "SurroundView",
+    "Verification",
+]

@@ -14,6 +14,16 @@ from fastbev import _native
 from fastbev.ops.native import DTYPES
 
 
+def pinned_array(device: int, shape: tuple[int, ...]) -> NDArray[np.uint8]:
+    return _view(_native.Memory(device, math.prod(shape), True), shape)
+
+
+def _view(memory: _native.Memory, shape: tuple[int, ...]) -> NDArray[np.uint8]:
+    storage = (ctypes.c_uint8 * math.prod(shape)).from_address(memory.address)
+    vars(storage)["owner"] = memory  # so that it lasts as long as any view
+    return np.frombuffer(storage, np.uint8).reshape(shape)
+
+
 class _Mirror:
     """An image in pinned memory, and its twin on the device."""
 
@@ -21,8 +31,7 @@ class _Mirror:
         self.size = math.prod(shape)
         self.pinned = _native.Memory(device, self.size, True)
         self.remote = _native.Memory(device, self.size, False)
-        memory = (ctypes.c_uint8 * self.size).from_address(self.pinned.address)
-        self.array = np.ctypeslib.as_array(memory).reshape(shape)
+        self.array = _view(self.pinned, shape)
         self.tensor = (self.remote.address, DTYPES["uint8"], device, shape, self.array.strides)
 
 

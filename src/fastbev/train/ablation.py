@@ -9,16 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from fastbev.errors import Error
+from fastbev.metrics.tally import Prediction, Truth
 from fastbev.nn.config import ConvConfig
 from fastbev.nn.conv_model import ConvModel
 from fastbev.ops import Calibration
 from fastbev.train.batches import Batch, Share, Shot, SimulatorBatches
-from fastbev.train.following import Follower, Prediction
+from fastbev.train.following import Follower
 from fastbev.train.objective import Objective
 from fastbev.train.optimiser import Optimiser
 from fastbev.train.recipe import Recipe
 from fastbev.train.replay import Replay, Tensors, new_stream
-from fastbev.train.scoring import Compiled, Truth, simulated_scenes
+from fastbev.train.scoring import Compiled, simulated_scenes
 from fastbev.train.state import Position
 
 _IMAGE_STAGES = "backbone", "neck", "project", "splat"

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 
 from fastbev import simulate
 from fastbev.data import Dataset, Frame
+from fastbev.data.source import Source, renumbering, require_among
 from fastbev.errors import Error
 from fastbev.geometry import Grid, Rig, checks
 from fastbev.geometry.poses import inverse
@@ -24,7 +25,6 @@ from fastbev.train.augmentation import ImageChange, changed_boxes, draw_new_from
 from fastbev.train.following import history_choice
 from fastbev.train.recipe import BevAugmentation, Recipe
 from fastbev.train.replay import Tensors
-from fastbev.train.sources import Source, renumbering, require_among
 
 
 class Shot(NamedTuple):

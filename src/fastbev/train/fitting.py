@@ -18,20 +18,23 @@ from lightning.fabric.loggers.tensorboard import TensorBoardLogger
 from rich.console import Console
 
 from fastbev import files
+from fastbev.data.source import Source
 from fastbev.errors import Error
 from fastbev.geometry import builtin_rig, checks
+from fastbev.metrics import report
+from fastbev.metrics.tally import Tally
 from fastbev.nn.config import ModelConfig
 from fastbev.nn.interface import Model
 from fastbev.nn.models import build_model, open_model
 from fastbev.nn.presets import config_from
-from fastbev.train import provenance, report
+from fastbev.train import provenance
 from fastbev.train.batches import Share, batches_for
 from fastbev.train.objective import Objective
 from fastbev.train.optimiser import Optimiser, rate_at
 from fastbev.train.recipe import Recipe
 from fastbev.train.replay import Replay, Tensors
-from fastbev.train.scoring import Compiled, Tally, score
-from fastbev.train.sources import Source, is_traffic_log, open_source, torch_device
+from fastbev.train.scoring import Compiled, score
+from fastbev.train.sources import is_traffic_log, open_source, torch_device
 from fastbev.train.state import Position, restore_state, save_state
 
 STATE, MODEL, SCORES = "state.safetensors", "model.safetensors", "scores.json"

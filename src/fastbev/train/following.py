@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from fastbev.geometry.checks import Floats, Integers
+from fastbev.geometry.checks import Floats
+from fastbev.metrics.tally import Prediction
 from fastbev.nn.bevformer.can_bus import CanData, can_bus_vector
 from fastbev.nn.bevformer.imported import ImportedBEVFormer
 from fastbev.nn.interface import Model
@@ -26,16 +26,6 @@ class Moment(NamedTuple):
     calibration: Calibration
     world_from_ego: Floats  # (B, 4, 4)
     can_bus: Floats | None = None  # (9,) as in a Frame, where B is 1
-
-
-class Prediction(NamedTuple):
-    """`Decoded` on the host, with the map as booleans."""
-
-    boxes: NDArray[np.float32]
-    scores: NDArray[np.float32]
-    classes: Integers
-    segmentation: NDArray[np.bool_]
-    had_history: bool
 
 
 class _Earlier(NamedTuple):

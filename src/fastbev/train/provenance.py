@@ -2,39 +2,28 @@
 
 import copy
 import os
-import tempfile
-from pathlib import Path
 
 import safetensors
-import safetensors.torch
 
-from fastbev.files import PathLike, write_atomically
-from fastbev.nn.checkpoint import save_model
+from fastbev.files import PathLike
+from fastbev.nn.checkpoint import SIMULATOR_ONLY, WARNING_KEY, save_model
 from fastbev.nn.interface import Model
 from fastbev.nn.models import DEMO_MODEL
 
-SIMULATOR_ONLY = "This model knows only the simulator. It does not work on real images."
-_METADATA_KEY = "warning"
+__all__ = ["SIMULATOR_ONLY", "knows_only_the_simulator", "save_trained"]
 
 
 def save_trained(model: Model, path: PathLike, simulator_only: bool, half: bool = False) -> None:
     """With `half`, filters and matrices are float16. Vectors stay, as a variance may not fit."""
     model = copy.deepcopy(model).cpu()
+    model.simulator_only = simulator_only
     for parameter in model.parameters():
         if half and parameter.ndim > 1:
             parameter.grad, parameter.data = None, parameter.data.half()
-    with tempfile.TemporaryDirectory() as folder:
-        plain = Path(folder, Path(path).name)
-        save_model(model, plain)
-        metadata = _metadata(plain) | ({_METADATA_KEY: SIMULATOR_ONLY} if simulator_only else {})
-        write_atomically(path, safetensors.torch.save(safetensors.torch.load_file(plain), metadata))
+    save_model(model, path)
 
 
 def knows_only_the_simulator(name: PathLike) -> bool:
     """For what `open_model` has opened."""
-    return _metadata(DEMO_MODEL if name == "demo" else name).get(_METADATA_KEY) == SIMULATOR_ONLY
-
-
-def _metadata(path: PathLike) -> dict[str, str]:
-    with safetensors.safe_open(os.fspath(path), "pt") as file:
-        return dict(file.metadata() or {})
+    with safetensors.safe_open(os.fspath(DEMO_MODEL if name == "demo" else name), "pt") as file:
+        return bool((file.metadata() or {}).get(WARNING_KEY) == SIMULATOR_ONLY)

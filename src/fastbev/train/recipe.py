@@ -9,13 +9,13 @@ import torch
 from pydantic import Field, PositiveFloat, model_validator
 
 from fastbev import files
+from fastbev.data.source import SIMULATOR as SIMULATOR
 from fastbev.errors import Error
 from fastbev.geometry import checks, plain_yaml
 from fastbev.nn.presets import MAX_FILE_BYTES
 from fastbev.nn.settings import Settings
 
 FORMAT = 1
-SIMULATOR = "simulator"
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Zoom = Annotated[float, Field(ge=0.5, le=2)]

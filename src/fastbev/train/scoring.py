@@ -1,8 +1,7 @@
 """Scoring a model on a data set, a replayed log, or simulator seeds that training never draws."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,35 +9,29 @@ import torch
 from torch import Tensor
 
 from fastbev import simulate
-from fastbev.data import UNKNOWN, Dataset, Frame, Labels
-from fastbev.data.frame import Segmentation
-from fastbev.errors import Error
-from fastbev.geometry import Grid, checks
+from fastbev.data import Dataset, Frame, Labels
+from fastbev.data.source import Source
+from fastbev.geometry import Grid, Rig, checks
 from fastbev.geometry.checks import Floats, Integers
-from fastbev.metrics import Detections, Evaluation
-from fastbev.metrics.rules import MAX_DETECTIONS
+from fastbev.metrics.tally import Scored, Tally, Truth, stored_truth
 from fastbev.nn.interface import Model
 from fastbev.ops import Calibration
-from fastbev.train.following import Follower, Moment, Prediction
+from fastbev.train.following import Follower, Moment
 from fastbev.train.recipe import Recipe
-from fastbev.train.sources import Source, renumbering, require_among
 
 SIMULATED_FRAMES = 2000
 _FRAME_SECONDS = 0.5  # for a model that takes no history
 _PIXELS_AT_ONCE = {"cpu": 1_000_000, "cuda": 12_000_000}
 
 
-class Truth(NamedTuple):
-    """Of one frame, in the classes of its source."""
-
-    subject: str
-    drive: str
-    world_from_ego: Floats
-    labels: Labels | None
-    maps: Mapping[Grid, Segmentation]
-
-
 Scene = tuple[Moment, list[Truth]]
+
+
+class Viewer(NamedTuple):
+    """All of a model that decides which frames are rendered for it."""
+
+    rig: Rig
+    history_seconds: float
 
 
 class Compiled(NamedTuple):
@@ -53,12 +46,6 @@ class Compiled(NamedTuple):
             return None
         shape = recipe.batch, 2 if model.history_seconds else 1
         return Compiled(recipe.machine.compile_backend, shape)
-
-
-@dataclass(frozen=True)
-class Scored:
-    evaluation: Evaluation
-    frames_with_history: int
 
 
 def score(
@@ -83,65 +70,13 @@ def score(
         scenes = simulated_scenes(model, device, frames or SIMULATED_FRAMES, [model.grid], compiled)
     else:
         scenes = _stored_scenes(model, source, source.dataset, device, frames, any_rig)
-    with_history = 0
     for moment, truths in scenes:
         if blank:
             moment = moment._replace(images=torch.full_like(moment.images, 128))
-        prediction = follower(moment)
-        tally.add(prediction, truths)
-        with_history += prediction.had_history * len(truths)
+        tally.add(follower(moment), truths)
         if progress:
             progress(len(truths))
-    if not tally.anything_labelled:
-        raise Error(f"{source.name} has no labels or maps to score the model against")
-    return Scored(tally.evaluation, with_history)
-
-
-class Tally:
-    """Adds predictions to an Evaluation, matching the model's classes to the data's by name."""
-
-    def __init__(self, model: Model, source: Source, classes: Sequence[str] = ()) -> None:
-        require_among(classes, model.classes, "the model")
-        require_among(classes, source.classes, source.name)
-        scored = [n for n in source.classes if n in (classes or model.classes)]
-        layers = [name for name in model.map_classes if name in source.map_classes]
-        self.evaluation = Evaluation(scored, layers)
-        self.anything_labelled = False
-        self._grid, self._names, self._chosen = model.grid, source.classes, bool(classes)
-        self._from_model = renumbering(model.classes, scored)
-        self._from_data = renumbering(source.classes, scored)
-        self._model_layers = [model.map_classes.index(name) for name in layers]
-        self._data_layers = [source.map_classes.index(name) for name in layers]
-
-    def add(self, prediction: Prediction, truths: Iterable[Truth]) -> None:
-        for index, truth in enumerate(truths):
-            classes = self._from_model[prediction.classes[index]]
-            scores = prediction.scores[index]
-            rows = np.flatnonzero((scores != 0) & (classes >= 0))[:MAX_DETECTIONS]
-            true_map = truth.maps[self._grid][self._data_layers] if self._data_layers else None
-            has_map = true_map is not None and bool((true_map != UNKNOWN).any())
-            self.anything_labelled |= truth.labels is not None or has_map
-            with checks.about(truth.subject):
-                self.evaluation.add(
-                    truth.drive,
-                    Detections(prediction.boxes[index, rows], scores[rows], classes[rows]),
-                    None if truth.labels is None else self._renumbered(truth.labels),
-                    prediction.segmentation[index, self._model_layers],
-                    true_map,
-                    world_from_ego=truth.world_from_ego,
-                )
-
-    def _renumbered(self, labels: Labels) -> Labels:
-        classes = self._from_data[labels.classes]
-        if np.array_equal(classes, labels.classes):
-            return labels
-        if (classes < 0).any() and not self._chosen:
-            name = self._names[labels.classes[classes.argmin()]]
-            raise Error(f"the model does not know the class {name!r}: choose some with --class")
-        rows = np.flatnonzero(classes >= 0)
-        attributes = labels.attributes and tuple(labels.attributes[row] for row in rows)
-        kept = labels.boxes[rows], classes[rows], labels.observed[rows]
-        return Labels(*kept, attributes=attributes or None, bicycle_racks=labels.bicycle_racks)
+    return tally.scored()
 
 
 def moment_of(model: Model, frame: Frame, device: torch.device, any_rig: bool = False) -> Moment:
@@ -160,20 +95,16 @@ def _stored_scenes(
     frames: int | None,
     any_rig: bool,
 ) -> Iterator[Scene]:
-    points = model.grid.points()[0, ..., :2]
-    has_maps = set(model.map_classes) & set(dataset.map_classes)
     for index in range(min(len(dataset), frames or len(dataset))):
         frame = dataset[index]
-        subject = source.subject(frame.name)
-        with checks.about(subject):  # a missing image already names its frame
+        with checks.about(source.subject(frame.name)):  # a missing image already names its frame
             model.input_rig(frame.mounted_rig, any_rig)
-        maps = {model.grid: dataset.segmentation(index, points)} if has_maps else {}
-        truth = Truth(subject, frame.drive, frame.world_from_ego, frame.labels, maps)
+        truth = stored_truth(model, source, index, frame)
         yield moment_of(model, frame, device, any_rig), [truth]
 
 
 def simulated_scenes(
-    model: Model,
+    model: Model | Viewer,
     device: torch.device,
     frames: int,
     grids: Sequence[Grid],

@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fastbev.metrics import Scores, intervals
-from fastbev.train.provenance import SIMULATOR_ONLY
-from fastbev.train.scoring import Scored
-from fastbev.train.sources import Source
+from fastbev.data.source import Source
+from fastbev.metrics.bootstrap import intervals
+from fastbev.metrics.scores import Scores
+from fastbev.metrics.tally import Scored
 
+SIMULATOR_ONLY = "This model knows only the simulator. It does not work on real images."
 SIMULATED = "These scores are on simulated images. They say nothing of accuracy on real ones."
 BLANK = "Every image was replaced by flat grey."
 

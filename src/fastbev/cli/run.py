@@ -1,0 +1,140 @@
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fastbev.cli import options
+from fastbev.cli.engines import engine_for, engine_name
+from fastbev.data import is_simulated, open_dataset
+from fastbev.data.video import write_video
+from fastbev.errors import Error
+from fastbev.runtime import Bundle, records, showing
+from fastbev.runtime.driving import Driver, Step
+
+_MIN_SCORES = {".jsonl": 0.05, ".json": 0.0, ".mp4": showing.LEAST_SCORE}
+
+
+def run(
+    bundle_name: options.BundleArgument,
+    data: Annotated[str, typer.Argument(help="A data folder, nuScenes tables or an info file.")],
+    output: Annotated[
+        Path,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="JSON Lines (.jsonl), a nuScenes submission (.json) or a video (.mp4).",
+        ),
+    ],
+    frames: Annotated[int | None, typer.Option(min=1, help="Stop after this many.")] = None,
+    min_score: Annotated[
+        float | None,
+        typer.Option(min=0, max=1, help="By default 0.05, or 0 in a submission, 0.3 in a video."),
+    ] = None,
+    with_map: Annotated[bool, typer.Option("--map", help="Add the map to JSON Lines.")] = False,
+    any_rig: options.AnyRigOption = False,
+    root: options.RootOption = None,
+    version: options.VersionOption = None,
+    drives: options.DrivesOption = None,
+    checkpoint: options.CheckpointOption = None,
+    device: options.DeviceOption = options.Device.cpu,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Run a bundle on stored frames, and write what it finds."""
+    if (kind := output.suffix.lower()) not in _MIN_SCORES:
+        raise Error(f"cannot tell what to write to {output}: end it in .jsonl, .json or .mp4")
+    if with_map and kind != ".jsonl":
+        raise Error("--map is for JSON Lines: end the output's name in .jsonl")
+    options.check_output(output, data, root)
+    for model in filter(None, (bundle_name, checkpoint)):
+        if output.resolve() == Path(model).resolve():
+            raise Error(f"{output} is the model: choose another name")
+    bundle = Bundle.open(bundle_name)
+    dataset = open_dataset(data, root=root, version=version, drives=drives or None)
+    engine = engine_for(bundle_name, device, checkpoint)
+    driver = Driver(
+        bundle,
+        device=device.value,
+        engine=engine,
+        any_rig=any_rig,
+        min_score=_MIN_SCORES[kind] if min_score is None else min_score,
+        timers=True,
+    )
+    totals = _Totals()
+    with options.progress_bar("running", min(len(dataset), frames or len(dataset))) as advance:
+        steps = totals.counting(driver.along(dataset, frames), advance)
+        if kind == ".jsonl":
+            records.write_lines(output, steps, bundle, with_map)
+        elif kind == ".json":
+            records.write_submission(output, steps, bundle)
+        else:
+            caption = showing.caption_of(bundle, is_simulated(dataset))
+            pictures = showing.pictures(steps, bundle, bundle.grid, caption)
+            write_video(output, pictures, showing.frame_rate(dataset))
+    report = {
+        "output": str(output),
+        "device": device.value,
+        "engine": engine_name(engine),
+        "simulated": is_simulated(dataset),
+        "warning": bundle.warning,
+        **totals.report(),
+    }
+    if as_json:
+        options.print_json(report)
+    else:
+        print(_as_text(report))
+    if totals.first_problem:
+        print(f"fastbev: {totals.first_problem}", file=sys.stderr)
+    if report["failed"]:
+        raise typer.Exit(1)
+
+
+class _Totals:
+    def __init__(self) -> None:
+        self.first_problem = ""
+        self._statuses: Counter[str] = Counter()
+        self._stages: defaultdict[str, float] = defaultdict(float)
+        self._pipeline = self._reading = 0.0
+
+    def counting(self, steps: Iterable[Step], advance: Callable[[int], None]) -> Iterator[Step]:
+        for step in steps:
+            self._statuses[step.status] += 1
+            self._reading += step.reading_seconds
+            if step.message and not self.first_problem:
+                self.first_problem = f"frame {step.frame.name!r}: {step.status}: {step.message}"
+            if step.result is not None:
+                self._pipeline += step.pipeline_seconds
+                for stage, milliseconds in step.result.milliseconds.items():
+                    self._stages[stage] += milliseconds
+            yield step
+            advance(1)
+
+    def report(self) -> dict[str, Any]:
+        """Times are means, of the frames that did not fail."""
+        count, failed = self._statuses.total(), self._statuses["failed"]
+        used = max(count - failed, 1)
+        return {
+            "frames": count,
+            "degraded": self._statuses["degraded"],
+            "failed": failed,
+            "stage_ms": {stage: total / used for stage, total in self._stages.items()},
+            "frame_ms": 1e3 * self._pipeline / used,
+            "reading_ms": 1e3 * self._reading / count,
+        }
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    rows = [*report["stage_ms"].items(), ("whole frame", report["frame_ms"])]
+    rows.append(("reading, apart", report["reading_ms"]))
+    width = max(len(name) for name, _ in rows)
+    lines = [
+        f"wrote {report['output']}: {report['frames']} {'simulated ' * report['simulated']}frames, "
+        f"{report['degraded']} degraded, {report['failed']} failed",
+        report["warning"],
+        f"mean milliseconds on {report['device']}, by {report['engine']}:",
+        *(f"  {name:{width}}  {value:9.3f}" for name, value in rows),
+    ]
+    return "\n".join(filter(None, lines))

@@ -1,0 +1,111 @@
+"""A bundle run along the drives of a data set."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fastbev.data import Dataset, Frame
+from fastbev.data.images import Image
+from fastbev.errors import Error
+from fastbev.geometry import Rig, checks
+from fastbev.runtime.bundle import Bundle
+from fastbev.runtime.pipeline import Pipeline
+from fastbev.runtime.result import Result
+
+GREY = 128  # of a blank image
+
+
+@dataclass(frozen=True)
+class Step:
+    frame: Frame  # with the images that could be read, in memory
+    result: Result | None  # None if the frame failed
+    message: str  # why it failed or is degraded
+    reading_seconds: float
+    pipeline_seconds: float
+
+    @property
+    def status(self) -> str:
+        return "failed" if self.result is None else self.result.status
+
+
+class Driver:
+    """Follows frames in order. A new drive forgets the history, and a new calibration is taken up.
+
+    `options` are those of `Pipeline.load`. With `blank`, every image is a flat grey.
+    """
+
+    def __init__(self, bundle: Bundle, blank: bool = False, **options: Any) -> None:
+        self._bundle, self._blank, self._options = bundle, blank, options
+        self._pipeline: Pipeline | None = None
+        self._drive: str | None = None
+
+    def along(self, dataset: Dataset, frames: int | None = None) -> Iterator[Step]:
+        """An image that cannot be read degrades its frame. A refused rig raises."""
+        try:
+            for index in range(min(len(dataset), frames or len(dataset))):
+                yield self._step(dataset, index)
+        finally:
+            self._close()
+
+    def _step(self, dataset: Dataset, index: int) -> Step:
+        started = time.perf_counter()
+        frame = dataset[index]
+        mounted = self._used(frame.mounted_rig)
+        images, problems = self._read(frame, mounted)
+        reading = time.perf_counter() - started
+        with checks.about(f"frame {frame.name!r}"):
+            pipeline = self._ready_for(mounted, frame.drive)
+        fired = self._used(frame.rig)
+        poses = None if fired == mounted else {c.name: c.ego_from_camera for c in fired}
+        result, started = None, time.perf_counter()
+        try:
+            result = pipeline.step(
+                images,
+                frame.world_from_ego,
+                frame.stamp_ns,
+                can=frame.can_bus,
+                ego_from_camera=poses,
+            )
+            said = result.message
+        except Error as error:
+            said = str(error)
+        seconds = time.perf_counter() - started
+        message = "; ".join(filter(None, [said, *problems]))
+        return Step(replace(frame, rig=fired, images=images), result, message, reading, seconds)
+
+    def _used(self, rig: Rig) -> Rig:
+        """Without the cameras that the model does not know, whose images need not be read."""
+        names = self._bundle.rig.names
+        return Rig(rig[name] for name in names) if set(names) <= set(rig.names) else rig
+
+    def _read(self, frame: Frame, rig: Rig) -> tuple[dict[str, Image], list[str]]:
+        images, problems = {}, []
+        for name in rig.names:
+            try:
+                images[name] = frame.images[name]
+            except Error as error:
+                problems.append(str(error))
+        if self._blank:
+            images = {name: image * 0 + GREY for name, image in images.items()}
+        return images, problems
+
+    def _ready_for(self, rig: Rig, drive: str) -> Pipeline:
+        if self._pipeline is None or _sizes(rig) != _sizes(self._pipeline.rig):
+            self._close()
+            self._pipeline = Pipeline.load(self._bundle, rig=rig, **self._options)
+        elif rig != self._pipeline.rig:
+            self._pipeline.set_rig(rig)
+        if drive != self._drive:
+            self._pipeline.reset()
+            self._drive = drive
+        return self._pipeline
+
+    def _close(self) -> None:
+        if self._pipeline is not None:
+            self._pipeline.close()
+        self._pipeline = None
+
+
+def _sizes(rig: Rig) -> list[tuple[str, int, int]]:
+    return [(camera.name, camera.width, camera.height) for camera in rig]

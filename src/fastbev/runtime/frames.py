@@ -1,0 +1,97 @@
+"""A frame's Python values as libfastbev takes them.
+
+Only what a program gets wrong is refused here. What a sensor gets wrong, such as an image's size or
+a NaN, is left to the pipeline, which makes the best of the frame.
+"""
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastbev.errors import Error
+from fastbev.geometry import Rig, checks
+from fastbev.geometry.checks import Floats
+from fastbev.ops.image import Described, Image
+from fastbev.ops.native import HOST, stream_of
+
+Images = Mapping[str, Any]
+Poses = Mapping[str, Any] | ArrayLike
+
+_CAN_VALUES = 9
+_LAST_ROW = [0, 0, 0, 1]
+
+
+def described(
+    images: Images, rig: Rig, device: int
+) -> tuple[list[Described | None], list[Image], int | None]:
+    """In the rig's order; what keeps them alive; and torch's stream, if any is on the device."""
+    if not isinstance(images, Mapping):
+        raise Error(f"images is a {type(images).__name__}, expected a mapping from camera names")
+    names = rig.names
+    result: list[Described | None] = [None] * len(names)
+    owners, on_device = [], None
+    for name, given in images.items():
+        _require_camera(name, names)
+        if given is None or 0 in getattr(given, "shape", ()):
+            continue
+        try:
+            image = given if isinstance(given, Image) else Image(given)
+        except Error as error:
+            raise Error(f"camera {name!r}: {error}") from None
+        result[names.index(name)] = image.described
+        owners.append(image)
+        if image.described.device == device != HOST:
+            on_device = image.data
+    return result, owners, None if on_device is None else stream_of(on_device)
+
+
+def stamp(stamp_ns: int) -> int:
+    try:
+        whole = operator.index(stamp_ns)
+    except TypeError:
+        whole = None
+    if whole is None or not -(2**63) <= whole < 2**63:
+        raise Error(f"stamp_ns is {checks.shown(stamp_ns)}, expected a 64-bit integer")
+    return whole
+
+
+def transform(name: str, value: ArrayLike) -> Floats:
+    """(3, 4), from that or (4, 4)."""
+    matrix = checks.floats(name, value)
+    if matrix.shape not in ((4, 4), (3, 4)):
+        raise Error(f"{name} has shape {matrix.shape}, expected (4, 4)")
+    if len(matrix) == 4 and matrix[3].tolist() != _LAST_ROW:
+        if not np.isfinite(matrix[3]).all():
+            return np.full((3, 4), np.nan)
+        if np.abs(matrix[3] - _LAST_ROW).max() > 1e-6 and matrix[:3, :3].any():
+            raise Error(
+                f"the last row of {name} is {checks.shown(matrix[3])}, expected {_LAST_ROW}"
+            )
+    return np.ascontiguousarray(matrix[:3])
+
+
+def camera_poses(poses: Poses, rig: Rig) -> Floats:
+    """(N, 3, 4). A camera that a mapping leaves out is where the rig has it."""
+    each: Any
+    if isinstance(poses, Mapping):
+        for name in poses:
+            _require_camera(name, rig.names)
+        each = [poses.get(camera.name, camera.ego_from_camera) for camera in rig]
+    elif (each := checks.floats("ego_from_camera", poses)).shape[:-2] != (len(rig),):
+        raise Error(f"ego_from_camera has shape {each.shape}, expected ({len(rig)}, 4, 4)")
+    return np.array([transform("ego_from_camera", pose) for pose in each])
+
+
+def readings(can: ArrayLike) -> Floats:
+    values = checks.floats("can", can)
+    if values.shape != (_CAN_VALUES,):
+        raise Error(f"can has shape {values.shape}, expected ({_CAN_VALUES},)")
+    return np.ascontiguousarray(values)
+
+
+def _require_camera(name: object, names: tuple[str, ...]) -> None:
+    if name not in names:
+        raise Error(f"the rig has no camera {checks.shown(name)}: it has {', '.join(names)}")

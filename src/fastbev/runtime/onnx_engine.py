@@ -1,0 +1,74 @@
+"""ONNX Runtime as a pipeline's engine."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fastbev import _native
+from fastbev.errors import Error
+from fastbev.geometry import checks
+from fastbev.ops.native import HOST, device_index
+from fastbev.runtime.engine import Graph
+
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_ONLY_FATAL = 4  # other failures are raised, and need no second telling in a log
+_NO_CUDA = (
+    "ONNX Runtime has no working CUDA provider: install onnxruntime-gpu in place of onnxruntime, "
+    "use the PyTorch engine (--checkpoint), or run on the CPU"
+)
+
+
+class OnnxEngine:
+    """Runs each graph in the pipeline's own buffers. `threads` is libfastbev's count by default.
+
+    `providers` names, for each graph loaded, the execution provider that took it.
+    """
+
+    def __init__(self, threads: int | None = None) -> None:
+        self.threads = checks.whole(
+            "threads", _native.cpu_threads() if threads is None else threads, 1, 1024
+        )
+        self.providers: dict[str, str] = {}
+
+    def __str__(self) -> str:
+        return f"ONNX Runtime ({', '.join(sorted(set(self.providers.values())))})"
+
+    def load(self, graph: Graph) -> Callable[[], object]:
+        import onnxruntime  # type: ignore[import-untyped]
+
+        device, options = device_index(graph.device), onnxruntime.RunOptions()
+        wanted, settings = _CPU, {}
+        if device != HOST:
+            if _CUDA not in onnxruntime.get_available_providers():
+                raise Error(_NO_CUDA)
+            if not graph.stream:  # it would take that for no stream, and race on one of its own
+                raise Error("ONNX Runtime cannot use the default stream: give another, or none")
+            wanted = _CUDA
+            settings = {"device_id": str(device), "user_compute_stream": str(graph.stream)}
+            options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        session = onnxruntime.InferenceSession(
+            graph.onnx,
+            self._configured(onnxruntime.SessionOptions()),
+            [(wanted, settings)],
+            enable_fallback=0,
+        )
+        if session.get_providers()[0] != wanted:
+            raise Error(_NO_CUDA)
+        self.providers[graph.name] = wanted
+
+        binding, place = session.io_binding(), ("cpu", 0) if device == HOST else ("cuda", device)
+        for bind, buffers in (
+            (binding.bind_input, graph.inputs),
+            (binding.bind_output, graph.outputs),
+        ):
+            for name, buffer in buffers.items():
+                bind(name, *place, np.dtype(buffer.dtype).type, buffer.shape, buffer.address)
+        return partial(session.run_with_iobinding, binding, options)
+
+    def _configured(self, options: Any) -> Any:
+        options.intra_op_num_threads, options.log_severity_level = self.threads, _ONLY_FATAL
+        # Otherwise its threads would hold the cores while the next stage runs.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        return options

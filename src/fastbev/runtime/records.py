@@ -1,0 +1,110 @@
+"""Results as JSON Lines and as a nuScenes submission. docs/runtime.md defines both."""
+
+import json
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastbev import files
+from fastbev.data import nuscenes
+from fastbev.errors import Error
+from fastbev.geometry.boxes import transform_boxes
+from fastbev.metrics.rules import MAX_DETECTIONS, MOVING, RULES, Rule
+from fastbev.runtime.bundle import Bundle
+from fastbev.runtime.driving import Step
+
+FORMAT = 1
+_DECIMALS = 4
+_NUSCENES_NAMES = {"cyclist": "bicycle", "cone": "traffic_cone"}
+_META = {"use_camera": True} | {f"use_{x}": False for x in ("lidar", "radar", "map", "external")}
+
+
+def write_lines(
+    path: files.PathLike, steps: Iterable[Step], bundle: Bundle, with_map: bool = False
+) -> None:
+    with files.replacing(path) as partial, open(partial, "w", encoding="ascii") as file:
+        for step in steps:
+            print(_compact(_record(step, bundle, with_map)), file=file)
+
+
+def write_submission(path: files.PathLike, steps: Iterable[Step], bundle: Bundle) -> None:
+    """Frames' names stand for sample tokens, as they do in nuScenes tables and info files."""
+    names = [_NUSCENES_NAMES.get(name, name) for name in bundle.classes]
+    if unknown := [name for name in names if name not in nuscenes.CLASSES]:
+        raise Error(f"nuScenes has no class {unknown[0]!r}: write JSON Lines (.jsonl) instead")
+    tokens: set[str] = set()
+    with files.replacing(path) as partial, open(partial, "w", encoding="ascii") as file:
+        file.write(f'{{"meta":{_compact(_META)},"results":{{')
+        for step in steps:
+            if (token := step.frame.name) in tokens:
+                raise Error(f"two frames are named {token!r}, but a submission needs one of each")
+            file.write(f"{',' * bool(tokens)}\n{_compact(token)}:{_compact(_entries(step, names))}")
+            tokens.add(token)
+        file.write("\n}}\n")
+
+
+def _record(step: Step, bundle: Bundle, with_map: bool) -> dict[str, Any]:
+    frame, result = step.frame, step.result
+    record: dict[str, Any] = {
+        "format": FORMAT,
+        "frame": frame.name,
+        "drive": frame.drive,
+        "stamp_ns": int(frame.stamp_ns),
+        "status": step.status,
+        "message": step.message,
+    }
+    if result is None:
+        return record
+    found = zip(result.labels, _rounded(result.scores), _rounded(result.boxes), strict=True)
+    record |= {
+        "events": result.events,
+        "history_age": round(result.history_age, _DECIMALS),
+        "boxes": [{"label": bundle.classes[i], "score": s, "box": box} for i, s, box in found],
+    }
+    if with_map:
+        _, rows, columns = result.segmentation.shape
+        layers = dict(zip(bundle.map_classes, map(_runs, result.segmentation), strict=True))
+        record["map"] = {"rows": rows, "columns": columns, "layers": layers}
+    return record
+
+
+def _runs(layer: NDArray[np.uint8]) -> Any:
+    """Value, count, value, count and so on."""
+    cells = layer.ravel()
+    starts = np.flatnonzero(np.r_[True, cells[1:] != cells[:-1]])
+    return np.stack([cells[starts], np.diff(starts, append=len(cells))], -1).ravel().tolist()
+
+
+def _entries(step: Step, names: list[str]) -> list[dict[str, Any]]:
+    if (result := step.result) is None:
+        return []
+    boxes = transform_boxes(result.boxes[:MAX_DETECTIONS], step.frame.world_from_ego).tolist()
+    entries = []
+    for box, score, label in zip(boxes, result.scores.tolist(), result.labels, strict=False):
+        *centre, length, width, height, yaw, vx, vy = box
+        rule = RULES.get(names[label], Rule())
+        attribute = rule.standing_and_moving[math.hypot(vx, vy) > MOVING]
+        entries.append(
+            {
+                "sample_token": step.frame.name,
+                "translation": centre,
+                "size": [width, length, height],
+                "rotation": [math.cos(yaw / 2), 0.0, 0.0, math.sin(yaw / 2)],
+                "velocity": [vx, vy],
+                "detection_name": names[label],
+                "detection_score": score,
+                "attribute_name": "" if "attribute" in rule.without else attribute,
+            }
+        )
+    return entries
+
+
+def _rounded(values: NDArray[np.float32]) -> Any:
+    return values.astype(np.float64).round(_DECIMALS).tolist()
+
+
+def _compact(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"), allow_nan=False)

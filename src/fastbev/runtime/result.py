@@ -1,0 +1,72 @@
+"""What a pipeline finds in one frame."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastbev.geometry import Rig
+from fastbev.geometry.boxes import BOX_VALUES
+from fastbev.runtime.bundle import Bundle
+
+# In the order of their bits in fastbev_pipeline.h.
+EVENTS = ("camera_lost", "bad_pose", "bad_can", "time_gap", "time_backward", "pose_jump")
+BLIND, SEEN, LOST = 0, 1, 255
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """It owns its arrays, so later frames do not change it."""
+
+    stamp_ns: int
+    boxes: NDArray[np.float32]  # (K, 9) in the ego frame
+    scores: NDArray[np.float32]  # (K,) falling
+    labels: NDArray[np.int32]  # (K,) indices into the bundle's classes
+    segmentation: NDArray[np.uint8]  # (map classes, Y, X) of 0, 1 or LOST
+    sight: NDArray[np.uint8]  # (Y, X) of BLIND, SEEN or LOST
+    status: Literal["ok", "degraded"]
+    message: str  # what a degraded frame lacks
+    events: tuple[str, ...]
+    cameras: tuple[str, ...]  # whose images were used
+    history_age: float  # seconds; 0 if there was none, and velocities then mean little
+    milliseconds: dict[str, float]  # by stage; empty without timers
+
+    @property
+    def seen(self) -> NDArray[np.bool_]:
+        """(Y, X): the cells that a working camera sees."""
+        return np.asarray(self.sight == SEEN)
+
+    @property
+    def lost(self) -> NDArray[np.bool_]:
+        """(Y, X): the cells that only a failed camera would see. Nothing is known of them."""
+        return np.asarray(self.sight == LOST)
+
+
+class ResultReader:
+    """Makes results of what the native pipeline copies out."""
+
+    def __init__(self, bundle: Bundle, rig: Rig) -> None:
+        self._stages, self._cameras = bundle.stages, rig.names
+        self._shape = len(bundle.map_classes), *bundle.grid.shape[1:]
+
+    def __call__(self, fields: tuple[Any, ...]) -> Result:
+        message, stamp, boxes, scores, labels, layers, sight, cameras, events, age, times = fields
+        return Result(
+            stamp,
+            np.frombuffer(boxes, np.float32).reshape(-1, BOX_VALUES),
+            np.frombuffer(scores, np.float32),
+            np.frombuffer(labels, np.int32),
+            np.frombuffer(layers, np.uint8).reshape(self._shape),
+            np.frombuffer(sight, np.uint8).reshape(self._shape[1:]),
+            "ok" if message is None else "degraded",
+            message or "",
+            _of_bits(events, EVENTS),
+            _of_bits(cameras, self._cameras),
+            age,
+            dict(zip(self._stages, np.frombuffer(times, np.float32).tolist(), strict=False)),
+        )
+
+
+def _of_bits(bits: int, names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name for place, name in enumerate(names) if bits >> place & 1)
