@@ -57,15 +57,6 @@ fastbev_status fastbev_camera_optics(const fastbev_camera* camera, float* optics
   return guarded([&] {
     FASTBEV_NOT_NULL(camera);
     FASTBEV_NOT_NULL(optics);
-    const Eye<double> eye = Camera(*camera, 0).eye();
-    optics[kModel] = float(eye.lens.model);
-    for (int i = 0; i < 8; ++i) optics[kCoefficients + i] = float(eye.lens.k[i]);
-    optics[kMaxAngle] = float(eye.lens.max_angle);
-    optics[kMaxRadius2] = float(eye.lens.max_radius2);
-    const Window<double> window = eye.window;
-    float* next = optics + kWindow;
-    for (const double value :
-         {window.left, window.top, window.right, window.bottom, eye.width, eye.height})
-      *next++ = float(value);
+    write_optics(Camera(*camera, 0).eye(), optics);
   });
 }

@@ -26,10 +26,13 @@ struct Affine {
     return m[a][c] * m[b][d] - m[a][d] * m[b][c];
   }
 
+  FASTBEV_INLINE Real determinant() const {
+    return m[0][0] * cofactor(0, 0) + m[0][1] * cofactor(0, 1) + m[0][2] * cofactor(0, 2);
+  }
+
   // Augmentation scales and mirrors poses, so this is no transpose. Not finite if singular.
   FASTBEV_INLINE Affine inverse() const {
-    const Real scale =
-        1 / (m[0][0] * cofactor(0, 0) + m[0][1] * cofactor(0, 1) + m[0][2] * cofactor(0, 2));
+    const Real scale = 1 / determinant();
     Affine result{};
     for (int i = 0; i < 3; ++i) {
       for (int j = 0; j < 3; ++j) {

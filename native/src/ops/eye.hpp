@@ -94,6 +94,17 @@ struct Eye {
 // The order of fastbev_camera_optics' numbers.
 enum Optic { kModel, kCoefficients, kMaxAngle = 9, kMaxRadius2, kWindow, kWidth = 15, kHeight };
 
+inline void write_optics(const Eye<double>& eye, float* optics) {
+  optics[kModel] = float(eye.lens.model);
+  for (int i = 0; i < 8; ++i) optics[kCoefficients + i] = float(eye.lens.k[i]);
+  optics[kMaxAngle] = float(eye.lens.max_angle);
+  optics[kMaxRadius2] = float(eye.lens.max_radius2);
+  const Window<double> window = eye.window;
+  const double sizes[] = {window.left,   window.top, window.right,
+                          window.bottom, eye.width,  eye.height};
+  for (int i = 0; i < 6; ++i) optics[kWindow + i] = float(sizes[i]);
+}
+
 struct Calibration {
   Numbers<4> matrices, intrinsics, masks;
   Numbers<3> optics;
@@ -132,9 +143,7 @@ struct Calibration {
     if (placement == FASTBEV_PLACED_BY_HOMOGRAPHY) {
       for (auto& row : square.m) row[2] = row[3];
     }
-    const float sound = square.m[0][0] * square.cofactor(0, 0) +
-                        square.m[0][1] * square.cofactor(0, 1) +
-                        square.m[0][2] * square.cofactor(0, 2);
+    const float sound = square.determinant();
     if (!(square.finite() && sound != 0 && k[0][0] * k[1][1] != k[0][1] * k[1][0] &&
           eye.width >= 1 && eye.height >= 1)) {
       eye.window.right = -INFINITY;

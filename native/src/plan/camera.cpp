@@ -4,6 +4,7 @@
 #include <array>
 
 #include "core/error.hpp"
+#include "plan/pose.hpp"
 
 namespace fastbev::detail {
 namespace {
@@ -12,34 +13,13 @@ namespace {
 constexpr double kResolutionPower = 4, kAxisPreference = 6, kMarginPower = 2;
 constexpr double kFadeShare = 0.1, kFadeAngle = 10 * M_PI / 180, kLeastMargin = 1e-3;
 
-constexpr double kRotationTolerance = 1e-3;
-
 using Matrix = std::array<double, 9>;
 
-Matrix cofactors(const Matrix& m) {
-  Matrix result{};
-  for (int i = 0; i < 3; ++i) {
-    for (int j = 0; j < 3; ++j) {
-      const int a = (i + 1) % 3 * 3, b = (i + 2) % 3 * 3, c = (j + 1) % 3, d = (j + 2) % 3;
-      result[i * 3 + j] = m[a + c] * m[b + d] - m[a + d] * m[b + c];
-    }
-  }
-  return result;
-}
-
-double determinant(const Matrix& m) {
-  const Matrix c = cofactors(m);
-  return m[0] * c[0] + m[1] * c[1] + m[2] * c[2];
-}
-
-// Newton's iteration for the polar factor, which converges fast from a near rotation.
-Matrix nearest_rotation(Matrix m) {
-  for (int step = 0; step < 5; ++step) {
-    const Matrix c = cofactors(m);
-    const double det = determinant(m);
-    for (int i = 0; i < 9; ++i) m[i] = (m[i] + c[i] / det) / 2;
-  }
-  return m;
+// Of the first three columns of three rows.
+double determinant(const double* matrix, int columns) {
+  Pose square{};
+  for (int i = 0; i < 9; ++i) square.m[i / 3][i % 3] = matrix[i / 3 * columns + i % 3];
+  return square.determinant();
 }
 
 template <size_t N>
@@ -92,17 +72,13 @@ Eye<double> Camera::eye() const {
 void Camera::place_by_pose() {
   const auto& pose = description_.ego_from_camera;
   FASTBEV_REQUIRE(all_finite(pose), "%s: ego_from_camera is not finite", label_.c_str());
-  Matrix given{};
-  for (int i = 0; i < 9; ++i) given[i] = pose[i / 3 * 4 + i % 3];
-  const Matrix rotation = nearest_rotation(given);
-  bool proper = determinant(given) > 0;
-  for (int i = 0; i < 9; ++i) proper &= std::abs(rotation[i] - given[i]) <= kRotationTolerance;
-  FASTBEV_REQUIRE(proper, "%s: ego_from_camera is not a rotation (its determinant is %g)",
-                  label_.c_str(), determinant(given));
+  const std::optional<Pose> rigid = rigid_pose(pose);
+  FASTBEV_REQUIRE(rigid, "%s: ego_from_camera is not a rotation (its determinant is %g)",
+                  label_.c_str(), determinant(pose, 4));
   for (int i = 0; i < 3; ++i) {
     for (int j = 0; j < 3; ++j) {
-      ray_from_ego_[i * 4 + j] = rotation[j * 3 + i];
-      ray_from_ego_[i * 4 + 3] -= rotation[j * 3 + i] * pose[j * 4 + 3];
+      ray_from_ego_[i * 4 + j] = rigid->m[j][i];
+      ray_from_ego_[i * 4 + 3] -= rigid->m[j][i] * pose[j * 4 + 3];
     }
   }
 }
@@ -114,7 +90,7 @@ void Camera::place_by_homography() {
   const double scale =
       std::sqrt(std::hypot(h[0], h[3], h[6])) * std::sqrt(std::hypot(h[1], h[4], h[7]));
   for (double& entry : h) entry /= scale;
-  const double det = determinant(h);
+  const double det = determinant(h.data(), 3);
   FASTBEV_REQUIRE(std::isfinite(det) && std::abs(det) > 1e-9,
                   "%s: ray_from_ground is singular or not finite", label_.c_str());
   for (int i = 0; i < 9; ++i) {

@@ -1,0 +1,317 @@
+#include "bundle/program.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "bundle/onnx.hpp"
+#include "core/tensor.hpp"
+
+namespace fastbev::detail {
+namespace {
+
+constexpr size_t kMaxTensors = 256, kMaxName = 64;
+constexpr int32_t kFloating = -1;
+
+const std::string& plain_name(const Json& json, const std::string& name) {
+  if (name.empty() || name.size() > kMaxName ||
+      name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_") != std::string::npos) {
+    json.refuse("is not a name of 1 to %zu lower-case letters, digits and underscores", kMaxName);
+  }
+  return name;
+}
+
+TensorSpec tensor_of(const Json& json) {
+  constexpr int32_t kTypes[] = {FASTBEV_FLOAT32, FASTBEV_FLOAT16, FASTBEV_INT32};
+  TensorSpec tensor{plain_name(json, json.key()),
+                    kTypes[json["dtype"].choice({"float32", "float16", "int32"})],
+                    {},
+                    1};
+  for (const Json& size : json["shape"].items(1, FASTBEV_MAX_RANK)) {
+    tensor.elements *= tensor.shape.emplace_back(size.whole(1, INT32_MAX));
+    if (tensor.elements > INT32_MAX) json.refuse("is past the limit of 2^31 elements");
+  }
+  return tensor;
+}
+
+std::string shape_text(const std::vector<int64_t>& shape) {
+  std::string text;
+  for (const int64_t size : shape) {
+    text += (text.empty() ? "" : ", ") + (size == kAnySize ? "any" : std::to_string(size));
+  }
+  return "(" + text + ")";
+}
+
+// Reads stages in order, and holds each to the tensors that those before it wrote.
+class StageReader {
+ public:
+  StageReader(const Program& program, const Archive& archive, const Outline& outline)
+      : program_(program), archive_(archive), outline_(outline), ready_(program.tensors.size()) {}
+
+  StageSpec stage(const Json& json) {
+    StageSpec stage{plain_name(json["name"], json["name"].text()), json["kind"].text(), {}, {}};
+    written_.clear();
+    stage.details = details(json);
+    for (const TensorId id : written_) ready_[id] = true;
+    stage.written = written_;
+    return stage;
+  }
+
+  bool ready(TensorId id) const { return ready_[id]; }
+
+ private:
+  using Shape = std::vector<int64_t>;
+
+  decltype(StageSpec::details) details(const Json& json) {
+    // In the variant's order.
+    switch (json["kind"].choice({"preprocess", "recall", "rays", "anchors", "graph", "project",
+                                 "splat", "decode", "remember"})) {
+      case 0:
+        return preprocess(json);
+      case 1:
+        return recall(json);
+      case 2:
+        return rays(json);
+      case 3:
+        return anchors(json);
+      case 4:
+        return graph(json);
+      case 5:
+        return project(json);
+      case 6:
+        return splat(json);
+      case 7:
+        return decode(json);
+      default:
+        return RememberSpec{};
+    }
+  }
+
+  PreprocessSpec preprocess(const Json& json) {
+    PreprocessSpec spec{
+        write(json["output"], kFloating, {outline_.cameras, kAnySize, kAnySize, 3}),
+        {json["filter"].choice({"area", "bilinear"}), json["order"].choice({"rgb", "bgr"}), {}, {}},
+        1};
+    require_map(spec.output);
+    for (int i = 0; i < 3; ++i) {
+      spec.preprocessing.mean[i] = float(json["mean"].items(3, 3)[i].number(-1e6, 1e6));
+      spec.preprocessing.deviation[i] = float(json["deviation"].items(3, 3)[i].number(1e-6, 1e6));
+    }
+    if (spec.preprocessing.filter == FASTBEV_FILTER_BILINEAR) {
+      spec.scale = json["scale"].number(1.0 / FASTBEV_MAX_SHRINK, 4);
+    }
+    return spec;
+  }
+
+  RecallSpec recall(const Json& json) {
+    const TensorId history = named(json["history"]);
+    const TensorSpec& kept = tensor(history);
+    require(json["history"], history, kFloating, kept.shape);
+    RecallSpec spec{
+        write(json["output"], kept.dtype, kept.shape), history, kNoTensor, kNoTensor, {}};
+    if (spec.output == history) json["output"].refuse("is the history itself");
+    if (const Json* grid = json.find("grid")) {
+      spec.grid.emplace(*grid);
+      require(json["history"], history, kFloating,
+              {1, spec.grid->rows(), spec.grid->columns(), kAnySize});
+    }
+    if (const Json* flag = json.find("flag")) spec.flag = write(*flag, FASTBEV_FLOAT32, {1});
+    if (const Json* can_bus = json.find("can_bus")) {
+      spec.can_bus = write(*can_bus, FASTBEV_FLOAT32, {1, kCanBusValues});
+    }
+    return spec;
+  }
+
+  RaysSpec rays(const Json& json) {
+    const int cameras = outline_.cameras;
+    return {write(json["directions"], FASTBEV_FLOAT32, {cameras, kAnySize, kAnySize, 3}),
+            write(json["origins"], FASTBEV_FLOAT32, {cameras, 1, 1, 3}),
+            write(json["spacing"], FASTBEV_FLOAT32, {cameras, 1, 1, 1})};
+  }
+
+  AnchorsSpec anchors(const Json& json) {
+    const int cameras = outline_.cameras;
+    AnchorsSpec spec{};
+    spec.positions = write(json["positions"], FASTBEV_FLOAT32, {cameras, kAnySize, kAnySize, 2});
+    spec.queries = write(json["queries"], FASTBEV_INT32, {cameras, size(spec.positions, 1)});
+    spec.slots = write(json["slots"], FASTBEV_INT32, {cameras, kAnySize});
+    spec.counts = write(json["counts"], FASTBEV_FLOAT32, {size(spec.slots, 1)});
+    json["per_pixel"].numbers(spec.per_pixel, 2);
+    const std::string_view points = archive_.entry(json["points"].text());
+    const size_t count = size_t(size(spec.slots, 1)) * size(spec.positions, 2) * 3;
+    if (points.size() % sizeof(float) != 0 || points.size() / sizeof(float) != count) {
+      json["points"].refuse("has %zu bytes, expected %zu floats", points.size(), count);
+    }
+    spec.points.resize(count);
+    std::memcpy(spec.points.data(), points.data(), points.size());
+    return spec;
+  }
+
+  GraphSpec graph(const Json& json) {
+    const std::string& entry = json["graph"].text();
+    GraphSpec spec{archive_.entry(entry), {}, {}};
+    const GraphPorts ports = checked_onnx(spec.onnx, entry.c_str());
+    for (const Json& name : json["inputs"].items(ports.inputs.size(), ports.inputs.size())) {
+      const GraphPort& port = port_of(name, ports.inputs, spec.inputs);
+      spec.inputs.push_back(read(name, port.dtype, port.shape));
+    }
+    for (const Json& name : json["outputs"].items(ports.outputs.size(), ports.outputs.size())) {
+      const GraphPort& port = port_of(name, ports.outputs, spec.outputs);
+      spec.outputs.push_back(write(name, port.dtype, port.shape));
+    }
+    return spec;
+  }
+
+  const GraphPort& port_of(const Json& name, const std::vector<GraphPort>& ports,
+                           const std::vector<TensorId>& earlier) const {
+    if (std::count(earlier.begin(), earlier.end(), named(name)) > 0) name.refuse("is listed twice");
+    const auto port = std::find_if(ports.begin(), ports.end(),
+                                   [&](const GraphPort& each) { return each.name == name.text(); });
+    if (port == ports.end()) name.refuse("is %s, which the graph lacks", name.text().c_str());
+    if (port->dtype < 0 || std::count(port->shape.begin(), port->shape.end(), -1) > 0) {
+      name.refuse("is %s, which has no fixed shape and known type in the graph",
+                  port->name.c_str());
+    }
+    return *port;
+  }
+
+  ProjectSpec project(const Json& json) {
+    ProjectSpec spec{features(json["input"]), kNoTensor, OwnedGrid(json["grid"])};
+    spec.output = view(json["output"], spec.input, spec.grid);
+    return spec;
+  }
+
+  SplatSpec splat(const Json& json) {
+    SplatSpec spec{features(json["features"]), kNoTensor, kNoTensor,
+                   OwnedGrid(json["grid"]),    {},        {-INFINITY, INFINITY}};
+    for (const Json& depth : json["depths"].items(1, FASTBEV_MAX_DEPTHS)) {
+      spec.depths.push_back(depth.number(1e-6, 1e6));
+    }
+    if (const Json* z = json.find("z")) z->numbers(spec.z, 2);
+    if (!(spec.z[0] < spec.z[1])) json["z"].refuse("does not rise");
+    Shape shape = tensor(spec.features).shape;
+    shape[3] = int64_t(spec.depths.size());
+    const bool single = tensor(spec.features).dtype == FASTBEV_FLOAT32;
+    spec.depth = read(json["depth"], single ? int32_t{FASTBEV_FLOAT32} : kFloating, shape);
+    spec.output = view(json["output"], spec.features, spec.grid);
+    return spec;
+  }
+
+  DecodeSpec decode(const Json& json) {
+    DecodeSpec spec{
+        kNoTensor, kNoTensor, json["head"].choice({"shared_centres", "class_centres", "queries"}),
+        int32_t(json["max_boxes"].whole(1, FASTBEV_MAX_BOXES)), json["upsample"].boolean()};
+    const int64_t rows = outline_.grid.rows(), columns = outline_.grid.columns();
+    const int64_t channels =
+        (spec.head == FASTBEV_HEAD_SHARED_CENTRES) + outline_.classes + kCodeValues;
+    const bool queries = spec.head == FASTBEV_HEAD_QUERIES;
+    if (queries && spec.upsample) json["upsample"].refuse("is true, but queries form no map");
+    spec.maps = read(json["maps"], FASTBEV_FLOAT32,
+                     {1, queries ? 1 : rows, queries ? kAnySize : columns, channels});
+    if (outline_.map_classes > 0) {
+      spec.segmentation =
+          read(json["segmentation"], FASTBEV_FLOAT32, {1, rows, columns, outline_.map_classes});
+    } else if (const Json* spare = json.find("segmentation")) {
+      spare->refuse("is given, but there are no map classes");
+    }
+    return spec;
+  }
+
+  TensorId features(const Json& name) const {
+    const TensorId id = read(name, kFloating, {outline_.cameras, kAnySize, kAnySize, kAnySize});
+    require_map(id);
+    return id;
+  }
+
+  TensorId view(const Json& name, TensorId from, const OwnedGrid& grid) {
+    return write(name, tensor(from).dtype,
+                 {1, grid.rows(), grid.columns(), grid.layers() * size(from, 3)});
+  }
+
+  void require_map(TensorId id) const {
+    require_map_extent({outline_.cameras, int32_t(size(id, 1)), int32_t(size(id, 2))});
+  }
+
+  const TensorSpec& tensor(TensorId id) const { return program_.tensors[id]; }
+  int64_t size(TensorId id, int axis) const { return tensor(id).shape[axis]; }
+
+  TensorId named(const Json& name) const {
+    const TensorId id = program_.find_tensor(name.text());
+    if (id == kNoTensor) name.refuse("is %.64s, which is not a tensor", name.text().c_str());
+    return id;
+  }
+
+  void require(const Json& name, TensorId id, int32_t dtype, const Shape& shape) const {
+    const TensorSpec& found = tensor(id);
+    const bool fits = std::equal(
+        shape.begin(), shape.end(), found.shape.begin(), found.shape.end(),
+        [](int64_t wanted, int64_t size) { return wanted == kAnySize || wanted == size; });
+    if (fits && (dtype == kFloating ? found.dtype != FASTBEV_INT32 : found.dtype == dtype)) return;
+    name.refuse("is %s, of %s %s; expected %s %s", found.name.c_str(), dtype_name(found.dtype),
+                shape_text(found.shape).c_str(), dtype == kFloating ? "floats" : dtype_name(dtype),
+                shape_text(shape).c_str());
+  }
+
+  TensorId read(const Json& name, int32_t dtype, const Shape& shape) const {
+    const TensorId id = named(name);
+    if (!ready_[id]) name.refuse("is %s, which no earlier stage writes", name.text().c_str());
+    require(name, id, dtype, shape);
+    return id;
+  }
+
+  TensorId write(const Json& name, int32_t dtype, const Shape& shape) {
+    const TensorId id = named(name);
+    if (ready_[id] || std::count(written_.begin(), written_.end(), id) > 0) {
+      name.refuse("is %s, which is written twice", name.text().c_str());
+    }
+    require(name, id, dtype, shape);
+    return written_.emplace_back(id);
+  }
+
+  const Program& program_;
+  const Archive& archive_;
+  const Outline& outline_;
+  std::vector<bool> ready_;
+  std::vector<TensorId> written_;
+};
+
+}  // namespace
+
+size_t TensorSpec::bytes() const { return size_t(elements) * element_size(dtype); }
+
+Program::Program(const Json& manifest, const Archive& archive, const Outline& outline) {
+  for (const Json& tensor : manifest["tensors"].members(kMaxTensors)) {
+    tensors.push_back(tensor_of(tensor));
+  }
+  const Json& listed = manifest["stages"];
+  StageReader reader(*this, archive, outline);
+  for (const Json& json : listed.items(2, FASTBEV_MAX_STAGES)) {
+    StageSpec stage = reader.stage(json);
+    for (const StageSpec& earlier : stages) {
+      if (earlier.name == stage.name) json["name"].refuse("is that of an earlier stage");
+    }
+    stages.push_back(std::move(stage));
+  }
+
+  const auto count = [&](const char* kind) {
+    return std::count_if(stages.begin(), stages.end(),
+                         [&](const StageSpec& stage) { return stage.kind == kind; });
+  };
+  if (stages.front().kind != "preprocess" || count("preprocess") != 1 || count("decode") != 1) {
+    listed.refuse("must preprocess once, at the start, and decode once");
+  }
+  if (count("recall") != outline.has_history || count("remember") != outline.has_history ||
+      (outline.has_history && stages.back().kind != "remember")) {
+    listed.refuse("must recall once and remember at the end just if there is a history");
+  }
+  for (TensorId id = 0; id < TensorId(tensors.size()); ++id) {
+    if (!reader.ready(id)) listed.refuse("never write the tensor %s", tensors[id].name.c_str());
+  }
+}
+
+TensorId Program::find_tensor(std::string_view name) const {
+  const auto found = std::find_if(tensors.begin(), tensors.end(),
+                                  [&](const TensorSpec& tensor) { return tensor.name == name; });
+  return found == tensors.end() ? kNoTensor : TensorId(found - tensors.begin());
+}
+
+}  // namespace fastbev::detail

@@ -1,0 +1,57 @@
+// A bundle's reference frames, and the small forms in which their images and results are stored.
+#pragma once
+
+#include <array>
+
+#include "bundle/program.hpp"
+
+namespace fastbev::detail {
+
+constexpr int kSketchSide = 32, kReferenceBoxValues = FASTBEV_BOX_VALUES + 2;
+
+uint32_t reference_hash(uint32_t index, uint32_t seed);
+
+class Sketch {
+ public:
+  Sketch() = default;
+  Sketch(const Json& name, const Archive& archive);
+
+  void add(int64_t index, int64_t channel, double value) {
+    const uint32_t hash = reference_hash(uint32_t(index), 0);
+    sums_[channel % kSketchSide * kSketchSide + hash / 2 % kSketchSide] +=
+        hash % 2 ? -value : value;
+  }
+
+  // Relative, and infinite if a value is not finite.
+  double error_against(const Sketch& expected) const;
+
+ private:
+  std::array<double, kSketchSide * kSketchSide> sums_{};
+};
+
+struct SmallImage {
+  std::string_view rgb;
+  int32_t width, height;
+
+  void enlarge(const fastbev_camera& camera, int index, uint8_t* to) const;
+};
+
+struct ReferenceFrame {
+  int64_t stamp_ns;
+  double world_from_ego[12];
+  std::vector<double> can, ego_from_camera;  // either may be empty
+  std::vector<SmallImage> images;
+  std::vector<std::pair<TensorId, Sketch>> sketches;
+};
+
+struct References {
+  References() = default;
+  References(const Json& json, const Archive& archive, const Program& program, int cameras);
+
+  double tolerance = 0;
+  std::vector<ReferenceFrame> frames;
+  std::vector<float> boxes;  // rows of kReferenceBoxValues
+  Sketch segmentation;
+};
+
+}  // namespace fastbev::detail

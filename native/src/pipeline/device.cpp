@@ -1,0 +1,55 @@
+#include "pipeline/device.hpp"
+
+#include <cstring>
+
+#include "cpu/backend.hpp"
+
+namespace fastbev::detail {
+
+void require_ok(fastbev_status status) {
+  if (status != FASTBEV_OK) fail(status, "%s", fastbev_last_error());
+}
+
+void Device::clear(void* to, size_t size) const {
+  if (is_host()) return static_cast<void>(std::memset(to, 0, size));
+  FASTBEV_ON_CUDA(cuda::clear(queue(), to, size));
+}
+
+void Device::transfer(void* to, const void* from, size_t size) const {
+  if (is_host()) return static_cast<void>(std::memcpy(to, from, size));
+  FASTBEV_ON_CUDA(cuda::transfer(queue(), to, from, size));
+}
+
+void Device::copy_block(void* to, const void* from, size_t size) const {
+  if (is_host()) return cpu::copy(to, from, size);
+  // Blocks are padded, and a kernel starts sooner than the copy engine does.
+  FASTBEV_ON_CUDA(cuda::copy(queue(), to, from, ceil_div(size, 16) * 16));
+}
+
+void Device::synchronize() const {
+  if (!is_host()) FASTBEV_ON_CUDA(cuda::synchronize(queue()));
+}
+
+Handle Device::new_event() const {
+  Handle event(nullptr, fastbev_event_destroy);
+  if (!is_host()) FASTBEV_ON_CUDA(event.reset(create_event(index)));
+  return event;
+}
+
+Selected::Selected(const Device& device) {
+  if (!device.is_host()) FASTBEV_ON_CUDA(previous_ = select_device(device.index));
+}
+
+Selected::~Selected() {
+  if (previous_ != FASTBEV_HOST) guarded([&] { FASTBEV_ON_CUDA(select_device(previous_)); });
+}
+
+Range::Range(const Device& device, const char* name) : open_(!device.is_host()) {
+  if (open_) FASTBEV_ON_CUDA(open_range(name));
+}
+
+Range::~Range() {
+  if (open_) guarded([] { FASTBEV_ON_CUDA(close_range()); });
+}
+
+}  // namespace fastbev::detail

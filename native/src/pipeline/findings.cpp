@@ -1,0 +1,118 @@
+#include "pipeline/findings.hpp"
+
+#include <cstring>
+
+namespace fastbev::detail {
+namespace {
+
+constexpr int kSummaryWords = 4;  // two of them pad
+
+class Decode : public StageOf<DecodeSpec> {
+ public:
+  using StageOf::StageOf;
+
+  void reserve_scratch() override {
+    scratch_ = in_.scratch_for([&](fastbev_workspace* none) { return decode(none); });
+  }
+
+  void run(const Moment& moment) override {
+    fastbev_workspace workspace{scratch_.data(), scratch_.size()};
+    require_ok(decode(&workspace));
+    if (spec_.segmentation != kNoTensor) {
+      const fastbev_tensor logits = planes(spec_.segmentation), sight = in_.findings.sight(),
+                           classes = in_.findings.classes();
+      require_ok(fastbev_class_map(&logits, &sight, &classes, in_.device.stream));
+    }
+    in_.findings.download(moment.slot);
+  }
+
+ private:
+  fastbev_tensor planes(TensorId id) const { return permuted(in_.tensor(id), {3, 1, 2}); }
+
+  fastbev_status decode(fastbev_workspace* workspace) const {
+    const fastbev_decoding decoding{spec_.head,
+                                    int32_t(in_.bundle.classes.size()),
+                                    spec_.upsample,
+                                    in_.min_score,
+                                    in_.bundle.grid.view(),
+                                    in_.findings.sight()};
+    const fastbev_tensor maps = planes(spec_.maps);
+    const fastbev_detections detections = in_.findings.detections();
+    return fastbev_decode(&decoding, &maps, &detections, workspace, in_.device.stream);
+  }
+
+  Block scratch_;
+};
+
+}  // namespace
+
+StagePointer make_stage(const Surroundings& in, const DecodeSpec& spec, const char*) {
+  return std::make_unique<Decode>(in, spec);
+}
+
+Findings::Findings(const Bundle& bundle, const Device& device, Arena& arena)
+    : device_(device),
+      boxes_(bundle.program.find<DecodeSpec>()->max_boxes),
+      layers_(int64_t(bundle.map_classes.size())),
+      rows_(bundle.grid.rows()),
+      columns_(bundle.grid.columns()),
+      all_(arena.mirrored((kSummaryWords + boxes_ * (FASTBEV_BOX_VALUES + 2)) * sizeof(float) +
+                          layers_ * rows_ * columns_)),
+      sight_(arena.mirrored(rows_ * columns_)) {}
+
+void Findings::update_sight(const Viewpoint& viewpoint, int slot) {
+  const SightKey key{viewpoint.revision, viewpoint.cameras};
+  if (on_host_[slot] != key) {
+    viewpoint.mounting->write_sight(viewpoint.cameras, sight_.host[slot].data<uint8_t>());
+    on_host_[slot] = key;
+  }
+  if (on_device_ != key) sight_.upload(device_, slot);
+  on_device_ = key;
+}
+
+Findings::Parts Findings::parts(const Block& block) const {
+  int32_t* const summary = block.data<int32_t>();
+  float* const boxes = block.data<float>() + kSummaryWords;
+  int32_t* const labels = summary + kSummaryWords + boxes_ * (FASTBEV_BOX_VALUES + 1);
+  return {summary, boxes, boxes + boxes_ * FASTBEV_BOX_VALUES, labels,
+          reinterpret_cast<uint8_t*>(labels + boxes_)};
+}
+
+fastbev_detections Findings::detections() const {
+  const Parts at = parts(all_.device);
+  return {dense_tensor(at.boxes, FASTBEV_FLOAT32, device_.index, {boxes_, FASTBEV_BOX_VALUES}),
+          dense_tensor(at.scores, FASTBEV_FLOAT32, device_.index, {boxes_}),
+          dense_tensor(at.labels, FASTBEV_INT32, device_.index, {boxes_}),
+          dense_tensor(at.summary, FASTBEV_INT32, device_.index, {2})};
+}
+
+fastbev_tensor Findings::classes() const {
+  return dense_tensor(parts(all_.device).classes, FASTBEV_UINT8, device_.index,
+                      {layers_, rows_, columns_});
+}
+
+fastbev_tensor Findings::sight() const {
+  return dense_tensor(sight_.device.data(), FASTBEV_UINT8, device_.index, {rows_, columns_});
+}
+
+bool Findings::read(int slot, fastbev_result& result) const {
+  const Parts at = parts(all_.host[slot]);
+  result.box_count = at.summary[0];
+  result.boxes = at.boxes;
+  result.scores = at.scores;
+  result.labels = at.labels;
+  result.segmentation = at.classes;
+  result.sight = sight_.host[slot].data<uint8_t>();
+  // A cell of the map that is lost though a camera sees it had no finite logit.
+  const int64_t cells = rows_ * columns_;
+  uint8_t spoiled = at.summary[1] != 0;
+  for (int64_t layer = 0; layer < layers_; ++layer) {
+    const uint8_t *classes = at.classes + layer * cells, *sight = result.sight;
+    for (int64_t i = 0; i < cells; ++i) {
+      spoiled |= (classes[i] == FASTBEV_LOST) & (sight[i] != FASTBEV_LOST);
+    }
+  }
+  return spoiled == 0;
+}
+
+}  // namespace fastbev::detail

@@ -1,0 +1,41 @@
+// A frame's results, side by side so that one copy brings them to the host.
+#pragma once
+
+#include "pipeline/stage.hpp"
+
+namespace fastbev::detail {
+
+class Findings {
+ public:
+  Findings(const Bundle& bundle, const Device& device, Arena& arena);
+
+  void update_sight(const Viewpoint& viewpoint, int slot);
+
+  // On the device.
+  fastbev_detections detections() const;
+  fastbev_tensor classes() const;
+  fastbev_tensor sight() const;
+
+  void download(int slot) const { all_.download(device_, slot); }
+
+  // Once the frame is done. False if the network gave numbers that are not finite.
+  bool read(int slot, fastbev_result& result) const;
+
+ private:
+  struct Parts {
+    int32_t* summary;
+    float *boxes, *scores;
+    int32_t* labels;
+    uint8_t* classes;
+  };
+  using SightKey = std::pair<uint64_t, uint64_t>;  // a mounting's revision, and the cameras
+
+  Parts parts(const Block& block) const;
+
+  Device device_;
+  int64_t boxes_, layers_, rows_, columns_;
+  Mirrored all_, sight_;
+  SightKey on_device_{}, on_host_[kSlots] = {};
+};
+
+}  // namespace fastbev::detail

@@ -1,0 +1,37 @@
+// A caller's rig as a bundle's network sees it: in the model's order, and fitted to its input.
+#pragma once
+
+#include <array>
+
+#include "bundle/bundle.hpp"
+#include "plan/pose.hpp"
+
+namespace fastbev::detail {
+
+using Poses = std::array<Pose, FASTBEV_MAX_CAMERAS>;
+
+class Mounting {
+ public:
+  Mounting(const Bundle& bundle, const fastbev_rig& given, bool any_rig);
+
+  int size() const { return raw.size(); }
+  // A frame's images must suit both.
+  void require_cameras_of(const Mounting& opened) const;
+  // FASTBEV_BLIND, FASTBEV_SEEN or FASTBEV_LOST for each cell of the bundle's grid.
+  void write_sight(uint64_t cameras, uint8_t* sight) const;
+
+  std::vector<int> given_index;  // of each of the model's cameras
+  int given_count;
+  OwnedRig raw, input;
+  std::vector<fastbev_fit> fits;
+  std::vector<Eye<double>> eyes;  // of the input cameras
+  Poses ego_from_camera{};
+  uint64_t fingerprint;
+
+ private:
+  void find_coverage(const OwnedGrid& grid);
+
+  std::vector<uint64_t> coverage_;  // for each cell, a bit for each camera that sees it
+};
+
+}  // namespace fastbev::detail

@@ -1,0 +1,184 @@
+#include "pipeline/pipeline.hpp"
+
+#include <cstring>
+
+namespace fastbev::detail {
+namespace {
+
+constexpr int kDefaultHistoryFrames = 16;
+constexpr Pose kStill{{{1, 0, 0, 0}, {0, 1, 0, 0}, {0, 0, 1, 0}}};
+
+int history_frames(const Bundle& bundle, const fastbev_pipeline_options& options) {
+  if (bundle.history_seconds == 0) return 0;
+  return options.history_frames == 0 ? kDefaultHistoryFrames : options.history_frames;
+}
+
+std::vector<Block> tensor_blocks(const Program& program, Arena& arena) {
+  std::vector<Block> blocks;
+  for (const TensorSpec& tensor : program.tensors)
+    blocks.push_back(arena.on_device(tensor.bytes()));
+  return blocks;
+}
+
+std::vector<Block> history_blocks(const Program& program, int count, Arena& arena) {
+  std::vector<Block> blocks(count);
+  for (Block& block : blocks) {
+    block = arena.on_device(program.tensors[program.find<RecallSpec>()->history].bytes());
+  }
+  return blocks;
+}
+
+bool same_cameras(const Viewpoint& a, const Viewpoint& b, double tolerance) {
+  if (a.cameras != b.cameras) return false;
+  for (int camera = 0; camera < a.mounting->size(); ++camera) {
+    const auto &first = a.ego_from_camera[camera].m, &second = b.ego_from_camera[camera].m;
+    for (int i = 0; i < 12; ++i) {
+      if (std::abs(first[i / 4][i % 4] - second[i / 4][i % 4]) > tolerance) return false;
+    }
+  }
+  return true;
+}
+
+}  // namespace
+
+Pipeline::Pipeline(std::shared_ptr<const Bundle> bundle, const fastbev_engine& engine,
+                   const fastbev_pipeline_options& options)
+    : bundle_(std::move(bundle)),
+      engine_(engine),
+      device_{options.device, options.stream},
+      any_rig_(options.any_rig != 0),
+      opened_(*bundle_, options.rig != nullptr ? *options.rig : *bundle_->rig.view(),
+              any_rig_ || options.rig == nullptr),
+      mounted_(mounted(opened_, 1)),
+      timeline_(bundle_->history_seconds, history_frames(*bundle_, options)),
+      arena_(device_),
+      tensors_(tensor_blocks(bundle_->program, arena_)),
+      histories_(history_blocks(bundle_->program, timeline_.places(), arena_)),
+      uploads_(*bundle_, opened_, device_, arena_, options.device_images == 0),
+      calibration_(*bundle_, opened_, device_, arena_),
+      findings_(*bundle_, device_, arena_),
+      surroundings_{*bundle_, opened_,    device_,      engine_,   arena_,
+                    tensors_, histories_, calibration_, findings_, options.min_score},
+      schedule_(surroundings_, options.timers != 0) {
+  try {
+    for (Ticket& ticket : tickets_) ticket.done = device_.new_event();
+    warm_up(options.cuda_graph != 0);
+  } catch (...) {
+    drain();
+    throw;
+  }
+}
+
+Viewpoint Pipeline::mounted(const Mounting& mounting, uint64_t revision) const {
+  return {&mounting, revision, ~uint64_t{0} >> (64 - mounting.size()), mounting.ego_from_camera};
+}
+
+// Plans, kernels and engines all do something on their first use.
+void Pipeline::warm_up(bool capture) {
+  const fastbev_image none[FASTBEV_MAX_CAMERAS] = {};
+  Turn turn;
+  if (!histories_.empty()) turn = {0, 0, 0, 0, kStill};
+  Moment moment{0, none, mounted_, true, true, kStill, turn, nullptr, false};
+  for (const bool planned : {true, false}) {
+    if (!planned && device_.is_host()) break;
+    moment.planned = planned;
+    moment.slot = 0;
+    queue(moment);
+    device_.synchronize();
+    for (; capture && moment.slot < kSlots; ++moment.slot) schedule_.capture(moment);
+  }
+  device_.synchronize();
+}
+
+void Pipeline::queue(const Moment& moment) {
+  last_.revision = 0;  // in case this fails halfway
+  findings_.update_sight(moment.viewpoint, moment.slot);
+  if (moment.moved && !moment.planned) calibration_.update(moment.viewpoint, moment.slot);
+  schedule_.run(moment);
+  last_ = moment.viewpoint;
+}
+
+void Pipeline::submit(const fastbev_frame& frame) {
+  if (in_flight() == kSlots) {
+    fail(FASTBEV_OUT_OF_ORDER, "%d frames are in flight already: collect one first", kSlots);
+  }
+  const Range range(device_, "fastbev frame");
+  Intake intake(frame, mounted_, device_, uploads_.takes_host_images());
+  const Viewpoint& viewpoint = intake.viewpoint;
+  const Instant now{submitted_ + 1, frame.stamp_ns, intake.world_from_ego.value_or(kStill),
+                    viewpoint.cameras};
+  const Turn turn = intake.world_from_ego ? timeline_.consider(now) : Turn{};
+  const int slot = int(submitted_ % kSlots);
+  // Poses that a caller repeats from the rig may have been through a file.
+  const bool planned = mounted_.mounting->fingerprint == opened_.fingerprint &&
+                       same_cameras(viewpoint, mounted_, 1e-9);
+  const bool moved = viewpoint.revision != last_.revision || !same_cameras(viewpoint, last_, 0);
+  Ticket& ticket = tickets_[slot];
+  try {
+    uploads_.bring(intake.images, slot, frame.ready);
+    queue({slot, intake.images, viewpoint, moved, planned, now.world_from_ego, turn, intake.can,
+           frame.negative_quaternion != 0});
+    if (!device_.is_host()) FASTBEV_ON_CUDA(record(device_.queue(), ticket.done.get()));
+  } catch (...) {
+    drain();  // so that the caller may reuse the images
+    throw;
+  }
+  if (intake.world_from_ego) timeline_.commit(now, turn);
+  ticket.stamp_ns = frame.stamp_ns;
+  ticket.cameras = intake.images_used;
+  ticket.history_age = turn.age;
+  ticket.faults = intake.faults;
+  ticket.faults.events |= turn.events;
+  ++submitted_;
+}
+
+const char* Pipeline::collect(fastbev_result& result) {
+  if (in_flight() == 0) fail(FASTBEV_OUT_OF_ORDER, "no frame is in flight: submit one first");
+  const int slot = int(collected_++ % kSlots);
+  const Ticket& ticket = tickets_[slot];
+  if (!device_.is_host()) FASTBEV_ON_CUDA(wait_for(ticket.done.get()));
+  fastbev_result found{};
+  if (!findings_.read(slot, found)) {
+    timeline_.forget_from(collected_);
+    fail(FASTBEV_ENGINE_ERROR,
+         "the network gave numbers that are not finite: verify the bundle with this engine");
+  }
+  found.stamp_ns = ticket.stamp_ns;
+  found.cameras = ticket.cameras;
+  found.events = ticket.faults.events;
+  found.history_age = ticket.history_age;
+  found.stage_milliseconds = schedule_.milliseconds(slot);
+  result = found;
+  return ticket.faults.text;
+}
+
+void Pipeline::set_rig(const fastbev_rig& rig) {
+  auto next = std::make_unique<const Mounting>(*bundle_, rig, any_rig_);
+  next->require_cameras_of(opened_);
+  const Viewpoint viewpoint = mounted(*next, mounted_.revision + 1);
+  schedule_.check(viewpoint);
+  mounted_ = viewpoint;
+  remounted_ = std::move(next);
+}
+
+fastbev_result Pipeline::decode_again() {
+  const std::vector<StageSpec>& stages = bundle_->program.stages;
+  const Moment moment{0, nullptr, mounted_, false, true, kStill, {}, nullptr, false};
+  findings_.update_sight(mounted_, moment.slot);
+  for (size_t i = 0; i < stages.size(); ++i) {
+    if (std::holds_alternative<DecodeSpec>(stages[i].details)) schedule_.run_only(int(i), moment);
+  }
+  device_.synchronize();
+  fastbev_result result{};
+  findings_.read(moment.slot, result);
+  return result;
+}
+
+void Pipeline::drain() noexcept {
+  guarded([&] {
+    uploads_.synchronize();
+    device_.synchronize();
+  });
+}
+
+}  // namespace fastbev::detail

@@ -1,0 +1,72 @@
+// Takes frames in, and gives their results back in order.
+#pragma once
+
+#include "pipeline/findings.hpp"
+#include "pipeline/intake.hpp"
+#include "pipeline/live_calibration.hpp"
+#include "pipeline/schedule.hpp"
+#include "pipeline/uploads.hpp"
+
+namespace fastbev::detail {
+
+// Its device must be current for every call.
+class Pipeline {
+ public:
+  Pipeline(std::shared_ptr<const Bundle> bundle, const fastbev_engine& engine,
+           const fastbev_pipeline_options& options);
+  Pipeline(const Pipeline&) = delete;
+  Pipeline& operator=(const Pipeline&) = delete;
+  ~Pipeline() { drain(); }
+
+  void submit(const fastbev_frame& frame);
+  // Returns what a usable result lacks, or an empty text.
+  const char* collect(fastbev_result& result);
+  void reset() { timeline_.reset(); }
+  void set_rig(const fastbev_rig& rig);
+
+  // Decodes what the tensors hold now, with no frame in flight.
+  fastbev_result decode_again();
+
+  const Device& device() const { return device_; }
+  const Surroundings& surroundings() const { return surroundings_; }
+  int in_flight() const { return int(submitted_ - collected_); }
+
+ private:
+  struct Ticket {
+    Handle done = no_handle();
+    int64_t stamp_ns = 0;
+    uint64_t cameras = 0;
+    double history_age = 0;
+    Faults faults;
+  };
+
+  void warm_up(bool capture);
+  void queue(const Moment& moment);
+  void drain() noexcept;
+  Viewpoint mounted(const Mounting& mounting, uint64_t revision) const;
+
+  // In an order in which graphs are destroyed before what they use.
+  const std::shared_ptr<const Bundle> bundle_;
+  const fastbev_engine engine_;
+  const Device device_;
+  const bool any_rig_;
+  const Mounting opened_;
+  std::unique_ptr<const Mounting> remounted_;
+  Viewpoint mounted_, last_{};
+  Timeline timeline_;
+  Arena arena_;
+  const std::vector<Block> tensors_, histories_;
+  Uploads uploads_;
+  LiveCalibration calibration_;
+  Findings findings_;
+  const Surroundings surroundings_;
+  Schedule schedule_;
+  Ticket tickets_[kSlots];
+  uint64_t submitted_ = 0, collected_ = 0;
+};
+
+}  // namespace fastbev::detail
+
+struct fastbev_pipeline : fastbev::detail::Pipeline {
+  using Pipeline::Pipeline;
+};

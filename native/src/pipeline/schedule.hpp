@@ -1,0 +1,40 @@
+// Runs a bundle's stages in order, with their timers, and with steady runs of them as CUDA graphs.
+#pragma once
+
+#include "pipeline/stage.hpp"
+
+namespace fastbev::detail {
+
+class Schedule {
+ public:
+  // Lays out the arena, and loads the graphs.
+  Schedule(const Surroundings& in, bool timers);
+
+  void check(const Viewpoint& viewpoint) const;
+  void run(const Moment& moment);
+  void run_only(int stage, const Moment& moment) { stages_[stage]->run(moment); }
+  // Later frames of the same `slot` and `planned` replay what this one would run.
+  void capture(const Moment& moment);
+
+  // Once the slot's frame is done. Null without timers.
+  const float* milliseconds(int slot);
+
+ private:
+  struct Passage {
+    int first, end;
+    Handle graphs[kSlots][2] = {{no_handle(), no_handle()}, {no_handle(), no_handle()}};
+  };
+
+  void run_passage(const Passage& passage, const Moment& moment);
+  void mark(int slot, int boundary);
+
+  const Surroundings& in_;
+  std::vector<StagePointer> stages_;
+  std::vector<Passage> passages_;
+  bool timers_;
+  std::vector<Handle> events_[kSlots];
+  double seconds_[kSlots][FASTBEV_MAX_STAGES + 1] = {};
+  float milliseconds_[kSlots][FASTBEV_MAX_STAGES] = {};
+};
+
+}  // namespace fastbev::detail

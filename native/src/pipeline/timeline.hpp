@@ -1,0 +1,49 @@
+// Which earlier frames are kept, which one serves as a frame's history, and when all are dropped.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "plan/pose.hpp"
+
+namespace fastbev::detail {
+
+struct Instant {
+  uint64_t serial;  // counts frames from 1
+  int64_t stamp_ns;
+  Pose world_from_ego;
+  uint64_t cameras;
+};
+
+constexpr int kNoPlace = -1;
+
+// Places index the ring of kept histories.
+struct Turn {
+  uint32_t events = 0;
+  int recalled = kNoPlace, kept = kNoPlace;
+  double age = 0;
+  Pose world_from_before{};
+};
+
+class Timeline {
+ public:
+  Timeline(double seconds, int places) : seconds_(seconds), kept_(places) {}
+
+  int places() const { return int(kept_.size()); }
+
+  Turn consider(const Instant& now) const;
+  // Once the frame's work is queued.
+  void commit(const Instant& now, const Turn& turn);
+  // Frames from this one on left nothing that can be used.
+  void forget_from(uint64_t serial);
+  void reset();
+
+ private:
+  uint32_t breaks(const Instant& now) const;
+
+  double seconds_;
+  std::vector<std::optional<Instant>> kept_;
+  std::optional<Instant> last_, before_last_;
+};
+
+}  // namespace fastbev::detail
