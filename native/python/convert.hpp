@@ -80,4 +80,6 @@ struct type_caster<fastbev_tensor> {
 
 void bind_plans(nb::module_& module);
 void bind_operators(nb::module_& module);
+void bind_stages(nb::module_& module);
 void bind_devices(nb::module_& module);
+void bind_pipelines(nb::module_& module);

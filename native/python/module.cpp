@@ -21,5 +21,7 @@ NB_MODULE(_native, module) {
       nb::object(nb::module_::import_("fastbev.errors").attr("Error")).release().ptr());
   bind_plans(module);
   bind_operators(module);
+  bind_stages(module);
   bind_devices(module);
+  bind_pipelines(module);
 }

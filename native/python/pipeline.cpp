@@ -1,0 +1,216 @@
+// Bundles and pipelines. fastbev.Pipeline sees to it that one thread at a time comes here.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/unique_ptr.h>
+
+#include <cstring>
+
+#include "image.hpp"
+#include "python_engine.hpp"
+#include "scene.hpp"
+
+namespace {
+
+using Bundle = Owned<fastbev_bundle, fastbev_bundle_close>;
+using Numbers = nb::ndarray<const double, nb::c_contig, nb::device::cpu>;
+
+fastbev_bundle_info info_of(const Bundle& bundle) {
+  fastbev_bundle_info info{};
+  check(fastbev_bundle_describe(bundle.handle, &info));
+  return info;
+}
+
+nb::object latest_message() {
+  const char* text = fastbev_last_error();
+  return nb::steal(PyUnicode_DecodeUTF8(text, std::strlen(text), "replace"));
+}
+
+template <class T>
+nb::bytearray copy_of(const T* values, size_t count) {
+  return nb::bytearray(values, values != nullptr ? count * sizeof(T) : 0);
+}
+
+const double* numbers_of(const std::optional<Numbers>& numbers, size_t count) {
+  if (numbers && numbers->size() != count) throw Refusal("an array of a frame has the wrong size");
+  return numbers ? numbers->data() : nullptr;
+}
+
+// From (images, stamp_ns, world_from_ego, ego_from_camera, can, negative_quaternion, ready) and
+// whatever owns the images. The tuple must outlive it.
+struct Frame : fastbev_frame {
+  explicit Frame(const nb::tuple& fields) : fastbev_frame{} {
+    for (const nb::handle image : fields[0]) {
+      if (image_count == FASTBEV_MAX_CAMERAS) throw Refusal("a frame has too many images");
+      storage[image_count++] = nb::cast<fastbev_image>(image);
+    }
+    const auto array = [&](size_t field, size_t count) {
+      return numbers_of(nb::cast<std::optional<Numbers>>(fields[field], false), count);
+    };
+    images = storage;
+    stamp_ns = nb::cast<int64_t>(fields[1]);
+    std::copy_n(numbers_of(nb::cast<Numbers>(fields[2], false), 12), 12, world_from_ego);
+    ego_from_camera = array(3, 12 * size_t(image_count));
+    can = array(4, FASTBEV_CAN_VALUES);
+    negative_quaternion = nb::cast<bool>(fields[5]);
+    ready = pointer(nb::cast<uintptr_t>(fields[6]));
+  }
+
+  fastbev_image storage[FASTBEV_MAX_CAMERAS];
+};
+
+class Pipeline {
+ public:
+  Pipeline(const Bundle& bundle, nb::handle graphs, nb::handle rig, int device, uintptr_t stream,
+           bool any_rig, float min_score, int history_frames, bool timers, bool cuda_graph,
+           bool device_images)
+      : engine_(graphs), device_(device), stream_(pointer(stream)) {
+    const fastbev_bundle_info info = info_of(bundle);
+    cells_ = size_t(info.grid.rows) * size_t(info.grid.columns);
+    layers_ = size_t(info.map_class_count);
+    stages_ = size_t(info.stage_count);
+    std::optional<Cameras> cameras;
+    if (!rig.is_none()) cameras.emplace(rig);
+    const fastbev_pipeline_options options{device,  stream_,    cameras ? &cameras->rig : nullptr,
+                                           any_rig, min_score,  history_frames,
+                                           timers,  cuda_graph, device_images};
+    engine_.call(fastbev_pipeline_open, bundle.handle, engine_.get(), &options, &pipeline_.handle);
+  }
+
+  void submit(const nb::tuple& fields) {
+    const Frame frame(fields);
+    engine_.call(fastbev_pipeline_submit, pipeline_.handle, &frame);
+    in_flight_.push_back(fields);
+  }
+
+  nb::tuple collect() {
+    nb::object memory;  // released whatever the status
+    if (!in_flight_.empty()) {
+      memory = std::move(in_flight_.front());
+      in_flight_.pop_front();
+    }
+    fastbev_result result{};
+    return copied(engine_.call(fastbev_pipeline_collect, pipeline_.handle, &result), result);
+  }
+
+  nb::tuple step(const nb::tuple& fields) {
+    const Frame frame(fields);
+    fastbev_result result{};
+    return copied(engine_.call(fastbev_pipeline_step, pipeline_.handle, &frame, &result), result);
+  }
+
+  void reset() { engine_.call(fastbev_pipeline_reset, pipeline_.handle); }
+
+  void set_rig(nb::handle rig) {
+    const Cameras cameras(rig);
+    engine_.call(fastbev_pipeline_set_rig, pipeline_.handle, &cameras.rig);
+  }
+
+  nb::tuple describe(const nb::bytes& name) const { return buffer_of(tensor(name)); }
+
+  void download(uintptr_t to, uintptr_t from, size_t size) const {
+    call(fastbev_cuda_copy, device_, pointer(to), pointer(from), size, stream_);
+    call(fastbev_stream_synchronize, device_, stream_);
+  }
+
+  size_t arena_bytes() const { return fastbev_pipeline_arena_bytes(pipeline_.handle); }
+
+  void close() {
+    {
+      const nb::gil_scoped_release release;
+      fastbev_pipeline_close(std::exchange(pipeline_.handle, nullptr));
+    }
+    in_flight_.clear();
+  }
+
+ private:
+  fastbev_tensor tensor(const nb::bytes& name) const {
+    fastbev_tensor found{};
+    check(fastbev_pipeline_tensor(pipeline_.handle, name.c_str(), &found));
+    return found;
+  }
+
+  nb::tuple copied(fastbev_status status, const fastbev_result& result) const {
+    const nb::object message = status == FASTBEV_OK ? nb::none() : latest_message();
+    const size_t count = size_t(result.box_count);
+    return nb::make_tuple(message, result.stamp_ns,
+                          copy_of(result.boxes, count * FASTBEV_BOX_VALUES),
+                          copy_of(result.scores, count), copy_of(result.labels, count),
+                          copy_of(result.segmentation, layers_ * cells_),
+                          copy_of(result.sight, cells_), result.cameras, result.events,
+                          result.history_age, copy_of(result.stage_milliseconds, stages_));
+  }
+
+  PythonEngine engine_;
+  std::deque<nb::object> in_flight_;                          // what owns each frame's images
+  Owned<fastbev_pipeline, fastbev_pipeline_close> pipeline_;  // last, so that it closes first
+  int device_;
+  fastbev_stream stream_;
+  size_t cells_ = 0, layers_ = 0, stages_ = 0;
+};
+
+nb::tuple verify(const Bundle& bundle, nb::handle graphs, int device, uintptr_t stream,
+                 bool cuda_graph) {
+  PythonEngine engine(graphs);
+  fastbev_pipeline_options options{};
+  options.device = device;
+  options.stream = pointer(stream);
+  options.cuda_graph = cuda_graph;
+  fastbev_verification found{};
+  const fastbev_status status =
+      engine.call(fastbev_bundle_verify, bundle.handle, engine.get(), &options, &found);
+  const nb::object message = status == FASTBEV_OK ? nb::none() : latest_message();
+  const std::vector<double> errors(found.errors, found.errors + info_of(bundle).stage_count);
+  return nb::make_tuple(errors, found.tolerance, found.first_different, message);
+}
+
+struct Event : Owned<void, fastbev_event_destroy> {
+  explicit Event(int device) : device(device) { call(fastbev_event_create, device, &handle); }
+  int device;
+};
+
+}  // namespace
+
+void bind_pipelines(nb::module_& module) {
+  nb::class_<Bundle>(module, "Bundle")
+      .def_static("open",
+                  [](nb::bytes path) { return make<Bundle>(fastbev_bundle_open, path.c_str()); })
+      .def_static("from_bytes",
+                  [](nb::bytes data) {
+                    return make<Bundle>(fastbev_bundle_from_bytes, data.data(), data.size());
+                  })
+      .def("entry",
+           [](const Bundle& bundle, nb::bytes name) {
+             const void* bytes = nullptr;
+             size_t size = 0;
+             check(fastbev_bundle_entry(bundle.handle, name.c_str(), &bytes, &size));
+             return nb::bytes(bytes, size);
+           })
+      .def("reference_image",
+           [](const Bundle& bundle, int frame, int camera,
+              nb::ndarray<uint8_t, nb::c_contig, nb::device::cpu> rgb) {
+             call(fastbev_bundle_reference_image, bundle.handle, frame, camera, rgb.data(),
+                  rgb.size());
+           })
+      .def("verify", verify);
+
+  nb::class_<Pipeline>(module, "Pipeline")
+      .def(nb::init<const Bundle&, nb::handle, nb::handle, int, uintptr_t, bool, float, int, bool,
+                    bool, bool>(),
+           nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg())
+      .def("submit", &Pipeline::submit)
+      .def("collect", &Pipeline::collect)
+      .def("step", &Pipeline::step)
+      .def("reset", &Pipeline::reset)
+      .def("set_rig", &Pipeline::set_rig)
+      .def("describe", &Pipeline::describe)
+      .def("download", &Pipeline::download)
+      .def("close", &Pipeline::close)
+      .def_prop_ro("arena_bytes", &Pipeline::arena_bytes);
+
+  nb::class_<Event>(module, "Event")
+      .def(nb::init<int>())
+      .def("record", [](const Event& event, uintptr_t stream) {
+        check(fastbev_event_record(event.device, event.handle, pointer(stream)));
+        return uintptr_t(event.handle);
+      });
+}
