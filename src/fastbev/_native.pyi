@@ -47,6 +47,17 @@ resample_backward: _WithWorkspace
 deform_backward: _WithWorkspace
 splat: _WithWorkspace
 pool: _WithWorkspace
+decode: _WithWorkspace
+
+def preprocess(
+    settings: tuple[Any, ...],
+    images: Sequence[tuple[int, ...] | None],
+    fits: Sequence[Sequence[int]],
+    input: Tensor,
+    stream: int,
+    /,
+) -> None: ...
+def class_map(logits: Tensor, sight: Tensor | None, classes: Tensor, stream: int, /) -> None: ...
 
 class SplatPlan:
     @staticmethod

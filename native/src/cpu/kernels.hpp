@@ -4,6 +4,7 @@
 #include <cstddef>
 
 #include "ops/deform.hpp"
+#include "ops/preprocess.hpp"
 #include "ops/splat_walk.hpp"
 #include "plan/picture.hpp"
 #include "plan/strips.hpp"
@@ -55,6 +56,7 @@ struct Kernels {
   // Adds a row to each term's row of `sums`, which is padded to a multiple of kMaxLanes.
   void (*spread_row)(int32_t dtype, const void* row, int channels, float* sums, const Term*,
                      int count);
+  void (*preprocess_rows)(const Preprocess&, int camera, int row, int row_end);
 };
 
 const Kernels& kernels();

@@ -2,7 +2,9 @@
 #pragma once
 
 #include "core/workspace.hpp"
+#include "ops/decode.hpp"
 #include "ops/frustum.hpp"
+#include "ops/preprocess.hpp"
 #include "ops/splat_plan.hpp"
 #include "ops/spread.hpp"
 
@@ -31,5 +33,9 @@ void splat_backward(const Splat& job, const SplatPlan* plan, const Numbers<5>& f
 
 void pool(const Pool& job, Workspace& workspace);
 void pool_dots(const Pool& job, const Numbers<2>& dots);
+
+void preprocess(const Preprocess& job);
+void decode(const Decode& job, Workspace& workspace);
+void class_map(const ClassMap& job);
 
 }  // namespace fastbev::detail::cpu

@@ -30,6 +30,10 @@ void splat_backward(Queue queue, const Splat& job, const SplatPlan* plan,
 void pool(Queue queue, const Pool& job, Workspace& workspace);
 void pool_dots(Queue queue, const Pool& job, const Numbers<2>& dots);
 
+void preprocess(Queue queue, const Preprocess& job);
+void decode(Queue queue, const Decode& job, Workspace& workspace);
+void class_map(Queue queue, const ClassMap& job);
+
 }  // namespace fastbev::detail::cuda
 
 // Calls a function of either back end.

@@ -15,6 +15,7 @@ from fastbev.ops.twins.resampling import (
 )
 from fastbev.ops.twins.sampling import Samples, Taps, ambiguous, samples, taps
 from fastbev.ops.twins.splatting import ambiguous_points, frustum_cells, pool, splat, splat_cells
+from fastbev.ops.twins.stages import class_map, decode, preprocess
 
 __all__ = [
     "LiveCamera",
@@ -23,12 +24,15 @@ __all__ = [
     "ambiguous",
     "ambiguous_points",
     "ambiguous_warp",
+    "class_map",
+    "decode",
     "deform",
     "deform_cameras",
     "frustum_cells",
     "newly_in_view",
     "picture",
     "pool",
+    "preprocess",
     "project",
     "project_backward",
     "resample",

@@ -1,0 +1,59 @@
+// Preprocessing, as both back ends do it: rows of raw bytes are summed whatever their format, then
+// those sums along the row, and one matrix takes the three totals to the network's channels.
+#pragma once
+
+#include "ops/image.hpp"
+#include "ops/numbers.hpp"
+#include "ops/resize.hpp"
+
+namespace fastbev::detail {
+
+struct ByteRange {
+  int32_t begin, end;
+};
+
+struct CameraJob {
+  static constexpr int32_t kAlignment = 16;
+
+  ImagePlane plane, chroma;  // chroma has data for NV12 alone
+  ResizedAxis columns, rows;
+  int32_t pixel_bytes;
+  // A pixel's second and third values lie this far past its first, or past that of its pair.
+  int32_t pair_mask, second, third;
+  float colour[4][3];  // what each total adds to each channel, then a constant
+
+  FASTBEV_INLINE bool planar() const { return chroma.data != nullptr; }
+
+  // Of either plane, for the covered columns from `first` to `last`. It starts aligned.
+  FASTBEV_INLINE ByteRange bytes_of(int32_t first, int32_t last) const {
+    return {(columns.taps(first).first & pair_mask) * pixel_bytes & -kAlignment,
+            ((columns.taps(last).last | ~pair_mask) + 1) * pixel_bytes};
+  }
+
+  // At least as many bytes as that range has, rounded up to the alignment, for `count` columns.
+  FASTBEV_INLINE int32_t most_bytes(int32_t count) const {
+    const auto pixels = int32_t(ceil_div(count * columns.source, columns.target)) + 4;
+    return (pixels * pixel_bytes + 2 * kAlignment) & -kAlignment;
+  }
+};
+
+struct Preprocess {
+  // A kernel's parameters hold 4 KB.
+  static constexpr int kMaxCameras = 16;
+
+  Numbers<4> input;
+  int32_t count, width, height;
+  bool rounds;
+  float mean[3], gain[3], padding[3];
+  CameraJob cameras[kMaxCameras];
+};
+
+// For a float or a vector of them.
+template <class Value>
+FASTBEV_INLINE Value normalised(Value level, bool rounds, Value mean, Value gain) {
+  level = clamp(level, Value{}, Value{} + 255);
+  // Adding 2^23 leaves no bits for a fraction.
+  return ((rounds ? level + 0x1p23f - 0x1p23f : level) - mean) * gain;
+}
+
+}  // namespace fastbev::detail
