@@ -12,6 +12,7 @@ extern "C" {
 
 #define FASTBEV_BUNDLE_FORMAT 1
 #define FASTBEV_MAX_STAGES 32
+#define FASTBEV_MIN_HISTORY_FRAMES 4
 #define FASTBEV_MAX_HISTORY_FRAMES 128
 #define FASTBEV_MESSAGE_SIZE 384
 #define FASTBEV_CAN_VALUES 9
@@ -110,7 +111,9 @@ typedef struct fastbev_frame {
   /* Optional, FASTBEV_CAN_VALUES for BEVFormer: acceleration, rotation rate and velocity. */
   const double* can;
   int32_t negative_quaternion; /* for BEVFormer: non-zero if w of the pose's quaternion is < 0 */
-  fastbev_event ready;         /* optional: the images are read only after this event */
+  /* Optional: the images are read only after this event. Without it, host images must be whole at
+   * the call, and device images once the pipeline's stream gets there. */
+  fastbev_event ready;
 } fastbev_frame;
 
 enum {
@@ -149,8 +152,8 @@ FASTBEV_API fastbev_status fastbev_pipeline_open(const fastbev_bundle* bundle,
 FASTBEV_API void fastbev_pipeline_close(fastbev_pipeline* pipeline);
 
 /* Queues a frame, with no allocation and no wait; on the host it does the work. Two frames may be
- * in flight, and the second's upload from pinned memory then overlaps the first's work. After any
- * status but FASTBEV_OK there is nothing to collect. */
+ * in flight, and the second's upload from pinned memory then overlaps the first's work. An upload
+ * from ordinary memory may wait. After any status but FASTBEV_OK there is nothing to collect. */
 FASTBEV_API fastbev_status fastbev_pipeline_submit(fastbev_pipeline* pipeline,
                                                    const fastbev_frame* frame);
 
@@ -167,8 +170,9 @@ FASTBEV_API fastbev_status fastbev_pipeline_step(fastbev_pipeline* pipeline,
 /* Forgets the history: the next frame gets the result of a fresh pipeline. */
 FASTBEV_API fastbev_status fastbev_pipeline_reset(fastbev_pipeline* pipeline);
 
-/* New calibration from the next frame on, for the same cameras in the same order and of the same
- * sizes. It allocates, and takes milliseconds. A refused rig leaves the old one in use. */
+/* New calibration from the next frame on, for the same cameras in the same order, of the same
+ * sizes and with the same footprint. It allocates, and takes milliseconds. A refused rig leaves the
+ * old one in use. */
 FASTBEV_API fastbev_status fastbev_pipeline_set_rig(fastbev_pipeline* pipeline,
                                                     const fastbev_rig* rig);
 

@@ -15,9 +15,10 @@ Device checked_device(const fastbev_bundle* bundle, const fastbev_engine* engine
   FASTBEV_NOT_NULL(options);
   FASTBEV_REQUIRE(options->min_score >= 0 && options->min_score <= 1,
                   "min_score is %g, expected 0 to 1", options->min_score);
+  const int32_t kept = options->history_frames;
   FASTBEV_REQUIRE(
-      options->history_frames >= 0 && options->history_frames <= FASTBEV_MAX_HISTORY_FRAMES,
-      "history_frames is %d, expected 0 to the limit of %d", options->history_frames,
+      kept == 0 || (kept >= FASTBEV_MIN_HISTORY_FRAMES && kept <= FASTBEV_MAX_HISTORY_FRAMES),
+      "history_frames is %d, expected %d to the limit of %d", kept, FASTBEV_MIN_HISTORY_FRAMES,
       FASTBEV_MAX_HISTORY_FRAMES);
   const Device device{options->device, options->stream};
   if (!device.is_host()) FASTBEV_ON_CUDA(require_device(device.index));
@@ -128,7 +129,7 @@ fastbev_status fastbev_bundle_verify(const fastbev_bundle* bundle, const fastbev
     own.device = options->device;
     own.stream = options->stream;
     own.cuda_graph = options->cuda_graph;
-    own.history_frames = int32_t(references.frames.size());
+    own.history_frames = greater(int32_t(references.frames.size()), FASTBEV_MIN_HISTORY_FRAMES);
     verify(*std::make_unique<Pipeline>(bundle->shared, *engine, own), *verification);
   });
 }

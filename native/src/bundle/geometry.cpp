@@ -32,6 +32,9 @@ fastbev_lens lens_of(const Json& json) {
 fastbev_camera camera_of(const Json& json, const Archive& archive) {
   fastbev_camera camera{};
   camera.name = json["name"].text().c_str();
+  for (const unsigned char letter : json["name"].text()) {
+    if (letter < ' ' || letter == 0x7f) json["name"].refuse("has a control character");
+  }
   camera.width = side(json["width"]);
   camera.height = side(json["height"]);
   camera.lens = lens_of(json["lens"]);

@@ -1,5 +1,6 @@
 #include "bundle/references.hpp"
 
+#include <algorithm>
 #include <cstring>
 
 namespace fastbev::detail {
@@ -59,6 +60,12 @@ ReferenceFrame frame_of(const Json& json, const Archive& archive, const Program&
   return frame;
 }
 
+bool is_sketched(const StageSpec& stage, const ReferenceFrame& frame) {
+  return std::any_of(frame.sketches.begin(), frame.sketches.end(), [&](const auto& sketch) {
+    return std::count(stage.written.begin(), stage.written.end(), sketch.first) > 0;
+  });
+}
+
 }  // namespace
 
 uint32_t reference_hash(uint32_t index, uint32_t seed) {
@@ -115,6 +122,11 @@ References::References(const Json& json, const Archive& archive, const Program& 
     : tolerance(json["tolerance"].number(0, kMaxTolerance)) {
   for (const Json& frame : json["frames"].items(1, kMaxFrames)) {
     frames.push_back(frame_of(frame, archive, program, cameras));
+  }
+  for (const StageSpec& stage : program.stages) {
+    if (stage.kind == "graph" && !is_sketched(stage, frames.front())) {
+      json["frames"].refuse("have no sketch of what the stage %s writes", stage.name.c_str());
+    }
   }
   const DecodeSpec& decode = *program.find<DecodeSpec>();
   boxes = floats(json["decoded"]["boxes"], archive, kReferenceBoxValues, 1, decode.max_boxes);

@@ -32,20 +32,22 @@ std::vector<int> model_order(const Bundle& bundle, const fastbev_rig& given, boo
       given.camera_count >= bundle.rig.size() && given.camera_count <= FASTBEV_MAX_CAMERAS,
       "the rig has %d cameras, but the model takes %d", given.camera_count, bundle.rig.size());
   const bool strict = bundle.trained_rig.has_value();
-  std::vector<int> order;
+  std::vector<int> order(bundle.rig.size(), -1);
   const char* missing = nullptr;
-  for (int wanted = 0; wanted < bundle.rig.size() && missing == nullptr; ++wanted) {
-    missing = bundle.rig[wanted].name;
+  bool reordered = false;
+  for (int wanted = 0; wanted < bundle.rig.size(); ++wanted) {
+    const char* expected = bundle.rig[wanted].name;
     for (int i = 0; i < given.camera_count; ++i) {
-      const char *name = given.cameras[i].name, *expected = bundle.rig[wanted].name;
+      const char* name = given.cameras[i].name;
       const bool same = name == nullptr ? i == wanted
                         : strict        ? std::strcmp(name, expected) == 0
                                         : alike(name, expected);
       if (!same) continue;
-      FASTBEV_REQUIRE(missing != nullptr, "two cameras are named %.100s", expected);
-      missing = nullptr;
-      order.push_back(i);
+      FASTBEV_REQUIRE(order[wanted] < 0, "two cameras are named %.100s", expected);
+      order[wanted] = i;
+      reordered |= i != wanted;
     }
+    if (order[wanted] < 0 && missing == nullptr) missing = expected;
   }
   if (missing == nullptr) return order;
   FASTBEV_REQUIRE(any_rig || !strict, "this is not the model's rig: it has no camera %.100s. %s",
@@ -53,7 +55,9 @@ std::vector<int> model_order(const Bundle& bundle, const fastbev_rig& given, boo
   FASTBEV_REQUIRE(given.camera_count == bundle.rig.size(),
                   "the rig has %d cameras, but the model takes %d", given.camera_count,
                   bundle.rig.size());
-  order.resize(given.camera_count);
+  FASTBEV_REQUIRE(!reordered,
+                  "the rig has no camera %.100s, and its others are not in the model's order",
+                  missing);
   std::iota(order.begin(), order.end(), 0);
   return order;
 }

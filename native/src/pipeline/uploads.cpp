@@ -1,5 +1,6 @@
 #include "pipeline/uploads.hpp"
 
+#include "core/location.hpp"
 #include "ops/image.hpp"
 
 namespace fastbev::detail {
@@ -40,6 +41,8 @@ void Uploads::bring(fastbev_image* images, int slot, fastbev_event ready) const 
   for (int camera = 0; camera < opened_.size(); ++camera) {
     if (images[camera].data == nullptr || images[camera].device != FASTBEV_HOST) continue;
     if (!any && ready != nullptr) FASTBEV_ON_CUDA(queue_after(side, ready));
+    // CUDA reads ordinary memory during the call, whatever the stream is waiting for.
+    if (ready != nullptr && !locate(images[camera].data).anywhere) FASTBEV_ON_CUDA(wait_for(ready));
     any = true;
     upload(images[camera], camera, slot);
   }
