@@ -139,6 +139,7 @@ def test_the_usual_sets():
     assert on_cpu == {
         *("single", "ground", "pillars", "lookup", "pillars-live", "lookup-live", "picture"),
         *("splat-small", "splat-large", "splat-large-live", "deform", "deform-cameras", "warp"),
+        *("preprocess", "decode"),
     }
     assert on_gpu == {name for name in runner.all_workloads() if not name.startswith("compat-")}
     assert runner.select(["bevformer-base", "warp", "warp"], "cpu") == ["bevformer-base", "warp"]

@@ -21,6 +21,7 @@ NAME = "bevformer-base"
 STAGES = ("backbone", "encoder", "decoder")
 # Relative L2 norms between the back ends. Rounding alone gives about 2e-3 in half precision.
 MAX_DIFFERENCE = {torch.float32: 1e-3, torch.float16: 1e-2}
+DTYPES = {"cuda": torch.float16, "cpu": torch.float32}
 REPEATS = {"cuda": 9, "cpu": 1}
 
 
@@ -53,34 +54,13 @@ def run(
     end is compiled, and both have their anchors, and grid_sample its lists, made beforehand.
     """
     where, rig = torch.device(device), rig or builtin_rig()
-    dtype = torch.float16 if where.type == "cuda" else torch.float32
-    generator = torch.Generator(where).manual_seed(0)
-    model = random_model(config, generator).to(dtype)
-    size = (1, len(rig), rig[0].height, rig[0].width, 3)
-    images = torch.randint(256, size, generator=generator, device=where, dtype=torch.uint8)
-    anchors = Anchors.from_rigs(config, [rig], where).rebatched()
-    moved = pose((4.0, 0.1, 0.0), quaternion_wxyz=(1, 0, 0, 0.02))
-    can_bus = torch.from_numpy(can_bus_vector(moved, pose())[None]).to(where, torch.float32)
-    size_of_bev = (1, config.rows, config.columns, config.width)
-    history = torch.randn(size_of_bev, generator=generator, device=where).to(dtype).movedim(-1, 1)
+    dtype = DTYPES[where.type]
+    model, stages, results = _frame(config, rig, where)
 
     def measure(backend: Backend) -> tuple[FrameTime, list[Tensor]]:
         use_backend(model, backend)
-        results: dict[str, list[Tensor]] = {}
-
-        def backbone() -> None:
-            results["backbone"] = model.features(config.preprocessing(images))
-
-        def encoder() -> None:
-            results["encoder"] = [model.encoder(results["backbone"], anchors, can_bus, history)]
-
-        def decoder() -> None:
-            logits, codes = model.decoder(results["encoder"][0])
-            best_boxes(logits[-1], codes[-1], config.detections)
-            results["decoder"] = [logits[-1]]
-
         clock = _graph_milliseconds if where.type == "cuda" else _host_milliseconds
-        frames = clock([backbone, encoder, decoder], REPEATS[where.type])
+        frames = clock(stages, REPEATS[where.type])
         first, second, third = map(statistics.median, zip(*frames, strict=True))
         timed = FrameTime(backend, first, second, third, statistics.median(map(sum, frames)))
         return timed, [torch.cat([part.flatten() for part in results[name]]) for name in STAGES]
@@ -97,6 +77,54 @@ def run(
     )
     agrees = all(difference <= MAX_DIFFERENCE[dtype] for difference in differences.values())
     return FrameReport(NAME, description, ours, baseline, differences, agrees)
+
+
+@torch.no_grad()
+def plain_milliseconds(where: torch.device, config: BEVFormerConfig) -> dict[str, float]:
+    """The same frame with no operator of fastbev's: eager, and on a GPU from CUDA graphs too."""
+    model, stages, _ = _frame(config, builtin_rig(), where)
+    use_backend(model, "grid_sample")
+    clocks = {"eager": (_host_milliseconds, stages)}
+    if where.type == "cuda":
+        waited = [*stages, torch.cuda.synchronize]
+        clocks = {
+            "eager": (_host_milliseconds, waited),
+            "CUDA graph": (_graph_milliseconds, stages),
+        }
+    return {
+        form: statistics.median(map(sum, clock(calls, REPEATS[where.type])))
+        for form, (clock, calls) in clocks.items()
+    }
+
+
+def _frame(
+    config: BEVFormerConfig, rig: Rig, where: torch.device
+) -> tuple[BEVFormer, list[Callable[[], None]], dict[str, list[Tensor]]]:
+    """A model, the stages of its frame, and where they leave their results."""
+    dtype = DTYPES[where.type]
+    generator = torch.Generator(where).manual_seed(0)
+    model = random_model(config, generator).to(dtype)
+    size = (1, len(rig), rig[0].height, rig[0].width, 3)
+    images = torch.randint(256, size, generator=generator, device=where, dtype=torch.uint8)
+    anchors = Anchors.from_rigs(config, [rig], where).rebatched()
+    moved = pose((4.0, 0.1, 0.0), quaternion_wxyz=(1, 0, 0, 0.02))
+    can_bus = torch.from_numpy(can_bus_vector(moved, pose())[None]).to(where, torch.float32)
+    size_of_bev = (1, config.rows, config.columns, config.width)
+    history = torch.randn(size_of_bev, generator=generator, device=where).to(dtype).movedim(-1, 1)
+    results: dict[str, list[Tensor]] = {}
+
+    def backbone() -> None:
+        results["backbone"] = model.features(config.preprocessing(images))
+
+    def encoder() -> None:
+        results["encoder"] = [model.encoder(results["backbone"], anchors, can_bus, history)]
+
+    def decoder() -> None:
+        logits, codes = model.decoder(results["encoder"][0])
+        best_boxes(logits[-1], codes[-1], config.detections)
+        results["decoder"] = [logits[-1]]
+
+    return model, [backbone, encoder, decoder], results
 
 
 def render(report: FrameReport) -> Table:

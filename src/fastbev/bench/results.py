@@ -8,6 +8,8 @@ from fastbev.bench.bevformer import FrameReport
 OURS = "fastbev"
 FIXED = "fixed plan"
 PLAIN = "plain PyTorch"
+# In half precision grid_sample's coordinates are coarse. Wrong geometry gives an error near 1.
+MAX_PLAIN_DIFFERENCE = 0.1
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,34 @@ class Row:
 
 
 @dataclass(frozen=True)
+class PlainTime:
+    form: str
+    microseconds: float
+    difference: float  # from the pipeline's result, as a relative L2 norm
+
+    @property
+    def agrees(self) -> bool:
+        return self.difference <= MAX_PLAIN_DIFFERENCE
+
+
+@dataclass(frozen=True)
+class StageTime:
+    name: str
+    by_engine: bool
+    microseconds: float
+    plain: PlainTime | None = None
+
+
+@dataclass(frozen=True)
+class PipelineReport:
+    workload: str
+    description: str
+    stages: list[StageTime]
+    microseconds: dict[str, float]
+    verdicts: list[Verdict]
+
+
+@dataclass(frozen=True)
 class Failure:
     workload: str
     problem: str
@@ -67,11 +97,19 @@ class Report:
     rows: list[Row]
     frames: list[FrameReport]
     failures: list[Failure]
+    pipelines: list[PipelineReport] = field(default_factory=list)
 
     def wrong_results(self) -> list[str]:
-        return [
+        rows = [
             f"{row.workload}: {timing.method} ({timing.form})"
             for row in self.rows
             for timing in row.timings
             if timing.status == "wrong"
-        ] + [frame.workload for frame in self.frames if not frame.agrees]
+        ]
+        stages = [
+            f"{report.workload}: {stage.name}"
+            for report in self.pipelines
+            for stage in report.stages
+            if stage.plain and not stage.plain.agrees
+        ]
+        return rows + [frame.workload for frame in self.frames if not frame.agrees] + stages

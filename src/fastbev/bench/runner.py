@@ -13,15 +13,15 @@ from importlib import import_module
 import cv2
 import torch
 
-from fastbev.bench import bevformer, families, timing
+from fastbev.bench import bevformer, families, frame, timing
 from fastbev.bench.accuracy import Reference, References
 from fastbev.bench.machine import Machine
-from fastbev.bench.results import Failure, Report, Row, Timing
+from fastbev.bench.results import Failure, PipelineReport, Report, Row, Timing
 from fastbev.bench.workload import Case, Form, Inputs, Workload
 from fastbev.errors import Error
 from fastbev.ops.install import backends
 
-Outcome = Row | bevformer.FrameReport | Failure
+Outcome = Row | bevformer.FrameReport | PipelineReport | Failure
 
 
 def all_workloads() -> dict[str, Workload]:
@@ -34,7 +34,7 @@ def all_workloads() -> dict[str, Workload]:
 
 def select(names: Sequence[str], device: str) -> list[str]:
     workloads = all_workloads()
-    known = [*workloads, bevformer.NAME]
+    known = [*workloads, bevformer.NAME, frame.NAME]
     for name in names:
         if name not in known:
             raise Error(f"no workload is called {name!r}: choose from {', '.join(known)}")
@@ -58,6 +58,7 @@ def run(
         [outcome for outcome in outcomes if isinstance(outcome, Row)],
         [outcome for outcome in outcomes if isinstance(outcome, bevformer.FrameReport)],
         [outcome for outcome in outcomes if isinstance(outcome, Failure)],
+        [outcome for outcome in outcomes if isinstance(outcome, PipelineReport)],
     )
 
 
@@ -92,6 +93,8 @@ def _run_afresh(names: Sequence[str], machine: Machine, baselines: bool) -> list
 def _run_one(name: str, machine: Machine, baselines: bool) -> Outcome:
     if name == bevformer.NAME:
         return bevformer.run(machine.device.type)
+    if name == frame.NAME:
+        return frame.run(machine.device, baselines)
     case = all_workloads()[name].prepare(machine.device)
     return measure(name, case if baselines else replace(case, baselines=()), machine)
 

@@ -6,7 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fastbev.bench import bevformer
-from fastbev.bench.results import Report, Row, Verdict
+from fastbev.bench.results import PipelineReport, Report, Row, Verdict
 
 STYLES = {"met": "green", "missed": "bold red", "not measured": "dim"}
 
@@ -33,7 +33,27 @@ def render(report: Report) -> Group:
         if timing.problem
     ]
     tables = [*([table] if report.rows else []), *map(bevformer.render, report.frames)]
+    tables += [part for pipeline in report.pipelines for part in _pipeline(pipeline)]
     return Group(Text(heading, "bold"), Text(report.software), *tables, *problems)
+
+
+def _pipeline(report: PipelineReport) -> list[Table]:
+    times = Table(title=f"{report.workload}: {report.description}", box=box.SIMPLE_HEAD)
+    for heading in ("Stage", "Time, us", "PyTorch, us", "Difference", "Form"):
+        times.add_column(heading, justify="left" if heading in ("Stage", "Form") else "right")
+    for stage in report.stages:
+        name, plain = stage.name + (" (engine)" if stage.by_engine else ""), stage.plain
+        theirs = (
+            (f"{plain.microseconds:,.1f}", f"{plain.difference:.1e}", plain.form) if plain else ()
+        )
+        times.add_row(name, f"{stage.microseconds:,.1f}", *theirs)
+    times.add_row()
+    for name, microseconds in report.microseconds.items():
+        times.add_row(name, f"{microseconds:,.1f}")
+    verdicts = Table("Quantity", "Result", "Target", "", box=box.SIMPLE_HEAD)
+    for verdict in report.verdicts:
+        verdicts.add_row(*_verdict(verdict))
+    return [times, verdicts]
 
 
 def _times(row: Row) -> list[tuple[str, str]]:

@@ -20,11 +20,16 @@ class Target:
     measure: Callable[[Row], float | None]
 
     def judge(self, row: Row) -> Verdict:
-        value = self.measure(row)
-        if value is None:
-            return Verdict(self.quantity, None, self.relation, self.limit, "not measured")
-        met = value <= self.limit if self.relation == "<=" else value >= self.limit
-        return Verdict(self.quantity, value, self.relation, self.limit, "met" if met else "missed")
+        return verdict(self.quantity, self.measure(row), self.relation, self.limit)
+
+
+def verdict(
+    quantity: str, value: float | None, relation: Literal["<=", ">="], limit: float
+) -> Verdict:
+    if value is None:
+        return Verdict(quantity, None, relation, limit, "not measured")
+    met = value <= limit if relation == "<=" else value >= limit
+    return Verdict(quantity, value, relation, limit, "met" if met else "missed")
 
 
 def near_floor(times: float) -> Target:

@@ -11,7 +11,8 @@ def bench(
         list[str] | None,
         typer.Argument(
             help="Such as ground, lookup-live, splat-large, deform-backward, warp, picture, "
-            "compat-bev-pool or bevformer-base. By default, the device's usual set.",
+            "preprocess, decode, frame, compat-bev-pool or bevformer-base. "
+            "By default, the device's usual set.",
             show_default=False,
         ),
     ] = None,

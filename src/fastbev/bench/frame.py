@@ -1,0 +1,184 @@
+"""A bundle's whole frame, from raw images to boxes on the host, and each stage's part in it."""
+
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from fastbev import ops
+from fastbev.bench import bevformer, plain_frame
+from fastbev.bench.results import PipelineReport, StageTime
+from fastbev.bench.targets import verdict
+from fastbev.bench.workload import noise, usual_dtype
+from fastbev.geometry import Rig, builtin_rig, pose
+from fastbev.geometry.checks import Floats
+from fastbev.nn.bevformer import VARIANTS, BEVFormerConfig
+from fastbev.nn.config import ModelConfig
+from fastbev.nn.engine import TorchEngine
+from fastbev.nn.interface import Model
+from fastbev.nn.layers import Predictor
+from fastbev.nn.models import build_model
+from fastbev.nn.presets import PRESETS
+from fastbev.runtime import Bundle, Pipeline, Result
+
+NAME = "frame"
+PERIOD_NS = 100_000_000
+SPEED, TURN_RATE = 10.0, 0.14  # m/s and rad/s
+FRAMES = {"cuda": 200, "cpu": 15}
+MAX_FRAME_MS, MAX_STAGES_US, MIN_SPEEDUP, MAX_CPU_SHARE = 1.5, 100, 10, 0.15
+
+
+def world_from_ego(seconds: float) -> Floats:
+    """On a circle."""
+    yaw, radius = TURN_RATE * seconds, SPEED / TURN_RATE
+    position = radius * math.sin(yaw), radius * (1 - math.cos(yaw)), 0
+    return pose(position, quaternion_wxyz=(math.cos(yaw / 2), 0, 0, math.sin(yaw / 2)))
+
+
+class Drive:
+    """A pipeline in its steady state: it is moving, and has a history of the age that it wants."""
+
+    def __init__(self, pipeline: Pipeline, images: Mapping[str, Any]) -> None:
+        self._pipeline, self._images = pipeline, images
+        self._stamps = itertools.count(0, PERIOD_NS)
+        self._frames = FRAMES[torch.device(pipeline.device).type]
+        for _ in range(2 + math.ceil(pipeline.bundle.history_seconds * 1e9 / PERIOD_NS)):
+            self.latest = pipeline.step(*self._frame())
+
+    def latency_ms(self) -> float:
+        """By the host's clock, from handing a frame over to having its result."""
+        seconds = []
+        for _ in range(self._frames):
+            frame, start = self._frame(), time.perf_counter()
+            result = self._pipeline.step(*frame)
+            seconds.append(time.perf_counter() - start)
+            self._keep(result)
+        return statistics.median(seconds) * 1e3
+
+    def in_flight(self) -> tuple[float, list[StageTime]]:
+        """With the next frame always queued: milliseconds between results, and any stage times."""
+        frames, marks, times = [self._frame() for _ in range(self._frames + 1)], [], []
+        self._pipeline.submit(*frames[0])
+        for frame in frames[1:]:
+            self._pipeline.submit(*frame)
+            times.append(self._keep(self._pipeline.collect()).milliseconds)
+            marks.append(time.perf_counter())
+        self._keep(self._pipeline.collect())
+        kinds = self._pipeline.bundle.stage_kinds
+        return float(np.median(np.diff(marks))) * 1e3, [
+            StageTime(name, kinds[name] == "graph", statistics.median(t[name] for t in times) * 1e3)
+            for name in times[0]
+        ]
+
+    def _frame(self) -> tuple[Mapping[str, Any], Floats, int]:
+        stamp = next(self._stamps)
+        return self._images, world_from_ego(stamp / 1e9), stamp
+
+    def _keep(self, result: Result) -> Result:
+        if result.events or (self._pipeline.bundle.history_seconds and not result.history_age):
+            raise RuntimeError(f"a frame was not steady: {result.events or 'it had no history'}")
+        self.latest = result
+        return result
+
+
+def run(device: torch.device, baselines: bool) -> PipelineReport:
+    if device.type == "cpu":
+        return run_demo()
+    rig = builtin_rig().map(lambda camera: camera.resize(1920, 1080))
+    return run_preset(device, PRESETS["slim"], rig, VARIANTS["tiny"] if baselines else None)
+
+
+def run_demo() -> PipelineReport:
+    """The shipped bundle on ONNX Runtime, from images of its own size and from full-sized ones."""
+    bundle, random = Bundle.open("demo"), np.random.default_rng(0)
+    verdicts = []
+    for rig in (bundle.rig, builtin_rig()):
+        images = {
+            c.name: random.integers(256, size=(c.height, c.width, 3), dtype="u1") for c in rig
+        }
+        with Pipeline(bundle, rig=rig, timers=True) as pipeline:
+            frame_ms, stages = Drive(pipeline, images).in_flight()
+        size, share = f"{rig[0].width}x{rig[0].height}", _own_total(stages) / 1e3 / frame_ms
+        verdicts.append(verdict(f"libfastbev's share, from {size}", share, "<=", MAX_CPU_SHARE))
+    totals = {"frame": frame_ms * 1e3, "libfastbev's stages": _own_total(stages)}
+    description = f"the demo bundle on ONNX Runtime, {len(rig)} x {size} rgb"
+    return PipelineReport(NAME, description, stages, totals, verdicts)
+
+
+@torch.no_grad()
+def run_preset(
+    device: torch.device, config: ModelConfig, rig: Rig, peer: BEVFormerConfig | None
+) -> PipelineReport:
+    """A model that projects and has a history, on the PyTorch engine. No `peer`, no baselines."""
+    from fastbev.export import bundle_bytes  # no other workload needs onnx
+
+    on_gpu, precision = device.type == "cuda", str(usual_dtype(device)).removeprefix("torch.")
+    shape = len(rig), rig[0].height * 3 // 2, rig[0].width
+    frames = noise(shape, torch.uint8, torch.Generator(device).manual_seed(0))
+    images = {name: ops.Image(frame, "nv12") for name, frame in zip(rig.names, frames, strict=True)}
+    model = random_model(config, rig, list(images.values()))
+    bundle = Bundle.from_bytes(bundle_bytes(model, precision, rig, device=device, references=False))
+    opened = partial(Pipeline, bundle, str(device), cuda_graph=on_gpu, device_images=on_gpu)
+    with opened(engine=TorchEngine(model)) as pipeline:
+        drive = Drive(pipeline, images)
+        frame_ms, (period_ms, _) = drive.latency_ms(), drive.in_flight()
+    with opened(engine=TorchEngine(model), timers=True) as pipeline:
+        drive = Drive(pipeline, images)
+        _, stages = drive.in_flight()
+        motion = np.linalg.inv(world_from_ego(drive.latest.history_age))
+        plain = plain_frame.measure(pipeline, drive.latest, model, frames, motion) if peer else {}
+    stages = [replace(stage, plain=plain.get(stage.name)) for stage in stages]
+    own = _own_total(stages)
+    totals = {
+        "frame": frame_ms * 1e3,
+        "frame, two in flight": period_ms * 1e3,
+        "libfastbev's stages": own,
+    }
+    verdicts = [
+        verdict("frame, ms", frame_ms, "<=", MAX_FRAME_MS),
+        verdict("libfastbev's stages, us", own, "<=", MAX_STAGES_US),
+    ]
+    if peer:
+        theirs = totals["the same in PyTorch"] = sum(each.microseconds for each in plain.values())
+        verdicts.append(verdict("the same in PyTorch / ours", theirs / own, ">=", MIN_SPEEDUP))
+        for form, peer_ms in bevformer.plain_milliseconds(device, peer).items():
+            name = f"BEVFormer-tiny, {form}"
+            totals[name] = peer_ms * 1e3
+            verdicts.append(verdict(f"{name} / ours", peer_ms / frame_ms, ">=", MIN_SPEEDUP))
+    size = f"{len(rig)} x {rig[0].width}x{rig[0].height}"
+    description = f"{size} nv12, {precision}, random weights, PyTorch engine"
+    return PipelineReport(NAME, description, stages, totals, verdicts)
+
+
+@torch.no_grad()
+def random_model(config: ModelConfig, rig: Rig, images: list[ops.Image]) -> Model:
+    """Its norms have seen these images, so that activations and logits vary by about 1."""
+    device = images[0].data.device
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        model = build_model(config, pretrained=False)
+        for module in model.modules():
+            if isinstance(module, Predictor):
+                module.weight.normal_(0, module.in_channels**-0.5)
+            elif isinstance(module, nn.BatchNorm2d):
+                module.momentum = 1.0
+    size = config.input.width, config.input.height
+    levels = ops.preprocess(images, *size, mean=(0, 0, 0), std=(1, 1, 1))
+    frame = levels.movedim(1, -1).to(torch.uint8)[None]
+    calibration = ops.Calibration.of(model.input_rig(rig)).to(device)
+    model.to(device).train()
+    history = model(frame, calibration).history
+    model(frame, calibration, history, torch.eye(4, device=device)[None])
+    return model.eval()
+
+
+def _own_total(stages: list[StageTime]) -> float:
+    return sum(stage.microseconds for stage in stages if not stage.by_engine)
