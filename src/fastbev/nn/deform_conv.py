@@ -36,9 +36,10 @@ class DeformConv(SamplingModule):
             # Its planar result suits the weight as it is stored, with no transposing pass.
             grid = (2 * locations - 1).flatten(1, 2).transpose(1, 2).contiguous()
             taps = grid_sampling.sample(maps.contiguous(), grid)
-            taps = (taps * mask.flatten(1, 2).mT.contiguous()[:, None]).to(maps.dtype)
-            kernel = self.weight.flatten(1).mT.expand(batch, -1, -1)
-            result = torch.bmm(taps.flatten(1, 2).mT, kernel)
+            mask = mask.flatten(1, 2).transpose(1, 2).contiguous()
+            taps = (taps * mask[:, None]).to(maps.dtype)
+            kernel = self.weight.flatten(1).t().expand(batch, -1, -1)
+            result = torch.bmm(taps.flatten(1, 2).transpose(1, 2), kernel)
         else:
             taps = self.deform(
                 maps.permute(0, 2, 3, 1).reshape(batch, height * width, 1, channels),
@@ -48,7 +49,7 @@ class DeformConv(SamplingModule):
             )
             kernel = self.weight.permute(0, 2, 3, 1).flatten(1)
             result = functional.linear(taps.reshape(batch, -1, TAPS * channels), kernel)
-        return torch.unflatten(result, 1, predicted.shape[1:3]).permute(0, 3, 1, 2)
+        return result.reshape(*predicted.shape[:3], -1).permute(0, 3, 1, 2)
 
     def _locations(self, offsets: Tensor, height: int, width: int) -> Tensor:
         """Offsets (B, h, w, 18) to (u, v) in 0..1 of the input, float32 (B, h, w, 9, 2)."""

@@ -35,6 +35,28 @@ class Rebatch(NamedTuple):
         shares = seen.gather(1, cameras) / seen.sum(1, keepdim=True).clamp(min=1)
         return Rebatch(queries, rows.mT.contiguous(), shares.mT.contiguous())
 
+    @staticmethod
+    def of_slots(queries: Tensor, slots: Tensor, counts: Tensor) -> "Rebatch":
+        """For one sample, from the lists of a bundle's `anchors` stage. No value is read."""
+        cameras, capacity = queries.shape
+        slots = slots.transpose(0, 1)
+        listed = slots < capacity
+        starts = torch.arange(cameras, dtype=slots.dtype, device=slots.device) * capacity
+        shares = listed.float() / counts.clamp(min=1)[:, None]
+        return Rebatch(queries[None], (slots * listed.to(slots.dtype) + starts)[None], shares[None])
+
+
+class Listed(NamedTuple):
+    """The anchors of only those queries that each camera sees."""
+
+    positions: Tensor  # (B, N, K, A, 2)
+    rebatch: Rebatch
+
+    @staticmethod
+    def of(anchors: Tensor, rebatch: Rebatch) -> "Listed":
+        """From the anchors (B, N, Q, A, 2) of every query."""
+        return Listed(anchors.take_along_dim(rebatch.queries[..., None, None], dim=2), rebatch)
+
 
 def sample(maps: Tensor, grid: Tensor) -> Tensor:
     """Maps (B, C, h, w) at grid (B, P, Q, 2) in -1..1, as float32 (B, C, P, Q)."""
@@ -55,21 +77,36 @@ def deform_cameras(
     weights: Tensor,
 ) -> Tensor:
     """`fastbev.ops.deform_cameras`, with `Rebatch.of(seen)` in place of `seen`."""
-    batch, _, _, per_query, _ = anchors.shape
-    samples = torch.arange(batch, device=values.device)[:, None, None]
-    anchors = anchors.take_along_dim(rebatch.queries[..., None, None], dim=2)
+    return deform_listed(values, level_shapes, Listed.of(anchors, rebatch), offsets, weights)
+
+
+def deform_listed(
+    values: Tensor, level_shapes: LevelShapes, listed: Listed, offsets: Tensor, weights: Tensor
+) -> Tensor:
+    """`deform_cameras` for anchors that are already in each camera's list."""
+    anchors, rebatch = listed
     # Point p uses anchor p mod A: (B, N, K, M, L, P / A, A, 2).
-    offsets = torch.unflatten(offsets[samples, rebatch.queries], 5, (-1, per_query))
+    offsets = rows_at(offsets, rebatch.queries)
+    offsets = offsets.reshape(*offsets.shape[:5], -1, anchors.shape[3], 2)
     pixel = constant([2 / size for h, w in level_shapes for size in (w, h)], values.device)
     centres = 2 * anchors[:, :, :, None, None, None] - 1
     grid = torch.addcmul(centres, offsets, pixel.view(-1, 1, 1, 2)).flatten(5, 6)
-    weights = weights[samples, rebatch.queries]
+    weights = rows_at(weights, rebatch.queries)
     each = _weighted_sum(
         values.flatten(0, 1), level_shapes, grid.flatten(0, 1), weights.flatten(0, 1)
     )
     # Gathering, unlike a scatter, repeats bit for bit and has an ONNX form that TensorRT takes.
-    each = each.reshape(batch, -1, each.shape[2])[samples, rebatch.rows]
+    each = rows_at(each.reshape(len(values), -1, each.shape[2]), rebatch.rows)
     return (each * rebatch.shares[..., None]).sum(2).to(values.dtype)
+
+
+def rows_at(table: Tensor, index: Tensor) -> Tensor:
+    """Each sample's rows of (B, R, ...) at index (B or 1, ...)."""
+    if len(table) == 1:  # a plain Gather in a graph, where the general case is a GatherND
+        rows = table.flatten(0, 1).index_select(0, index.flatten())
+        return rows.reshape(*index.shape, *table.shape[2:])
+    samples = torch.arange(len(table), device=table.device)
+    return table[samples.view(-1, *[1] * (index.ndim - 1)), index]
 
 
 def _weighted_sum(
@@ -84,4 +121,4 @@ def _weighted_sum(
         taps = sample(maps, grid[level].contiguous().flatten(0, 1))
         sums.append((taps * weights[level].contiguous().flatten(0, 1)[:, None]).sum(2))
     total = sum(sums[1:], sums[0])
-    return total.reshape(len(values), -1, total.shape[2]).mT
+    return total.reshape(len(values), -1, total.shape[2]).transpose(1, 2)

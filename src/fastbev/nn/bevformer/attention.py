@@ -10,7 +10,7 @@ from fastbev.nn import grid_sampling
 from fastbev.nn.backends import SamplingModule
 from fastbev.nn.bevformer.anchors import Anchors
 from fastbev.nn.bevformer.config import BEVFormerConfig
-from fastbev.nn.grid_sampling import LevelShapes
+from fastbev.nn.grid_sampling import LevelShapes, Listed
 from fastbev.nn.tensors import constant
 
 
@@ -36,16 +36,16 @@ class _Attention(SamplingModule):
             self.sampling_offsets.bias.view(*self.taps, 2).copy_(rays)
 
     def _values(self, maps: Tensor) -> Tensor:
-        values: Tensor = self.value_proj(maps).unflatten(-1, (self.taps[0], -1))
+        values: Tensor = self.value_proj(maps).reshape(*maps.shape[:-1], self.taps[0], -1)
         return values
 
     def _offsets(self, queries: Tensor) -> Tensor:
-        offsets: Tensor = self.sampling_offsets(queries).unflatten(-1, (*self.taps, 2))
+        offsets: Tensor = self.sampling_offsets(queries).reshape(*queries.shape[:2], *self.taps, 2)
         return offsets
 
     def _weights(self, queries: Tensor, among: int) -> Tensor:
         """(B, Q, M, L, P) in float32, with each run of `among` summing to 1."""
-        logits: Tensor = self.attention_weights(queries).unflatten(-1, (-1, among))
+        logits: Tensor = self.attention_weights(queries).reshape(*queries.shape[:2], -1, among)
         return logits.softmax(-1, dtype=torch.float32).reshape(*queries.shape[:2], *self.taps)
 
     def _read_bev(self, maps: Tensor, queries: Tensor, reference: Tensor) -> Tensor:
@@ -77,12 +77,18 @@ class SpatialAttention(_Attention):
         super().__init__(config, config.width, config.levels, config.spatial_points)
 
     def forward(
-        self, queries: Tensor, features: Tensor, level_shapes: LevelShapes, anchors: Anchors
+        self,
+        queries: Tensor,
+        features: Tensor,
+        level_shapes: LevelShapes,
+        anchors: Anchors | Listed,
     ) -> Tensor:
         """queries (B, Q, C), features (B, N, the pixels of every level, C)."""
         values, offsets = self._values(features), self._offsets(queries)
         weights = self._weights(queries, self.taps[1] * self.taps[2])
-        if self.backend == "grid_sample":
+        if isinstance(anchors, Listed):
+            sampled = grid_sampling.deform_listed(values, level_shapes, anchors, offsets, weights)
+        elif self.backend == "grid_sample":
             rebatch = anchors.rebatch or grid_sampling.Rebatch.of(anchors.seen)
             sampled = grid_sampling.deform_cameras(
                 values, level_shapes, anchors.positions, rebatch, offsets, weights

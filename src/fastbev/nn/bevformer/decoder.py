@@ -49,11 +49,11 @@ class Decoder(nn.Module):
         self.classifiers = nn.ModuleList(_classifier(config) for _ in layers)
         self.regressors = nn.ModuleList(_regressor(config.width) for _ in layers)
 
-    def forward(self, bev: Tensor) -> tuple[Tensor, Tensor]:
-        """(B, C, rows, columns) to the `logits` and `codes` of a Prediction."""
+    def forward(self, bev: Tensor, last_only: bool = False) -> tuple[Tensor, Tensor]:
+        """(B, C, rows, columns) to the `logits` and `codes` of a Prediction, or of its answer."""
         config = self.config
         expect_shape("bev", bev, "B", config.width, config.rows, config.columns)
-        bev = bev.flatten(2).mT
+        bev = bev.flatten(2).transpose(1, 2)
         position, objects = self.queries.expand(len(bev), -1, -1).chunk(2, dim=-1)
         reference = self.reference_points(position).float().sigmoid()
         logits, codes, centres = [], [], []
@@ -66,6 +66,8 @@ class Decoder(nn.Module):
             centre = (reference.logit(_EPSILON) + step).sigmoid()
             # As in the original, a layer's loss does not move the centres of the layers before.
             reference = centre.detach()
+            if last_only and layer is not self.layers[-1]:
+                continue
             logits.append(classifier(objects))
             codes.append(code)
             centres.append(centre)

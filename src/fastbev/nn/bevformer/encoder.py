@@ -12,7 +12,7 @@ from fastbev.nn.bevformer.attention import SpatialAttention, TemporalAttention, 
 from fastbev.nn.bevformer.can_bus import LENGTH
 from fastbev.nn.bevformer.config import BEVFormerConfig
 from fastbev.nn.bevformer.history import ego_shift, rotated, without_motion
-from fastbev.nn.grid_sampling import LevelShapes
+from fastbev.nn.grid_sampling import LevelShapes, Listed
 from fastbev.nn.tensors import expect_shape
 
 
@@ -33,7 +33,7 @@ class EncoderLayer(nn.Module):
         reference: Tensor,
         features: Tensor,
         level_shapes: LevelShapes,
-        anchors: Anchors,
+        anchors: Anchors | Listed,
     ) -> Tensor:
         bev = self.norms[0](bev + self.dropout(self.temporal(bev + position, maps, reference)))
         bev = self.norms[1](bev + self.dropout(self.spatial(bev, features, level_shapes, anchors)))
@@ -67,6 +67,23 @@ class Encoder(SamplingModule):
     ) -> Tensor:
         """Levels (B, N, C, h, w) to (B, C, rows, columns). See `BEVFormer.forward` for the rest."""
         self._check(levels, anchors, can_bus, history, has_history)
+        if self.backend == "grid_sample":
+            anchors = anchors.rebatched()
+        anchors = anchors._replace(
+            positions=anchors.positions.expand(len(can_bus), -1, -1, -1, -1),
+            seen=anchors.seen.expand(len(can_bus), -1, -1),
+        )
+        return self.encode(levels, anchors, can_bus, history, has_history)
+
+    def encode(
+        self,
+        levels: Sequence[Tensor],
+        anchors: Anchors | Listed,
+        can_bus: Tensor,
+        history: Tensor | None,
+        has_history: Tensor | None,
+    ) -> Tensor:
+        """`forward` with no checks, for anchors that have every sample."""
         config, batch = self.config, len(levels[0])
         can_bus = can_bus.float()
         if history is None:
@@ -78,7 +95,7 @@ class Encoder(SamplingModule):
 
         remembered = None
         if history is not None:
-            past = rotated(config, history.flatten(2).mT.to(bev.dtype), can_bus)
+            past = rotated(config, history.flatten(2).transpose(1, 2).to(bev.dtype), can_bus)
             remembered = torch.stack([past, bev], dim=1)
         centres = cell_centres(config, bev.device).expand(batch, -1, -1)
         shifted = centres + ego_shift(config, can_bus)[:, None]
@@ -86,19 +103,13 @@ class Encoder(SamplingModule):
 
         position, features = self.position(), self._embedded(levels)
         level_shapes = [(level.shape[3], level.shape[4]) for level in levels]
-        if self.backend == "grid_sample":
-            anchors = anchors.rebatched()
-        anchors = anchors._replace(
-            positions=anchors.positions.expand(batch, -1, -1, -1, -1),
-            seen=anchors.seen.expand(batch, -1, -1),
-        )
         for layer in self.layers:
             # With a history every layer reads the same two maps; without, its own input twice.
             maps = bev[:, None].expand(-1, 2, -1, -1) if remembered is None else remembered
             if remembered is not None and has_history is not None:
                 maps = torch.where(has_history[:, None, None, None], maps, bev[:, None])
             bev = layer(bev, position, maps, reference, features, level_shapes, anchors)
-        return torch.unflatten(bev.mT, 2, (config.rows, config.columns))
+        return bev.transpose(1, 2).reshape(batch, config.width, config.rows, config.columns)
 
     def position(self) -> Tensor:
         """The positional encoding (Q, C)."""
@@ -108,7 +119,7 @@ class Encoder(SamplingModule):
 
     def _embedded(self, levels: Sequence[Tensor]) -> Tensor:
         embeddings = self.level_embedding[:, None, None] + self.camera_embedding[:, None]
-        maps = [level.flatten(3).mT.to(embeddings.dtype) for level in levels]
+        maps = [level.flatten(3).transpose(2, 3).to(embeddings.dtype) for level in levels]
         return torch.cat([level + embeddings[index] for index, level in enumerate(maps)], dim=2)
 
     def _check(

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fastbev.nn.bevformer.can_bus import HEADING, LENGTH, MOVE, TURN
 from fastbev.nn.bevformer.config import BEVFormerConfig
+from fastbev.nn.grid_sampling import rows_at
 
 
 def without_motion(can_bus: Tensor) -> Tensor:
@@ -38,11 +39,10 @@ def rotation_source(config: BEVFormerConfig, can_bus: Tensor) -> Tensor:
     column = (x * cos - y[:, None] * sin * (cell_y / cell_x) + pivot_x).floor()
     row = (x * sin * (cell_x / cell_y) + y[:, None] * cos + pivot_y).floor()
     inside = (column >= 0) & (column < config.columns) & (row >= 0) & (row < config.rows)
-    return torch.where(inside, row * config.columns + column, -1).long().flatten(1)
+    return torch.where(inside, row.long() * config.columns + column.long(), -1).flatten(1)
 
 
 def rotated(config: BEVFormerConfig, history: Tensor, can_bus: Tensor) -> Tensor:
     """History (B, Q, C) turned by nearest neighbour, with zeros where it has nothing."""
     source = rotation_source(config, can_bus)
-    samples = torch.arange(len(history), device=history.device)[:, None]
-    return torch.where(source[..., None] >= 0, history[samples, source.clamp(min=0)], 0)
+    return torch.where(source[..., None] >= 0, rows_at(history, source.clamp(min=0)), 0)

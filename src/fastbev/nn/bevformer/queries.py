@@ -28,9 +28,7 @@ class LiveAnchors(nn.Module):
 
     def forward(self, calibration: Calibration, device: torch.device) -> Anchors:
         config = self.config
-        right, forward, up = anchor_points(config, device).unbind(-1)
-        points = torch.stack([forward, -right, up], -1) + constant(config.lidar_position, device)
-        pixels, valid, hidden = project_points(calibration, points)
+        pixels, valid, hidden = project_points(calibration, points_in_ego(config, device))
         height, width = config.preprocessing.input_shape([calibration.image_shape])
         scale = config.preprocessing.scale
         positions = pixels * constant((scale / width, scale / height), device)
@@ -39,6 +37,12 @@ class LiveAnchors(nn.Module):
         return Anchors(
             positions.clamp(-_FAR_OUTSIDE, _FAR_OUTSIDE), visible.any(-1), (height, width)
         )
+
+
+def points_in_ego(config: BEVFormerConfig, device: torch.device) -> Tensor:
+    """The anchors (Q, A, 3) of every cell."""
+    right, forward, up = anchor_points(config, device).unbind(-1)
+    return torch.stack([forward, -right, up], -1) + constant(config.lidar_position, device)
 
 
 def codes_in_ego(config: BEVFormerConfig, codes: Tensor) -> Tensor:
@@ -50,7 +54,11 @@ def codes_in_ego(config: BEVFormerConfig, codes: Tensor) -> Tensor:
 
 
 def in_grid_layout(bev: Tensor) -> Tensor:
-    return bev.flip(-1).mT.contiguous(memory_format=torch.channels_last)
+    return bev.flip(-1).transpose(-1, -2).contiguous(memory_format=torch.channels_last)
+
+
+def in_model_layout(bev: Tensor) -> Tensor:
+    return bev.transpose(-1, -2).flip(-1)
 
 
 def query_losses(logits: Tensor, codes: Tensor, grid: Grid, targets: Targets) -> dict[str, Tensor]:

@@ -73,7 +73,8 @@ class ReducedBEVFormer(TrainableModel):
         if history is not None and self.history_seconds:
             shape = len(images), self.layout.width, *self.query_grid.shape[1:]
             history = aligned(history, shape, self.query_grid, now_from_before, has_history)
-            encoded = self._encoded(images, calibration, history.mT.flip(-1), has_history)
+            history = queries.in_model_layout(history)
+            encoded = self._encoded(images, calibration, history, has_history)
         else:
             encoded = self._encoded(images, calibration)
         logits, codes = self.decoder(encoded)

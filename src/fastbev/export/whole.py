@@ -1,0 +1,125 @@
+"""Writing a model as one ONNX graph, for tools such as trtexec. docs/deploy.md has its tensors."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime  # type: ignore[import-untyped]
+import torch
+from torch import Tensor
+
+from fastbev.errors import Error
+from fastbev.export.bundle import TOLERANCES
+from fastbev.export.graphs import onnx_bytes
+from fastbev.export.sketches import raw_image
+from fastbev.export.whole_graph import WholeGraph
+from fastbev.files import PathLike, write_atomically
+from fastbev.geometry import Rig, pose
+from fastbev.nn.checkpoint import mark
+from fastbev.nn.deploy import Deployment, Moment, deploy, float32_copy
+from fastbev.nn.interface import Model
+from fastbev.ops import Calibration
+
+_POSES = (
+    pose((31, -7, 0), quaternion_wxyz=(0.96, 0, 0, 0.28)),
+    pose((33.1, -5.2, 0.03), quaternion_wxyz=(0.936, 0, 0, 0.352)),
+)
+_CAN = np.array([0.4, 0.9, 9.8, -0.02, 0.01, 0.3, 5.5, -0.1, 0.0])
+_BLOCKS = (12, 20, 3)  # of random colour, in each picture
+_QUIET_CHANNEL = 0.25  # of the mean channel, as in a bundle's verification
+_ONLY_FATAL = 4
+
+
+def export_onnx(
+    model: Model,
+    path: PathLike,
+    precision: str = "float16",
+    rig: Rig | None = None,
+    *,
+    any_rig: bool = False,
+) -> dict[str, float]:
+    """Writes the graph if ONNX Runtime agrees with the model, and gives each output's error.
+
+    `rig` is of the raw images, and by default the model's own. It is built into the graph.
+    """
+    model = float32_copy(model)
+    deployment = deploy(model, rig, precision)
+    model.input_rig(deployment.rig, any_rig)
+    whole = WholeGraph(model, deployment)
+    graph = _graph_bytes(model, whole)
+    errors = _errors(graph, model, deployment, whole)
+    for name, error in errors.items():
+        if not error <= TOLERANCES[precision]:
+            remedy = ": export in float32" if precision == "float16" else ""
+            raise Error(
+                f"the graph's `{name}` differs from PyTorch's by {error:.2g}, past the tolerance "
+                f"of {TOLERANCES[precision]:g}, so nothing was written{remedy}"
+            )
+    write_atomically(path, graph)
+    return errors
+
+
+def _graph_bytes(model: Model, whole: WholeGraph) -> bytes:
+    blanks = [torch.zeros(shape, dtype=dtype) for dtype, shape in whole.inputs.values()]
+    graph = onnx.load_from_string(onnx_bytes(whole, blanks, [*whole.inputs], [*whole.outputs]))
+    onnx.helper.set_model_props(graph, mark(model))
+    return bytes(graph.SerializeToString(deterministic=True))
+
+
+def _errors(
+    graph: bytes, model: Model, deployment: Deployment, whole: WholeGraph
+) -> dict[str, float]:
+    """The worst of two frames. The graph is given its own history, and first one to ignore."""
+    session, worst = _session(graph), dict.fromkeys(whole.outputs, 0.0)
+    found: dict[str, Tensor] = {}
+    for moment, expected in _frames(model, deployment):
+        motion = moment.now_from_before
+        given = expected | {
+            "earlier_history": found.get("history", torch.tensor(1)),
+            "has_history": torch.tensor(motion is not None),
+            "now_from_before": torch.eye(4) if motion is None else motion[0],
+        }
+        feed = {
+            name: given[name].to(dtype).expand(shape).contiguous().numpy()
+            for name, (dtype, shape) in whole.inputs.items()
+        }
+        found = dict(zip(worst, map(torch.from_numpy, session.run(None, feed)), strict=True))
+        for name, source in whole.outputs.items():
+            # Unlike max, this keeps a NaN.
+            worst[name] = float(np.maximum(worst[name], _error(found[name], expected[source])))
+    return worst
+
+
+def _session(graph: bytes) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), _ONLY_FATAL
+    try:
+        return onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+    except Exception as error:  # its errors share no base class
+        reason = str(error).strip().splitlines()[0]
+        raise Error(f"ONNX Runtime refuses the graph, so nothing was written: {reason}") from error
+
+
+def _frames(model: Model, deployment: Deployment) -> Iterator[tuple[Moment, dict[str, Tensor]]]:
+    rig, random = deployment.rig, np.random.default_rng(0)
+    calibration = Calibration.of(model.input_rig(rig, any_rig=True)).to("cpu")
+    history, before = None, None
+    for now in _POSES:
+        blocks = random.integers(256, size=(len(rig), *_BLOCKS), dtype=np.uint8)
+        raw = {c.name: raw_image(blocks[n], n, c.height, c.width) for n, c in enumerate(rig)}
+        images = torch.from_numpy(model.prepare(raw, rig))[None]
+        moment = Moment(images, calibration, now, _CAN, history, before)
+        tensors, history = deployment.reference(moment)
+        yield moment, tensors
+        before = now
+
+
+def _error(found: Tensor, expected: Tensor) -> float:
+    """The relative error of the worst channel."""
+    misses, sizes = (
+        each.flatten(0, -2).square().sum(0)
+        for each in (found.double() - expected, expected.double())
+    )
+    floor = (_QUIET_CHANNEL**2 * sizes.mean()).clamp(min=1e-30)
+    return float((misses / sizes.maximum(floor)).max().sqrt())

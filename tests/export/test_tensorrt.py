@@ -1,0 +1,70 @@
+"""TensorRT's parser and builder take every kind of graph. docs/deploy.md says what that proves."""
+
+import os
+from functools import partial
+
+import onnx.parser
+import pytest
+from export import kinds
+from export.tensorrt_build import faults
+from ops.conftest import one_torch_thread  # noqa: F401
+
+from fastbev.export import bundle_bytes
+from fastbev.export.whole import export_onnx
+from fastbev.runtime import Bundle
+
+pytestmark = [
+    pytest.mark.skipif(
+        os.environ.get("FASTBEV_TEST_TENSORRT") != "1", reason="set FASTBEV_TEST_TENSORRT=1"
+    ),
+    pytest.mark.usefixtures("one_torch_thread"),
+]
+
+KINDS = {
+    "conv": kinds.conv,
+    "resnet": partial(
+        kinds.conv,
+        backbone={"name": "resnet18"},
+        splat=None,
+        history_seconds=0,
+        decoder={"activation": "relu", "spatial_mask": False, "separate_centreness": False},
+    ),
+    "reduced": kinds.reduced,
+    "imported": partial(kinds.imported, encoder_layers=1, decoder_layers=1),
+    "imported_like_small": kinds.imported_like_small,
+}
+REFUSED = {
+    "parser": """scatter (float[4, 4] x, int64[2, 1] at, float[2, 4] more) => (float[4, 4] y) {
+        y = ScatterND <reduction = "add"> (x, at, more)
+    }""",
+    "builder": """long_top (float[1, 8000] x) => (float[1, 4000] y, int64[1, 4000] at) {
+        k = Constant <value = int64[1] {4000}> ()
+        y, at = TopK (x, k)
+    }""",
+}
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_tensorrt_builds_the_graphs(tmp_path, kind, precision):
+    model, rig = KINDS[kind]()
+    bundle = Bundle.from_bytes(bundle_bytes(model, precision, rig, references=False))
+    stages = [stage for stage in bundle.manifest["stages"] if stage["kind"] == "graph"]
+    graphs = {stage["name"]: bundle.entry(stage["graph"]) for stage in stages}
+    export_onnx(model, tmp_path / "whole.onnx", precision, rig)
+    graphs["whole"] = (tmp_path / "whole.onnx").read_bytes()
+    assert len(graphs) == 4
+    assert faults(graphs, tmp_path) == {}
+
+
+def test_graphs_that_tensorrt_cannot_take_are_refused(tmp_path):
+    header = '<ir_version: 8, opset_import: ["" : 17]>'
+    graphs = {
+        name: onnx.parser.parse_model(header + text).SerializeToString()
+        for name, text in REFUSED.items()
+    }
+    found = faults(graphs, tmp_path)
+    assert found["parser"].startswith("parser: ")
+    assert "ScatterND" in found["parser"]
+    assert found["builder"].startswith("builder: ")
+    assert "TopK" in found["builder"]

@@ -1,0 +1,83 @@
+"""The single graph, and the stand-ins for libfastbev's stages in it."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from export import kinds
+from nn.small import placed
+from numpy.testing import assert_allclose
+from ops.conftest import one_torch_thread  # noqa: F401
+from rigs import blind_rig, lopsided_grid, lopsided_rig
+
+from fastbev import Error, ops
+from fastbev.export import whole_stages
+from fastbev.export.whole import export_onnx
+from fastbev.geometry import pose
+
+pytestmark = pytest.mark.usefixtures("one_torch_thread")
+
+_WARPED = ["images", "earlier_history", "has_history", "now_from_before"]
+_ALL = ["maps", "segmentation", "history"]
+
+
+def planes(maps):
+    return maps.movedim(-1, 1)
+
+
+@pytest.mark.parametrize("rig", [lopsided_rig(), blind_rig()], ids=["lopsided", "blind"])
+def test_gathers_do_what_project_and_splat_do(rig):
+    grid, depths = lopsided_grid(), np.linspace(0.5, 9, 7)
+    features, depth = torch.randn(len(rig), 11, 17, 3), torch.rand(len(rig), 11, 17, 7)
+    (found,) = whole_stages.Project(rig, grid, (11, 17))(features)
+    expected = ops.project(planes(features)[None], ops.Plan.build(rig, grid, (11, 17)))
+    assert_allclose(planes(found), expected, atol=1e-3)
+    plan = ops.SplatPlan.build(rig, grid, (11, 17), depths, (-1, 2))
+    (found,) = whole_stages.Splat(plan.cells, grid)(features, depth)
+    expected = ops.splat(planes(features)[None], planes(depth)[None], plan)
+    assert_allclose(planes(found), expected, atol=1e-4)
+
+
+def test_the_warp_is_the_operator_s_on_a_slope_too():
+    grid, before = lopsided_grid(), torch.randn(1, 37, 53, 3)
+    motion = pose((-2.3, 0.9, 0.4), quaternion_wxyz=np.array([12, 0.6, -0.8, 2]) / 149**0.5)
+    found = whole_stages.Warp(grid)(before, torch.tensor(motion).float())
+    assert_allclose(planes(found), ops.warp(planes(before), grid, motion), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("build", "precision", "inputs", "outputs"),
+    [
+        (kinds.conv, "float16", _WARPED, _ALL),
+        (lambda: kinds.conv(history_seconds=0, map_classes=()), "float32", ["images"], ["maps"]),
+        (kinds.reduced, "float32", _WARPED, _ALL),
+        (kinds.imported_like_small, "float16", [*_WARPED[:3], "can_bus"], ["maps", "history"]),
+    ],
+    ids=["conv", "bare", "reduced", "imported"],
+)
+def test_every_kind_is_one_graph(tmp_path, build, precision, inputs, outputs):
+    (model, rig), path = build(), tmp_path / "model.onnx"
+    errors = export_onnx(model, path, precision, rig)
+    assert list(errors) == outputs
+    assert 0 < max(errors.values()) < (1e-4 if precision == "float32" else 1e-2)
+    onnx.checker.check_model(path, full_check=True)
+    graph = onnx.load(path).graph
+    assert [each.name for each in graph.input] == inputs
+    assert [each.name for each in graph.output] == outputs
+
+
+@pytest.mark.parametrize("fault", ["unwarped", "overflow", "other_rig"])
+def test_a_wrong_graph_leaves_the_old_file(tmp_path, monkeypatch, fault):
+    (model, rig), path = kinds.conv(), tmp_path / "model.onnx"
+    path.write_bytes(b"old")
+    if fault == "unwarped":
+        monkeypatch.setattr(whole_stages.Warp, "forward", lambda _, old, move: old * move[3, 3])
+    elif fault == "overflow":
+        model.encoder.out[0].weight.data *= 1e6
+    else:
+        rig = rig.map(lambda camera: camera.moved(placed(0, 0, 10)))
+    message = "not the model's rig" if fault == "other_rig" else "`maps` differs"
+    with pytest.raises(Error, match=message):
+        export_onnx(model, path, "float16" if fault == "overflow" else "float32", rig)
+    assert path.read_bytes() == b"old"
+    assert list(tmp_path.iterdir()) == [path]
