@@ -18,7 +18,7 @@ from fastbev.bench import bevformer, plain_frame
 from fastbev.bench.results import PipelineReport, StageTime
 from fastbev.bench.targets import verdict
 from fastbev.bench.workload import noise, usual_dtype
-from fastbev.geometry import Rig, builtin_rig, pose
+from fastbev.geometry import Rig, builtin_rig, inverse, pose
 from fastbev.geometry.checks import Floats
 from fastbev.nn.bevformer import VARIANTS, BEVFormerConfig
 from fastbev.nn.config import ModelConfig
@@ -133,7 +133,7 @@ def run_preset(
     with opened(engine=TorchEngine(model), timers=True) as pipeline:
         drive = Drive(pipeline, images)
         _, stages = drive.in_flight()
-        motion = np.linalg.inv(world_from_ego(drive.latest.history_age))
+        motion = inverse(world_from_ego(drive.latest.history_age))
         plain = plain_frame.measure(pipeline, drive.latest, model, frames, motion) if peer else {}
     stages = [replace(stage, plain=plain.get(stage.name)) for stage in stages]
     own = _own_total(stages)

@@ -10,14 +10,14 @@ from torch.nn import functional
 from fastbev.geometry import Grid, inverse
 from fastbev.geometry.checks import Floats
 from fastbev.nn.detection import DetectionMaps, decode_boxes
-from fastbev.ops import stages
+from fastbev.ops import Image, stages
 from fastbev.ops.twins.stages import resize_matrix, rgb_from_yuv
 
 _GEMM_ALIGNMENT = 16
 
 
 def input_maker(
-    frame: stages.Image, width: int, height: int, dtype: torch.dtype
+    frame: Image, width: int, height: int, dtype: torch.dtype
 ) -> Callable[[Tensor], Tensor]:
     """For stacks of NV12 or RGB frames like this one, whose tops are cropped.
 

@@ -73,7 +73,7 @@ def _scaled(image: Image, fit: Fit, filter: Filter) -> Floats:
         values, ties_up = np.clip(values @ matrix + offset, 0, 255), False
     if filter == "bilinear":
         return values
-    return np.floor(values + 0.5) if ties_up else np.rint(values.round(9))
+    return np.asarray(np.floor(values + 0.5) if ties_up else np.rint(values.round(9)))
 
 
 def _planes(image: Image) -> list[NDArray[np.uint8]]:
@@ -132,7 +132,7 @@ def _best_scores(logits: Floats, count: int, head: Head) -> tuple[Floats, Any, A
     scores = np.exp(-np.logaddexp(0, -centres))
     if head != "queries":
         padded = np.pad(centres, ((0, 0), (1, 1), (1, 1)), mode="edge")
-        windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), axis=(1, 2))  # type: ignore[call-overload]
+        windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), axis=(1, 2))
         scores = np.where(centres == windows.max((-2, -1)), scores, 0)
     by_cell = scores.reshape(len(scores), -1).T
     if head == "shared_centres":
