@@ -12,6 +12,7 @@ from fastbev.cli import (
     bench,
     demo,
     eval,
+    export,
     import_,
     info,
     profile,
@@ -38,6 +39,7 @@ app.command()(train.train)
 app.command("eval")(eval.eval_)
 app.command()(simulate.simulate)
 app.command()(profile.profile)
+app.command()(export.export)
 app.command()(verify.verify)
 app.command()(run.run)
 

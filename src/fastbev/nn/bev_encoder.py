@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fastbev import ops
 from fastbev.errors import Error
 from fastbev.geometry import Grid
-from fastbev.nn.layers import ConvNorm, Residual, enlarged, joined
+from fastbev.nn.layers import ConvNorm, EnlargedSum, Residual, joined
 from fastbev.nn.tensors import expect_shape
 
 _POSITION_CHANNELS = 8
@@ -55,6 +55,7 @@ class BEVEncoder(nn.Module):
             nn.Sequential(*residuals(coarse), ConvNorm(coarse, fine, 1, activate=False))
             for fine, coarse in steps
         )
+        self.sums = nn.ModuleList(EnlargedSum() for _ in steps)
         self.out = ConvNorm(first, out_width, 1)
 
     def history_of(self, view: Tensor) -> Tensor:
@@ -76,14 +77,17 @@ class BEVEncoder(nn.Module):
             parts.append(before)
         elif self.takes_history:
             parts.append(torch.zeros_like(now))
-        levels = [self.fuse(joined(*parts))]
+        return self.across_scales(self.fuse(joined(*parts))), now
+
+    def across_scales(self, fused: Tensor) -> Tensor:
+        levels = [fused]
         for down in self.down:
             levels.append(down(levels[-1]))
         merged = levels.pop()
-        for up in reversed(self.up):
-            finer = levels.pop()
-            merged = finer + enlarged(up(merged), finer)
-        return self.out(merged), now
+        for up, add in zip(reversed(self.up), self.sums, strict=True):
+            merged = add(levels.pop(), up(merged))
+        features: Tensor = self.out(merged)
+        return features
 
 
 def aligned(

@@ -11,16 +11,18 @@ from torch import nn
 from fastbev.errors import Error
 from fastbev.files import PathLike, write_atomically
 from fastbev.geometry import checks
+from fastbev.metrics.report import SIMULATOR_ONLY
 from fastbev.nn.bevformer.config import BEVFormerConfig
 from fastbev.nn.bevformer.model import BEVFormer
 from fastbev.nn.bevformer.reduced import ReducedBEVFormer
 from fastbev.nn.config import ConvConfig, ModelConfig, ReducedBEVFormerConfig
 from fastbev.nn.conv_model import ConvModel
+from fastbev.nn.interface import Model
 from fastbev.nn.settings import Settings
 from fastbev.nn.weights import fitting, with_weights
 
 FORMAT = 1
-_METADATA_KEY = "fastbev"
+_METADATA_KEY, WARNING_KEY = "fastbev", "warning"
 
 # By the `kind` of a configuration. A model takes its configuration, and keeps it as `config`.
 KINDS: dict[str, tuple[type[Settings], Callable[..., nn.Module]]] = {
@@ -31,7 +33,10 @@ KINDS: dict[str, tuple[type[Settings], Callable[..., nn.Module]]] = {
 
 
 def save_model(model: nn.Module, path: PathLike) -> None:
-    """Writes a model whole, and only if it would load again. The weights keep their precision."""
+    """Writes a model whole, and only if it would load again.
+
+    The weights keep their precision, and the file keeps the model's `simulator_only` mark.
+    """
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper renames the weights
     config = getattr(model, "config", None)
     if not isinstance(config, Settings) or (type(config), type(model)) not in KINDS.values():
@@ -41,7 +46,12 @@ def save_model(model: nn.Module, path: PathLike) -> None:
     with checks.about(f"{path} was not written, since it would not load"):
         fitting(lambda: type(model)(config, *custom), weights)
     header = json.dumps({"format": FORMAT, "config": config.model_dump(mode="json")})
-    write_atomically(path, safetensors.torch.save(weights, {_METADATA_KEY: header}))
+    write_atomically(path, safetensors.torch.save(weights, {_METADATA_KEY: header} | mark(model)))
+
+
+def mark(model: nn.Module) -> dict[str, str]:
+    """The warning that goes into every file made from a model, if it needs one."""
+    return {WARNING_KEY: SIMULATOR_ONLY} if getattr(model, "simulator_only", False) else {}
 
 
 def load_model(path: PathLike, backbone: nn.Module | None = None) -> nn.Module:
@@ -51,8 +61,9 @@ def load_model(path: PathLike, backbone: nn.Module | None = None) -> nn.Module:
     """
     try:
         with open(path, "rb"), safetensors.safe_open(os.fspath(path), "pt") as file:
+            metadata = file.metadata() or {}
             with checks.about(str(path)):
-                config, build = _described(file.metadata() or {})
+                config, build = _described(metadata)
             weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror or error}") from None
@@ -61,11 +72,13 @@ def load_model(path: PathLike, backbone: nn.Module | None = None) -> nn.Module:
             f"{path} is damaged, or not a fastbev model (`fastbev import` converts a .pth)"
         ) from None
     with checks.about(str(path)):
-        if backbone is None:
-            return with_weights(lambda: build(config), weights)
-        if not _has_custom_backbone(config):
+        if backbone is not None and not _has_custom_backbone(config):
             raise Error("its backbone is built in: pass no `backbone`")
-        return with_weights(lambda: build(config, backbone), weights)
+        custom = [] if backbone is None else [backbone]
+        model = with_weights(lambda: build(config, *custom), weights)
+    if isinstance(model, Model):
+        model.simulator_only = metadata.get(WARNING_KEY) == SIMULATOR_ONLY
+    return model
 
 
 def _has_custom_backbone(config: Settings) -> bool:

@@ -46,7 +46,13 @@ class DetectionHead(nn.Module):
 
     def forward(self, features: Tensor) -> DetectionMaps:
         expect_shape("features", features, "B", self.width, "Y", "X")
-        maps = self.predict(self.mix(features)).float() * self.scale.float()[:, None, None]
+        return self.finished(self.scaled(self.predict(self.mix(features))))
+
+    def scaled(self, predicted: Tensor) -> Tensor:
+        return predicted.float() * self.scale.float()[:, None, None]
+
+    def finished(self, maps: Tensor) -> DetectionMaps:
+        """What a pipeline leaves to its decoding stage."""
         if self.upsample:
             maps = functional.interpolate(channels_last(maps), scale_factor=2.0, mode="bilinear")
         scores, codes = maps.split(

@@ -56,6 +56,7 @@ class Model(nn.Module):
     grid: Grid  # of the segmentation
     rig: Rig  # the cameras that it is trained on, at the size of its input
     history_seconds: float  # how old a history must be; 0 if the model takes none
+    simulator_only: bool = False  # it has never seen a real image; its files say so
 
     def forward(
         self,

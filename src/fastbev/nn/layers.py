@@ -59,6 +59,15 @@ class Predictor(nn.Conv2d):
         return super().forward(input)[:, : self.used]
 
 
+class EnlargedSum(nn.Module):
+    """A map plus one of half its size, rounded up, which is enlarged by nearest neighbours."""
+
+    def forward(self, fine: Tensor, coarse: Tensor) -> Tensor:
+        with torch.autocast(coarse.device.type, enabled=False):  # which would work in float32
+            enlarged: Tensor = functional.interpolate(coarse, fine.shape[2:])
+        return fine + enlarged
+
+
 def joined(*maps: Tensor) -> Tensor:
     """Maps (B or 1, C, h, w) side by side, in the type of the first."""
     first = maps[0]
@@ -66,11 +75,15 @@ def joined(*maps: Tensor) -> Tensor:
     return torch.cat(rows, dim=-1).movedim(-1, 1)
 
 
-def enlarged(coarse: Tensor, like: Tensor) -> Tensor:
-    """Nearest-neighbour upsampling, which autocast would needlessly do in float32."""
-    with torch.autocast(coarse.device.type, enabled=False):
-        result: Tensor = functional.interpolate(coarse, like.shape[2:])
-    return result
+def normalised(
+    weight: Tensor, norm: nn.BatchNorm2d, bias: Tensor | float = 0.0
+) -> tuple[Tensor, Tensor]:
+    """The float64 weight and bias of a convolution and its BatchNorm in one."""
+    assert norm.running_mean is not None
+    assert norm.running_var is not None
+    gain = norm.weight.double() / (norm.running_var.double() + norm.eps).sqrt()
+    shift = (bias - norm.running_mean.double()) * gain + norm.bias.double()
+    return weight.double() * gain[:, None, None, None], shift
 
 
 def channels_last(maps: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from fastbev.nn.layers import ConvNorm, conv, enlarged
+from fastbev.nn.layers import ConvNorm, EnlargedSum, conv
 
 
 class Neck(nn.Module):
@@ -14,19 +14,20 @@ class Neck(nn.Module):
     def __init__(self, in_widths: Sequence[int], width: int, fine_width: int = 0) -> None:
         super().__init__()
         self.laterals = nn.ModuleList(ConvNorm(w, width, 1, activate=False) for w in in_widths[1:])
+        self.sums = nn.ModuleList(EnlargedSum() for _ in in_widths[2:])
         self.merge = ConvNorm(width, width, 3)
-        self.detail = _Detail(in_widths[0], width, fine_width) if fine_width else None
+        self.detail = Detail(in_widths[0], width, fine_width) if fine_width else None
 
     def forward(self, maps: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         levels = [lateral(each) for lateral, each in zip(self.laterals, maps[1:], strict=True)]
         merged = levels[-1]
-        for level in reversed(levels[:-1]):
-            merged = level + enlarged(merged, level)
+        for level, add in zip(reversed(levels[:-1]), self.sums, strict=True):
+            merged = add(level, merged)
         merged = self.merge(merged)
         return merged, merged if self.detail is None else self.detail(maps[0], merged)
 
 
-class _Detail(nn.Module):
+class Detail(nn.Module):
     """Each coarse pixel predicts its four fine ones, to which the backbone's detail is added."""
 
     def __init__(self, fine_width: int, coarse_width: int, width: int) -> None:
@@ -35,6 +36,11 @@ class _Detail(nn.Module):
         self.norm = nn.BatchNorm2d(width)
 
     def forward(self, fine: Tensor, coarse: Tensor) -> Tensor:
-        quarters = self.quarters(coarse).movedim(1, -1).unflatten(-1, (2, -1)).transpose(2, 3)
-        spread = quarters.reshape(len(fine), *fine.shape[2:], -1).movedim(-1, 1)
-        return torch.relu_(self.norm(self.lateral(fine) + spread))
+        return torch.relu_(self.norm(self.lateral(fine) + spread(self.quarters(coarse))))
+
+
+def spread(quarters: Tensor) -> Tensor:
+    """(B, 4 * C, h, w) to (B, C, 2 * h, 2 * w)."""
+    batch, _, rows, columns = quarters.shape
+    halves = quarters.permute(0, 2, 3, 1).reshape(batch, rows, columns, 2, -1).transpose(2, 3)
+    return halves.reshape(batch, 2 * rows, 2 * columns, -1).permute(0, 3, 1, 2)

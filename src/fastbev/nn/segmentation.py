@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fastbev.nn.interface import UNKNOWN
-from fastbev.nn.layers import ConvNorm, Predictor, conv
+from fastbev.nn.layers import ConvNorm, Predictor, conv, normalised
 from fastbev.nn.tensors import expect_shape
 
 _WIDENING = 2
@@ -39,16 +39,16 @@ class Branches(nn.Module):
 
     def kernel(self) -> tuple[Tensor, Tensor]:
         """The float64 weight and bias of the one convolution that does the same."""
-        dense, dense_bias = _normalised(self.dense.weight, self.dense_norm)
+        dense, dense_bias = normalised(self.dense.weight, self.dense_norm)
         chain = torch.einsum(
             "om,mihw->oihw", self.narrow.weight.double()[..., 0, 0], self.widen.weight.double()
         )
-        chain, chain_bias = _normalised(chain, self.narrow_norm)
+        chain, chain_bias = normalised(chain, self.narrow_norm)
         centre = self.point.weight.double()
         if self.identity:
             centre = centre + torch.eye(len(centre), device=centre.device)[..., None, None]
         total = dense + chain + functional.pad(centre, (1, 1, 1, 1))
-        return _normalised(total, self.norm, dense_bias + chain_bias)
+        return normalised(total, self.norm, dense_bias + chain_bias)
 
 
 class SegmentationHead(nn.Module):
@@ -88,7 +88,7 @@ class SegmentationHead(nn.Module):
             dense, norm = self.body
             assert isinstance(dense, nn.Conv2d)
             assert isinstance(norm, nn.BatchNorm2d)
-            weight, bias = _normalised(dense.weight, norm)
+            weight, bias = normalised(dense.weight, norm)
         else:
             return head
         like = self.classifier.weight
@@ -112,13 +112,3 @@ def segmentation_loss(logits: Tensor, labels: Tensor | None) -> Tensor:
         _ENTROPY_WEIGHT * entropy / known.sum().clamp(min=1) + _DICE_WEIGHT * dice.mean()
     )
     return total
-
-
-def _normalised(
-    weight: Tensor, norm: nn.BatchNorm2d, bias: Tensor | float = 0.0
-) -> tuple[Tensor, Tensor]:
-    assert norm.running_mean is not None
-    assert norm.running_var is not None
-    gain = norm.weight.double() / (norm.running_var.double() + norm.eps).sqrt()
-    shift = (bias - norm.running_mean.double()) * gain + norm.bias.double()
-    return weight.double() * gain[:, None, None, None], shift

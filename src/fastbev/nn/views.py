@@ -71,23 +71,15 @@ class SplatView(nn.Module):
     def forward(self, features: Tensor, calibration: Calibration) -> tuple[Tensor, PixelGuesses]:
         expect_shape("features", features, "B", "N", self.in_channels, "h", "w")
         require_calibration(calibration)
-        cameras, bins = features.shape[:2], len(self.depths)
-        shape = features.shape[3], features.shape[4]
+        cameras, shape = features.shape[:2], (features.shape[3], features.shape[4])
         rays = feature_rays(calibration, shape, features, self.ideal_lenses)
-        height = rays.origins[..., 2].clamp(min=0.1)
-        # The inverse depth of level ground along each ray, and its growth from row to row.
-        ground, per_row = -rays.directions[..., 2] / height, rays.spacing / height
-        cues = _cues(rays, ground, per_row).expand(*cameras, -1, -1, -1)
+        slopes = ground_along(rays)
+        cues = cues_of(rays, slopes).expand(*cameras, -1, -1, -1)
         mixed = self.mix(joined(features.flatten(0, 1), cues.flatten(0, 1).movedim(-1, 1)))
         guess = self.guess(mixed).movedim(1, -1).unflatten(0, cameras).float()
-
         depths = depth_vector(self.depths, features.device)
-        rows_to_ground = (1 / depths - ground[..., None]) / per_row[..., None]
-        sharpness = (-guess[..., bins + 1, None].clamp(-5, 4)).exp()
-        miss = (rows_to_ground - 2 * guess[..., bins, None]) * sharpness
-        logits, objects = guess[..., :bins] - (1 + miss.square()).sqrt(), guess[..., bins + 2 :]
-        # By the area that a pixel covers, so that an object weighs the same at any distance.
-        weights = logits.softmax(-1) * objects[..., :1].sigmoid() * (depths / _UNIT_DEPTH).square()
+        logits, objects = depth_logits(guess, slopes, depths), guess[..., len(self.depths) + 2 :]
+        weights = depth_weights(logits, objects, depths)
 
         context = torch.unflatten(channels_last(self.context(mixed)), 0, cameras)
         plan = ops.LiveSplatPlan(calibration, self.grid, self.depths)
@@ -103,8 +95,28 @@ def depth_vector(depths: tuple[float, ...], device: torch.device) -> Tensor:
     return constant(depths, device)
 
 
-def _cues(rays: Rays, ground: Tensor, per_row: Tensor) -> Tensor:
-    """(B, N, h, w, 8), of about unit size: where each pixel looks, and how finely."""
+def ground_along(rays: Rays) -> tuple[Tensor, Tensor]:
+    """The inverse depth of level ground along each ray, and its growth from row to row."""
+    height = rays.origins[..., 2].clamp(min=0.1)
+    return -rays.directions[..., 2] / height, rays.spacing / height
+
+
+def depth_logits(guess: Tensor, slopes: tuple[Tensor, Tensor], depths: Tensor) -> Tensor:
+    (ground, per_row), bins = slopes, len(depths)
+    rows_to_ground = (1 / depths - ground[..., None]) / per_row[..., None]
+    sharpness = (-guess[..., bins + 1 : bins + 2].clamp(-5, 4)).exp()
+    miss = (rows_to_ground - 2 * guess[..., bins : bins + 1]) * sharpness
+    return guess[..., :bins] - (1 + miss.square()).sqrt()
+
+
+def depth_weights(logits: Tensor, objects: Tensor, depths: Tensor) -> Tensor:
+    """By the area that a pixel covers, so that an object weighs the same at any distance."""
+    return logits.softmax(-1) * objects[..., :1].sigmoid() * (depths / _UNIT_DEPTH).square()
+
+
+def cues_of(rays: Rays, slopes: tuple[Tensor, Tensor]) -> Tensor:
+    """(..., h, w, 8), of about unit size: where each pixel looks, and how finely."""
+    ground, per_row = slopes
     rows = ground / per_row
     cues = [
         10 * ground,

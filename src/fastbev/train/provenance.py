@@ -6,7 +6,8 @@ import os
 import safetensors
 
 from fastbev.files import PathLike
-from fastbev.nn.checkpoint import SIMULATOR_ONLY, WARNING_KEY, save_model
+from fastbev.metrics.report import SIMULATOR_ONLY
+from fastbev.nn.checkpoint import WARNING_KEY, save_model
 from fastbev.nn.interface import Model
 from fastbev.nn.models import DEMO_MODEL
 

@@ -1,0 +1,140 @@
+"""Reference frames: simulated pictures, and what the original model makes of them."""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fastbev.errors import Error
+from fastbev.export import sketches
+from fastbev.export.entries import Entries, pose_numbers
+from fastbev.geometry import Camera, Rig, pose
+from fastbev.geometry.checks import Floats
+from fastbev.nn.deploy import Deployment, Moment, true_float32
+from fastbev.nn.interface import Model
+from fastbev.ops import Calibration
+from fastbev.simulate import Simulator
+
+_PIXELS = 120_000  # in one set of small images
+_SEED, _SECONDS = 3, (4.0, 4.5)  # of the simulator's drive
+_LOWEST_CAMERA = 0.3  # metres; the simulator draws nothing from under the ground
+_CAN = np.array([0.6, -0.3, 9.8, 0.01, -0.02, 0.2, 6.0, 0.1, 0.0])
+_START_NS, _GAP_NS = 10**9, 60 * 10**9
+
+
+class _Frame(NamedTuple):
+    pictures: int
+    stamp_ns: int
+    world_from_ego: Floats
+    follows: bool = False  # the frame before is its history
+    other_poses: bool = False
+
+
+def reference_frames(
+    model: Model, deployment: Deployment, entries: Entries
+) -> list[dict[str, Any]]:
+    """The manifest's frames. Their arrays go into `entries`."""
+    rig, device = deployment.rig, next(model.parameters()).device
+    images, prepared = [], []
+    for number, pictures in enumerate(_small_pictures(rig)):
+        images.append([_image(entries, f"picture_{number}_{n}", p) for n, p in enumerate(pictures)])
+        raw = {
+            camera.name: sketches.raw_image(pictures[index], index, camera.height, camera.width)
+            for index, camera in enumerate(rig)
+        }
+        prepared.append(torch.from_numpy(model.prepare(raw, rig))[None].to(device))
+
+    described: list[dict[str, Any]] = []
+    before: tuple[Any, ...] = ()
+    for number, frame in enumerate(_frames(model.history_seconds)):
+        cameras = _nudged(rig) if frame.other_poses else rig
+        calibration = Calibration.of(model.input_rig(cameras, any_rig=True)).to(device)
+        now = prepared[frame.pictures], calibration, frame.world_from_ego, _CAN
+        with torch.no_grad(), true_float32():
+            reference = deployment.reference(Moment(*now, *(before if frame.follows else ())))
+        before = reference.history, frame.world_from_ego
+        keys = {
+            "stamp_ns": frame.stamp_ns,
+            "world_from_ego": pose_numbers(frame.world_from_ego),
+            "can": _CAN.tolist(),
+            "images": images[frame.pictures],
+            "sketches": {
+                name: entries.add(f"sketch_{number}_{name}", _sketch(name, tensor))
+                for name, tensor in reference.tensors.items()
+            },
+        }
+        if frame.other_poses:
+            keys["ego_from_camera"] = [pose_numbers(c.ego_from_camera) for c in cameras]
+        described.append(keys)
+    return described
+
+
+def decoded_noise(deployment: Deployment, entries: Entries) -> dict[str, str]:
+    """The manifest's `decoded`."""
+    maps = sketches.noise_maps(deployment.tensors["maps"].shape, sketches.MAPS_SEED)
+    boxes, scores, labels = (each[0].cpu() for each in deployment.decode(torch.from_numpy(maps)))
+    rows = torch.cat([boxes, scores[:, None], labels[:, None].float()], dim=1)[scores > 0]
+    keys = {"boxes": entries.add("decoded_boxes", rows.numpy())}
+    if spec := deployment.tensors.get("segmentation"):
+        marked = sketches.noise_maps(spec.shape, sketches.SEGMENTATION_SEED) >= 0
+        keys["segmentation"] = entries.add("decoded_segmentation", sketches.sketch(marked))
+    return keys
+
+
+def _frames(history_seconds: float) -> list[_Frame]:
+    seconds = history_seconds or 0.5
+    start, step = _placed(120, -40, 25), min(seconds, 0.5)
+    moved = start @ _placed(6.2 * step, 0.5 * step, 11 * step)
+    later = _START_NS + round(seconds * 1e9)
+    return [
+        _Frame(0, _START_NS, start),
+        _Frame(1, later, moved, follows=history_seconds > 0),
+        _Frame(0, later + _GAP_NS, start, other_poses=True),
+    ]
+
+
+def _placed(x: float, y: float, degrees: float, axis: int = 2) -> Floats:
+    half = math.radians(degrees) / 2
+    return pose((x, y, 0), quaternion_wxyz=(math.cos(half), *np.eye(3)[axis] * math.sin(half)))
+
+
+def _nudged(rig: Rig) -> Rig:
+    """Each camera in its own way, and by less than a model allows."""
+    return Rig(
+        replace(camera, ego_from_camera=camera.ego_from_camera @ _placed(0.04, -0.03, 1.5, n % 3))
+        for n, camera in enumerate(rig)
+    )
+
+
+def _small_pictures(rig: Rig) -> list[list[NDArray[np.uint8]]]:
+    """For two times and each camera."""
+    small = rig.map(lambda camera: _shrunk(camera, _PIXELS / len(rig)))
+    clips = Simulator(small).clips([_SEED], [list(_SECONDS)])
+    return [
+        [image[: camera.height, : camera.width] for image, camera in zip(each, small, strict=True)]
+        for each in clips.images[0].numpy()
+    ]
+
+
+def _shrunk(camera: Camera, area: float) -> Camera:
+    assert camera.ego_from_camera is not None
+    scale = min(math.sqrt(area / (camera.width * camera.height)), 1)
+    width, height = (max(int(side * scale), 1) for side in (camera.width, camera.height))
+    lift = max(_LOWEST_CAMERA - camera.ego_from_camera[2, 3], 0)
+    raised = np.eye(4) + lift * np.outer((0, 0, 1, 0), (0, 0, 0, 1))
+    return camera.resize(width, height).moved(raised)
+
+
+def _image(entries: Entries, name: str, picture: NDArray[np.uint8]) -> dict[str, Any]:
+    height, width, _ = picture.shape
+    return {"entry": entries.add(name, picture), "width": width, "height": height}
+
+
+def _sketch(name: str, tensor: torch.Tensor) -> NDArray[np.float32]:
+    result = sketches.sketch(tensor.cpu().numpy())
+    if not np.isfinite(result).all():
+        raise Error(f"the model's own `{name}` is not finite in float32: its weights are broken")
+    return result

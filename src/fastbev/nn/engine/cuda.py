@@ -1,0 +1,67 @@
+"""Running a graph on a pipeline's stream, whether or not libfastbev is capturing it."""
+
+from collections.abc import Callable
+
+import torch
+
+from fastbev.nn.deploy import true_float32
+
+_CALLS, _REPLAYS = 4, 4
+
+
+class StreamRun:
+    """Queues `work` on a stream. `rehearsal` does the same, but reads none of the real inputs."""
+
+    def __init__(
+        self, work: Callable[[], None], rehearsal: Callable[[], None], stream: torch.cuda.Stream
+    ) -> None:
+        self._work, self._stream = work, stream
+        # A pipeline's capture keeps the addresses of temporaries, so nothing else may have them.
+        self._pool = torch.cuda.MemPool()
+        # cuBLAS has a workspace for each stream, so capture on the one that will run, if it can be.
+        capturable = stream if stream.cuda_stream else torch.cuda.Stream(stream.device)
+        with torch.cuda.stream(capturable):
+            self._eagerly(rehearsal)
+            with true_float32():
+                self._graph = captured(work)
+        capturable.synchronize()
+
+    def __call__(self) -> None:
+        with torch.cuda.stream(self._stream):
+            if torch.cuda.is_current_stream_capturing():
+                self._eagerly(self._work)
+            else:
+                self._graph.replay()
+
+    def _eagerly(self, work: Callable[[], None]) -> None:
+        with torch.cuda.use_mem_pool(self._pool), true_float32():
+            work()
+
+
+def stream_at(address: int, device: torch.device) -> torch.cuda.Stream:
+    if address:
+        return torch.cuda.ExternalStream(address, device)
+    return torch.cuda.default_stream(device)
+
+
+def captured(work: Callable[[], object], calls: int = 1) -> torch.cuda.CUDAGraph:
+    """On the current stream. Unlike `torch.cuda.graph`, it does not wait for the whole device."""
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(capture_error_mode="thread_local")
+    try:
+        for _ in range(calls):
+            work()
+    finally:
+        graph.capture_end()
+    return graph
+
+
+def microseconds(work: Callable[[], object]) -> float:
+    """Of one call that has run before, without the host's share."""
+    graph = captured(work, _CALLS)
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)]
+    for mark in marks:
+        graph.replay()
+        mark.record()
+    marks[-1].synchronize()
+    return float(min(map(torch.cuda.Event.elapsed_time, marks, marks[1:]))) * 1000 / _CALLS
