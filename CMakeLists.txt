@@ -8,6 +8,7 @@ set(FASTBEV_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO if 
 set(FASTBEV_SANITIZE "" CACHE STRING "Sanitizers for host code, such as address,undefined")
 option(FASTBEV_WERROR "Treat warnings as errors" OFF)
 option(FASTBEV_TESTS "Build the native tests and examples" OFF)
+option(FASTBEV_APP "Build fastbev_app, which needs ONNX Runtime" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -21,6 +22,9 @@ include(native/library.cmake)
 
 if(SKBUILD)
   add_subdirectory(native/python)
+endif()
+if(FASTBEV_APP)
+  add_subdirectory(native/app)
 endif()
 if(FASTBEV_TESTS)
   enable_testing()

@@ -16,11 +16,11 @@ BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Folders are listed too, so that removing a file rebuilds.
 LIBRARY_SOURCES := CMakeLists.txt pyproject.toml \
-	$(shell find native -path native/tests -prune -o -print)
+	$(shell find native -path native/tests -prune -o -path native/app -prune -o -print)
 C_FILES = $(shell find native examples -regextype egrep -regex '.*\.(c|h|cpp|hpp|cu|cuh)')
 
 .PHONY: demo install develop bench test test-python test-native test-sanitize test-arm test-install \
-	cuda lint format clean
+	test-threads test-tensorrt app test-app cuda lint format clean
 
 demo: develop
 	$(BIN)/fastbev demo -o demo
@@ -51,11 +51,35 @@ $(VENV)/.developing: pyproject.toml constraints.txt | $(VENV)/.installed
 	$(PIP_INSTALL) --no-deps nuscenes-devkit==1.2.0
 	touch $@
 
+# ---- fastbev_app ---------------------------------------------------------------------------------
+
+CONDA_ONNXRUNTIME := $(abspath $(BUILD))/onnxruntime
+APP_ONNXRUNTIME := $(abspath $(or $(ONNXRUNTIME_ROOT),$(CONDA_ONNXRUNTIME)))
+export FASTBEV_APP := $(abspath $(BUILD))/app/fastbev_app
+
+# conda-forge's build runs on the CPU alone, so the CUDA kernels would go unused.
+app: $(if $(ONNXRUNTIME_ROOT),,$(CONDA_ONNXRUNTIME)/.installed)
+	cmake -S . -B $(BUILD)/app -DFASTBEV_APP=ON -DONNXRUNTIME_ROOT=$(APP_ONNXRUNTIME) \
+		-DFASTBEV_CUDA=$(if $(ONNXRUNTIME_ROOT),AUTO,OFF) \
+		-DCMAKE_CUDA_ARCHITECTURES=$(CUDA_ARCHITECTURES) $(CMAKE_ARGS)
+	cmake --build $(BUILD)/app
+
+$(CONDA_ONNXRUNTIME)/.installed:
+	@command -v micromamba >/dev/null || { echo "micromamba is needed to fetch ONNX Runtime:" \
+		"install it as https://mamba.readthedocs.io describes, or set ONNXRUNTIME_ROOT to" \
+		"your own ONNX Runtime" >&2; exit 1; }
+	rm -rf $(@D)
+	micromamba create --quiet --yes --prefix $(@D) --override-channels --channel conda-forge \
+		'onnxruntime-cpp=1.24.*=*cpu'
+	touch $@
+
 # ---- Checks that need no GPU ---------------------------------------------------------------------
 
 # $(call native_tests,FOLDER,OPTIONS)
+configure_tests = cmake -S . -B $(BUILD)/$1 -DFASTBEV_CUDA=OFF -DFASTBEV_TESTS=ON \
+	-DFASTBEV_WERROR=ON $2
 define native_tests
-cmake -S . -B $(BUILD)/$1 -DFASTBEV_CUDA=OFF -DFASTBEV_TESTS=ON -DFASTBEV_WERROR=ON $2
+$(configure_tests)
 cmake --build $(BUILD)/$1
 cd $(BUILD)/$1 && ctest --output-on-failure --no-tests=error --parallel $(JOBS)
 endef
@@ -74,6 +98,20 @@ test-sanitize:
 	$(call native_tests,sanitize,-DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS=-O1 \
 		-DFASTBEV_SANITIZE=$(SANITIZERS))
 
+test-threads:
+	$(call configure_tests,threads,-DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS=-O1 \
+		-DFASTBEV_SANITIZE=thread)
+	cmake --build $(BUILD)/threads --target fastbev_tests
+	TSAN_OPTIONS=halt_on_error=1 FASTBEV_THREADS=3 \
+		$(BUILD)/threads/native/tests/fastbev_tests --only threads
+
+test-app: develop app
+	FASTBEV_TEST_APP=1 $(BIN)/python -m pytest tests/app $(ARGS)
+
+test-tensorrt: develop
+	$(PIP_INSTALL) tensorrt-rtx-cu13 polygraphy
+	FASTBEV_TEST_TENSORRT=1 $(BIN)/python -m pytest tests/export/test_tensorrt.py $(ARGS)
+
 test-arm: export QEMU_LD_PREFIX := /usr/aarch64-linux-gnu
 test-arm:
 	$(call native_tests,arm,-DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
@@ -83,13 +121,13 @@ test-arm:
 test-install: develop
 	FASTBEV_TEST_INSTALL=1 $(BIN)/python -m pytest tests/test_install.py $(ARGS)
 
-# The last line shows that fastbev.hpp can be included from a .cu file.
+# The last line shows that the C++ headers can be included from a .cu file.
 cuda:
 	cmake -S . -B $(BUILD)/cuda -DCMAKE_BUILD_TYPE=Release -DFASTBEV_CUDA=ON -DFASTBEV_WERROR=ON \
 		-DCMAKE_CUDA_ARCHITECTURES=87
 	cmake --build $(BUILD)/cuda
 	nvcc -std=c++17 -arch=sm_87 -Werror all-warnings -I native/include -x cu \
-		-c examples/surround_view.cpp -o $(BUILD)/cuda/surround_view.o
+		-include fastbev_pipeline.hpp -c examples/surround_view.cpp -o $(BUILD)/cuda/surround_view.o
 
 lint: develop
 	$(BIN)/ruff check .
@@ -152,7 +190,7 @@ gpu-memcheck gpu-initcheck: gpu-%: gpu-build
 gpu-racecheck: $(addprefix gpu-racecheck-,0 1 2)
 gpu-racecheck-%: gpu-build
 	$(SANITIZE) racecheck $(GPU_TESTS) --except alone_ --except threads \
-		--except larger_than_one_launch --part $*/3
+		--except larger_than_one_launch --except long_ --part $*/3
 
 gpu-bench: gpu-build
 	$(GPU_PYTHON) -m fastbev bench --device cuda $(ARGS)

@@ -1,0 +1,34 @@
+set(ONNXRUNTIME_ROOT "" CACHE PATH "The folder that holds ONNX Runtime's include and lib")
+
+# Found again when the root changes. Releases, installs and conda-forge each place the header anew.
+unset(onnxruntime_headers CACHE)
+unset(onnxruntime_library CACHE)
+if(ONNXRUNTIME_ROOT)
+  set(only_there NO_DEFAULT_PATH NO_CMAKE_FIND_ROOT_PATH)
+endif()
+find_path(onnxruntime_headers onnxruntime_c_api.h HINTS ${ONNXRUNTIME_ROOT}/include
+          PATH_SUFFIXES onnxruntime onnxruntime/core/session ${only_there})
+find_library(onnxruntime_library onnxruntime HINTS ${ONNXRUNTIME_ROOT}/lib ${ONNXRUNTIME_ROOT}/lib64
+             ${only_there})
+if(NOT onnxruntime_headers OR NOT onnxruntime_library)
+  message(FATAL_ERROR "ONNXRUNTIME_ROOT ('${ONNXRUNTIME_ROOT}') must have onnxruntime_c_api.h "
+                      "under include, and libonnxruntime.so in lib")
+endif()
+
+add_library(fastbev_onnxruntime INTERFACE)
+target_include_directories(fastbev_onnxruntime SYSTEM INTERFACE ${onnxruntime_headers})
+# It may bring a newer libstdc++ than the linker sees.
+target_link_libraries(fastbev_onnxruntime INTERFACE ${onnxruntime_library})
+target_link_options(fastbev_onnxruntime INTERFACE LINKER:--allow-shlib-undefined)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_executable(fastbev_app ${sources})
+target_include_directories(fastbev_app PRIVATE ../src)
+target_link_libraries(fastbev_app PRIVATE fastbev_static fastbev_onnxruntime)
+set_target_properties(fastbev_app PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
+                                             INSTALL_RPATH_USE_LINK_PATH ON)
+install(TARGETS fastbev_app)
+
+add_executable(example_pipeline ${PROJECT_SOURCE_DIR}/examples/pipeline.cpp)
+target_link_libraries(example_pipeline PRIVATE fastbev fastbev_onnxruntime)
+set_target_properties(example_pipeline PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

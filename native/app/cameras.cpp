@@ -1,0 +1,65 @@
+#include "cameras.hpp"
+
+#include "errors.hpp"
+
+namespace fastbev::app {
+namespace {
+
+// The camera keeps its field of view. `mask` holds its new mask.
+void resize(fastbev_camera& camera, const std::string& size, std::vector<uint8_t>& mask) {
+  const size_t cross = size.find('x');
+  const int64_t width = to_whole(size.substr(0, cross)).value_or(0);
+  const int64_t height = cross == size.npos ? 0 : to_whole(size.substr(cross + 1)).value_or(0);
+  if (width < 1 || height < 1 || width > FASTBEV_MAX_SIDE || height > FASTBEV_MAX_SIDE) {
+    throw UsageError("--size needs a width and a height such as 1920x1080, got '" + size + "'");
+  }
+  if (camera.mask != nullptr) {
+    for (int64_t y = 0; y < height; ++y) {
+      const uint8_t* row = camera.mask + (2 * y + 1) * camera.height / (2 * height) * camera.width;
+      for (int64_t x = 0; x < width; ++x) {
+        mask.push_back(row[(2 * x + 1) * camera.width / (2 * width)]);
+      }
+    }
+    camera.mask = mask.data();
+  }
+  const double across = 1.0 * width / camera.width, down = 1.0 * height / camera.height;
+  camera.lens.fx *= across;
+  camera.lens.fy *= down;
+  camera.lens.cx = (camera.lens.cx + 0.5) * across - 0.5;
+  camera.lens.cy = (camera.lens.cy + 0.5) * down - 0.5;
+  for (int side = 0; side < 4; ++side) camera.padding[side] *= side % 2 == 0 ? across : down;
+  camera.width = static_cast<int32_t>(width);
+  camera.height = static_cast<int32_t>(height);
+}
+
+}  // namespace
+
+Cameras::Cameras(const fastbev_rig& rig, const Arguments& arguments)
+    : cameras_(rig.cameras, rig.cameras + rig.camera_count), masks_(cameras_.size()), rig_(rig) {
+  rig_.cameras = cameras_.data();
+  for (const fastbev_camera& camera : cameras_) names_.push_back(camera.name);
+  for (size_t n = 0; n < cameras_.size(); ++n) {
+    const auto given = [&](const char* option) { return arguments.for_cameras(option, names_)[n]; };
+    if (!given("--size").empty()) resize(cameras_[n], given("--size"), masks_[n]);
+    fastbev_image& image = images_.emplace_back();
+    image.device = FASTBEV_HOST;
+    image.width = cameras_[n].width;
+    image.height = cameras_[n].height;
+    image.format = choice("--format", given("--format"), {"rgb", "bgr", "nv12", "yuyv"});
+    image.matrix = choice("--matrix", given("--matrix"), {"bt601", "bt709"});
+    image.full_range = choice("--range", given("--range"), {"limited", "full"});
+    const bool nv12 = image.format == FASTBEV_NV12, yuv = nv12 || image.format == FASTBEV_YUYV;
+    if ((yuv && image.width % 2 != 0) || (nv12 && image.height % 2 != 0)) {
+      throw UsageError(formatted("camera %s is %dx%d, and %s needs an even size", names_[n].c_str(),
+                                 image.width, image.height, given("--format").c_str()));
+    }
+  }
+}
+
+size_t image_bytes(const fastbev_image& image) {
+  const size_t pixels = static_cast<size_t>(image.width) * image.height;
+  if (image.format == FASTBEV_NV12) return pixels * 3 / 2;
+  return pixels * (image.format == FASTBEV_YUYV ? 2 : 3);
+}
+
+}  // namespace fastbev::app

@@ -1,0 +1,15 @@
+// What the program borrows from inside libfastbev, whose headers cannot share a file with
+// fastbev.hpp: both have a namespace fastbev::detail.
+#pragma once
+
+#include <initializer_list>
+
+#include "poses.hpp"
+
+namespace fastbev::app {
+
+std::vector<Pose> reference_poses(std::string_view manifest);
+std::string bundle_warning(std::string_view manifest);  // empty if there is none
+uint64_t digest(std::initializer_list<std::string_view> parts);
+
+}  // namespace fastbev::app

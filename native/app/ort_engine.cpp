@@ -1,0 +1,119 @@
+#include "ort_engine.hpp"
+
+namespace fastbev::app {
+namespace {
+
+// The graphs share one pool. It sleeps when idle, since libfastbev's needs the same cores next.
+Owned<OrtEnv> make_environment(bool on_host) {
+  const OrtApi& api = ort();
+  const auto threads = created(api.ReleaseThreadingOptions, api.CreateThreadingOptions);
+  ort_check(api.SetGlobalIntraOpNumThreads(threads.get(), on_host ? fastbev_cpu_threads() : 1));
+  ort_check(api.SetGlobalInterOpNumThreads(threads.get(), 1));
+  ort_check(api.SetGlobalSpinControl(threads.get(), 0));
+  // Only a warning tells that TensorRT gave up the DLA.
+  const OrtLoggingLevel level = on_host ? ORT_LOGGING_LEVEL_FATAL : ORT_LOGGING_LEVEL_WARNING;
+  auto environment =
+      created(api.ReleaseEnv, api.CreateEnvWithGlobalThreadPools, level, "fastbev", threads.get());
+  ort_check(api.DisableTelemetryEvents(environment.get()));
+  return environment;
+}
+
+ONNXTensorElementDataType element_type(int32_t dtype) {
+  switch (dtype) {
+    case FASTBEV_FLOAT32:
+      return ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT;
+    case FASTBEV_FLOAT16:
+      return ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16;
+    case FASTBEV_INT32:
+      return ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32;
+  }
+  throw std::runtime_error("a graph's tensor has the type " + std::to_string(dtype));
+}
+
+// The pipeline's tensors, wrapped in place. An OrtIoBinding would copy an input once, when it is
+// bound, if the node that reads it lay on another device.
+class Bound {
+ public:
+  Bound(const fastbev_binding* bindings, int32_t count, int32_t device) {
+    const OrtApi& api = ort();
+    const auto memory = created(api.ReleaseMemoryInfo, api.CreateMemoryInfo,
+                                device == FASTBEV_HOST ? "Cpu" : "Cuda", OrtDeviceAllocator,
+                                std::max(device, 0), OrtMemTypeDefault);
+    texts_.reserve(count);
+    for (int32_t n = 0; n < count; ++n) {
+      const fastbev_tensor& tensor = bindings[n].tensor;
+      size_t bytes = element_bytes(tensor.dtype);
+      for (int32_t axis = 0; axis < tensor.rank; ++axis) bytes *= tensor.shape[axis];
+      owned_.push_back(created(api.ReleaseValue, api.CreateTensorWithDataAsOrtValue, memory.get(),
+                               tensor.data, bytes, tensor.shape, tensor.rank,
+                               element_type(tensor.dtype)));
+      names.push_back(texts_.emplace_back(bindings[n].name).c_str());
+      values.push_back(owned_.back().get());
+    }
+  }
+
+  std::vector<const char*> names;
+  std::vector<OrtValue*> values;
+
+ private:
+  Texts texts_;
+  std::vector<Owned<OrtValue>> owned_;
+};
+
+}  // namespace
+
+class OrtEngine::Session : public Engine::Loaded {
+ public:
+  Session(OrtEngine& engine, const fastbev_graph& graph)
+      : engine_(engine),
+        name_(graph.name),
+        inputs_(graph.inputs, graph.input_count, graph.device),
+        outputs_(graph.outputs, graph.output_count, graph.device) {
+    const OrtApi& api = ort();
+    const auto options = created(api.ReleaseSessionOptions, api.CreateSessionOptions);
+    ort_check(api.DisablePerSessionThreads(options.get()));
+    engine.provider_.add_to(options.get(), graph);
+    probe_.emplace(options.get());
+    session_ = created(api.ReleaseSession, api.CreateSessionFromArray, engine.environment_.get(),
+                       graph.onnx, graph.onnx_size, options.get());
+    ort_check(
+        api.AddRunConfigEntry(running_.get(), "disable_synchronize_execution_providers", "1"));
+  }
+
+  void run() override {
+    ort_check(ort().Run(session_.get(), running_.get(), inputs_.names.data(), inputs_.values.data(),
+                        inputs_.values.size(), outputs_.names.data(), outputs_.names.size(),
+                        outputs_.values.data()));
+    if (!probe_) return;
+    engine_.record(name_, probe_->finish(session_.get()));
+    probe_.reset();
+  }
+
+ private:
+  OrtEngine& engine_;
+  std::string name_;
+  Bound inputs_, outputs_;
+  std::optional<PlacementProbe> probe_;
+  Owned<OrtRunOptions> running_ = created(ort().ReleaseRunOptions, ort().CreateRunOptions);
+  Owned<OrtSession> session_{nullptr, nullptr};
+};
+
+OrtEngine::OrtEngine(Provider provider)
+    : provider_(std::move(provider)),
+      environment_(make_environment(provider_.device() == FASTBEV_HOST)) {}
+
+std::unique_ptr<Engine::Loaded> OrtEngine::load(const fastbev_graph& graph) {
+  return std::make_unique<Session>(*this, graph);
+}
+
+void OrtEngine::record(const std::string& graph, const Placement& placement) {
+  if (placement.count(provider_.name()) == 0) {
+    throw std::runtime_error("the " + provider_.name() + " provider ran none of its nodes");
+  }
+  if (provider_.cuda_graph() && placement.count("cpu") != 0) {
+    throw std::runtime_error("some of its nodes run on the CPU, which --cuda-graph cannot replay");
+  }
+  placements_.emplace_back(graph, placement);
+}
+
+}  // namespace fastbev::app

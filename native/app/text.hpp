@@ -1,0 +1,27 @@
+// Reading numbers and writing JSON. The program never sets a locale.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace fastbev::app {
+
+using Texts = std::vector<std::string>;
+using JsonMembers = std::vector<std::pair<std::string, std::string>>;  // values are JSON already
+
+std::optional<int64_t> to_whole(std::string_view text);
+std::optional<double> to_number(const std::string& text);
+
+std::string formatted(const char* format, ...) __attribute__((format(printf, 1, 2)));
+std::string joined(const Texts& parts, const char* separator);
+
+std::string json_text(std::string_view text);
+// Null if it is not finite.
+std::string json_number(double number, const char* format = "%.4f");
+std::string json_list(const Texts& values);
+std::string json_object(const JsonMembers& members);
+
+}  // namespace fastbev::app
