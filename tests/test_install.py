@@ -46,12 +46,13 @@ def assert_works(run, venv, folder):
     pictures = [cv2.imread(str(path)) for path in (folder / "demo").rglob("*.png")]
     assert pictures
     assert all(picture.std() > 5 for picture in pictures)
+    assert "every stage agrees" in run(venv / "fastbev", "verify", "demo")
 
     run(venv / "python", CHECKOUT / "examples" / "project_ctypes.py")
     headers = Path(run(venv / "python", "-c", "import fastbev; print(fastbev.include_path())")[:-1])
     assert headers.is_relative_to(folder)
     names = {path.name for path in headers.iterdir()}
-    assert {"fastbev.h", "fastbev.hpp", "fastbev_operators.h"} <= names
+    assert {"fastbev.h", "fastbev.hpp", "fastbev_operators.h", "fastbev_pipeline.h"} <= names
     assert "torch" not in run(venv / "pip", "list")
 
 

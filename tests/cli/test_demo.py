@@ -13,12 +13,7 @@ from fastbev.nn.models import DEMO_MODEL
 @pytest.fixture
 def short_drive(monkeypatch):
     drive = demo.data.open_dataset(demo.DRIVE)
-    monkeypatch.setattr(demo.data, "open_dataset", lambda path: [drive[i] for i in range(3)])
-
-
-@pytest.fixture
-def without_torch(monkeypatch, short_drive):
-    monkeypatch.setattr(demo, "find_spec", lambda name: None)
+    monkeypatch.setattr(demo.data, "open_dataset", lambda path: [drive[i] for i in range(2)])
 
 
 def test_it_writes_a_video_a_still_and_a_frame_for_view(run, device, short_drive):
@@ -26,20 +21,13 @@ def test_it_writes_a_video_a_still_and_a_frame_for_view(run, device, short_drive
     assert result.status == 0
     assert "knows only the simulator" in result.out
     video = cv2.VideoCapture("demo/drive.mp4")
-    assert (video.get(cv2.CAP_PROP_FRAME_COUNT), video.get(cv2.CAP_PROP_FPS)) == (3, 8)
+    assert (video.get(cv2.CAP_PROP_FRAME_COUNT), video.get(cv2.CAP_PROP_FPS)) == (2, 8)
     assert video.read()[1].shape == cv2.imread("demo/drive.png").shape
     assert run("view", "demo/frame/rig.yaml", "demo/frame", "-o", "top.png").status == 0
     assert cv2.imread("top.png").std() > 10
 
 
-def test_without_torch_it_stitches_and_says_what_is_missing(run, without_torch):
-    result = run("demo")
-    assert result.status == 0
-    assert "pip install 'fastbev[train]'" in result.out
-    assert cv2.imread("demo/drive.png").std() > 10
-
-
-def test_it_replaces_an_earlier_demo(run, without_torch):
+def test_it_replaces_an_earlier_demo(run, short_drive):
     run("demo")
     Path("demo/drive.png").unlink()
     assert run("demo").status == 0
@@ -47,7 +35,7 @@ def test_it_replaces_an_earlier_demo(run, without_torch):
 
 
 @pytest.mark.parametrize("name", ["drive.mp4", "drive.png", "drive.txt", "frame"])
-def test_it_replaces_nothing_else(refusal, without_torch, name):
+def test_it_replaces_nothing_else(refusal, short_drive, name):
     Path(name).write_text("mine")
     assert f"{name} is not from this demo" in refusal("demo", "-o", ".")
     assert [path.read_text() for path in Path().iterdir()] == ["mine"]
@@ -65,3 +53,11 @@ def test_the_shipped_model_sees_and_needs_the_images(run):
     assert seeing["AP"]["car"] > 0.7
     assert seeing["IoU"]["drivable"] > 0.85
     assert blind["AP"]["car"] < 0.05
+
+
+def test_the_shipped_bundle_scores_as_its_checkpoint(run, device):
+    options = demo.DRIVE, "--frames", 8, "--resamples", 0, "--json", "--device", device
+    ours, theirs = (json.loads(run("eval", name, *options).out) for name in ("demo", DEMO_MODEL))
+    assert (ours["frames_with_history"], ours["notes"]) == (5, theirs["notes"])
+    for key in ("mAP", "IoU"):
+        assert ours[key] == pytest.approx(theirs[key], abs=0.002)

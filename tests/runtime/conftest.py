@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
+import tiny_model
 import torch
 
 import fastbev
+from fastbev.nn.engine import TorchEngine
 
 
 @pytest.fixture(params=["numpy", "torch"])
@@ -27,3 +29,19 @@ def render(device, library):
         return picture.cpu().numpy()
 
     return render
+
+
+@pytest.fixture(scope="session")
+def bundle():
+    return fastbev.Bundle.from_bytes(tiny_model.bundle_bytes())
+
+
+@pytest.fixture
+def load(bundle, device):
+    """Opens the tiny bundle: with ONNX Runtime on the CPU, and with PyTorch on a GPU."""
+
+    def load(**options):
+        engine = TorchEngine(tiny_model.model()) if device == "cuda" else None
+        return fastbev.Pipeline.load(bundle, device, engine=engine, **options)
+
+    return load

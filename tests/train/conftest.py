@@ -1,24 +1,13 @@
 import pytest
 import torch
 import yaml
+from tiny_model import SMALL
 
 import fastbev
 from fastbev import data, simulate
 from fastbev.nn.models import build_model
 from fastbev.nn.presets import config_from
 from fastbev.train import provenance
-
-SMALL = {
-    "input": {"width": 64, "height": 32},
-    "backbone": {"widths": [8, 8, 24, 24], "blocks": [0, 0, 0, 0]},
-    "grid": {"x": [-24, 24], "y": [-16, 16], "cells": 24},
-    "neck_width": 8,
-    "project": {"channels": 8, "heights": [0]},
-    "splat": {"channels": 8, "bins": 8, "step": 3},
-    "encoder": {"widths": [24], "out_width": 16},
-    "decoder": {"width": 16},
-    "detections": 20,
-}
 
 
 @pytest.fixture(scope="session")

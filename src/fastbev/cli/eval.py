@@ -1,16 +1,34 @@
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, NamedTuple
 
 import typer
-from rich.console import Console
-from rich.progress import Progress
 
-from fastbev.cli.options import Device, DeviceOption, JsonOption, print_json
+from fastbev.cli import options
+from fastbev.cli.engines import engine_for
+from fastbev.data import open_dataset
+from fastbev.data.source import Source, is_rendered
 from fastbev.errors import Error
+from fastbev.geometry import Rig
+from fastbev.metrics import report
+from fastbev.metrics.tally import Scored
+from fastbev.runtime import Bundle
+from fastbev.runtime.scoring import score_stored
+
+
+class _Job(NamedTuple):
+    score: Callable[..., Scored]
+    source: Source
+    frames: int  # unless the user says how many
+    simulator_only: bool
 
 
 def eval_(
-    model_name: Annotated[str, typer.Argument(metavar="MODEL", help="A model file, or demo.")],
+    model_name: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A model file, a bundle (.bev), or demo.")
+    ],
     data: Annotated[
         str,
         typer.Argument(
@@ -26,9 +44,7 @@ def eval_(
         list[str] | None, typer.Option("--class", help="Score only this class. May be repeated.")
     ] = None,
     blank: Annotated[bool, typer.Option("--blank", help="Show the model flat grey.")] = False,
-    any_rig: Annotated[
-        bool, typer.Option("--any-rig", help="Accept cameras unlike those it was trained on.")
-    ] = False,
+    any_rig: options.AnyRigOption = False,
     compiled: Annotated[
         bool, typer.Option("--compile", help="Compile the simulator, to score many seeds on a GPU.")
     ] = False,
@@ -38,50 +54,34 @@ def eval_(
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Draw precision against recall.")
     ] = None,
-    root: Annotated[str | None, typer.Option(metavar="DIR", help="Where the images are.")] = None,
-    version: Annotated[str | None, typer.Option(help="The tables, such as v1.0-mini.")] = None,
-    drives: Annotated[
-        list[str] | None, typer.Option("--drive", help="Score only this drive. May be repeated.")
-    ] = None,
-    device: DeviceOption = Device.cpu,
-    as_json: JsonOption = False,
+    root: options.RootOption = None,
+    version: options.VersionOption = None,
+    drives: options.DrivesOption = None,
+    checkpoint: options.CheckpointOption = None,
+    device: options.DeviceOption = options.Device.cpu,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Score a model's boxes and maps as nuScenes does."""
-    from fastbev.metrics import report
-    from fastbev.nn.models import open_model  # imports torch
-    from fastbev.train import provenance, scoring, sources
-    from fastbev.train.recipe import DataSettings
-
     if resamples == 1:
         raise Error("--resamples is 1, expected 0 or at least 2")
     if plot:
         _check_plot(plot, data, root)
-    place = sources.torch_device(device.value)
-    model = open_model(model_name).fold().to(place)
-    settings = DataSettings(
-        path=data, root=root, version=version, drives=tuple(drives or ()) or None
-    )
-    source = sources.open_source(settings, model.rig, place)
-    available = None if source.dataset is None else len(source.dataset)
-    total = min(frames or available or scoring.SIMULATED_FRAMES, available or 10**6)
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("scoring", total=total)
-        scored = scoring.score(
-            model,
-            source,
-            place,
-            frames=total,
-            classes=classes or (),
-            blank=blank,
-            any_rig=any_rig,
-            compiled=scoring.Compiled() if compiled else None,
-            progress=lambda count: bar.advance(task, count),
+    where = {"path": data, "root": root, "version": version, "drives": tuple(drives or ()) or None}
+    if model_name == "demo" or model_name.lower().endswith(".bev"):
+        job = _of_bundle(model_name, where, device, compiled, checkpoint)
+    elif checkpoint is None:
+        job = _in_torch(model_name, where, device, compiled)
+    else:
+        raise Error(f"--checkpoint is for a bundle (.bev), which {model_name} is not")
+    source = job.source
+    total = min(frames or job.frames, 10**6 if source.dataset is None else job.frames)
+    with options.progress_bar("scoring", total) as advance:
+        scored = job.score(
+            frames=total, classes=classes or (), blank=blank, any_rig=any_rig, progress=advance
         )
-    simulator_only = provenance.knows_only_the_simulator(model_name)
-    result = report.as_dict(scored, source, simulator_only, blank, resamples)
+    result = report.as_dict(scored, source, job.simulator_only, blank, resamples)
     if as_json:
-        print_json({"model": model_name, **result})
+        options.print_json({"model": model_name, **result})
     else:
         print(report.as_text(result))
     if plot:
@@ -92,16 +92,52 @@ def eval_(
         plot_precision_recall(scored.evaluation.scores(), plot, title)
 
 
+def _of_bundle(
+    name: str, where: dict[str, Any], device: options.Device, compiled: bool, checkpoint: str | None
+) -> _Job:
+    bundle, engine = Bundle.open(name), engine_for(name, device, checkpoint)
+    simulator_only = bundle.warning == report.SIMULATOR_ONLY
+    if not is_rendered(where["path"]):
+        dataset = open_dataset(**where)
+        source = Source.of(where["path"], dataset)
+        score = partial(score_stored, bundle, source, device.value, engine=engine)
+        return _Job(score, source, len(dataset), simulator_only)
+    from fastbev.train.bundle_scoring import score_bundle  # imports torch
+
+    source, frames, more = _opened(where, bundle.trained_rig, device, compiled)
+    score = partial(score_bundle, bundle, source, device.value, engine=engine, **more)
+    return _Job(score, source, frames, simulator_only)
+
+
+def _in_torch(name: str, where: dict[str, Any], device: options.Device, compiled: bool) -> _Job:
+    from fastbev.nn.models import open_model  # imports torch
+    from fastbev.train import provenance, scoring, sources
+
+    place = sources.torch_device(device.value)
+    model = open_model(name).fold().to(place)
+    source, frames, more = _opened(where, model.rig, device, compiled)
+    score = partial(scoring.score, model, source, place, **more)
+    return _Job(score, source, frames, provenance.knows_only_the_simulator(name))
+
+
+def _opened(
+    where: dict[str, Any], rig: Rig, device: options.Device, compiled: bool
+) -> tuple[Source, int, dict[str, Any]]:
+    """Data that may be rendered for `rig`, its frames, and the simulator's options."""
+    from fastbev.train import scoring, sources
+    from fastbev.train.recipe import DataSettings
+
+    source = sources.open_source(DataSettings(**where), rig, sources.torch_device(device.value))
+    frames = scoring.SIMULATED_FRAMES if source.dataset is None else len(source.dataset)
+    return source, frames, {"compiled": scoring.Compiled() if compiled else None}
+
+
 def _check_plot(path: Path, data: str, root: str | None) -> None:
     """Before the scoring, which is slow."""
+    if find_spec("matplotlib") is None:
+        raise Error("--plot needs Matplotlib: pip install matplotlib")
     from fastbev.draw.plots import FORMATS
 
     if path.suffix[1:].lower() not in FORMATS:
         raise Error(f"{path} is not the name of a plot: end it in .png, .svg or .pdf")
-    if not path.parent.is_dir():
-        raise Error(f"cannot write {path}: there is no folder {path.parent}")
-    folder = Path(root or data).resolve()
-    if folder.suffix in (".pkl", ".pickle", ".yaml") or (folder / "sample.json").exists():
-        folder = folder.parent  # where the images of an info file, a header or tables are
-    if path.exists() and path.resolve().is_relative_to(folder):
-        raise Error(f"{path} exists, and may be part of the data in {folder}: choose another name")
+    options.check_output(path, data, root)

@@ -75,7 +75,7 @@ class Pipeline:
             self.stream,
             bool(any_rig),
             checks.number("min_score", min_score),
-            checks.whole("history_frames", history_frames, 1, 128),
+            checks.whole("history_frames", history_frames, 4, 128),
             bool(timers),
             bool(cuda_graph),
             bool(device_images),
@@ -145,7 +145,7 @@ class Pipeline:
     def set_rig(self, rig: Rig) -> None:
         """New calibration for the same cameras. A refused rig leaves the old one in use."""
         self._alone(_native.Pipeline.set_rig, _required_rig(rig))
-        self._rig = rig
+        self._rig, self._read = rig, ResultReader(self.bundle, rig)
 
     def tensor(self, name: str) -> NDArray[Any]:
         """A copy of one of the manifest's tensors, as the latest frame leaves it."""

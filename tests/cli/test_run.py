@@ -1,0 +1,203 @@
+"""`run`, `verify` and `eval` on a bundle."""
+
+import importlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+import tiny_model
+from data.made import turned
+from runtime.pipelines import Hooked
+from tiny_model import RIG
+
+import fastbev
+from fastbev import data
+from fastbev.nn.checkpoint import save_model
+
+NUDGE = fastbev.pose((0.05, -0.04, 0.03))
+# By frame: its drive, where the cameras are mounted, and how far they had moved when they fired.
+DRIVES = [
+    ("a", RIG, np.eye(4)),
+    ("a", RIG, fastbev.pose((0.4, 0, 0))),
+    ("b", RIG.map(lambda camera: camera.moved(NUDGE)), np.eye(4)),
+    ("zèbre", RIG.map(lambda camera: camera.resize(320, 180)), np.eye(4)),
+]
+
+
+@pytest.fixture
+def stored(run):
+    """Writes model.bev and data/, and gives the frames."""
+    Path("model.bev").write_bytes(tiny_model.bundle_bytes())
+    writer = data.FolderWriter("data", image_suffix=".png")
+    for index, (drive, rig, skew) in enumerate(DRIVES):
+        images, pose, stamp = tiny_model.frame(index, rig)
+        fired = rig.map(lambda camera, skew=skew: camera.moved(skew))
+        mounts = {camera.name: camera.ego_from_camera for camera in rig}
+        world = turned(300, 40, 70) @ pose
+        writer.add(data.Frame(f"f{index}", drive, stamp, fired, world, images, None, None, mounts))
+    return list(data.open_dataset("data"))
+
+
+def lines(run, *options, status=0):
+    result = run("run", "model.bev", "data", "-o", "out.jsonl", "--min-score", 0, *options)
+    assert result.status == status, result
+    return result, [json.loads(line) for line in Path("out.jsonl").read_text().splitlines()]
+
+
+def test_json_lines_hold_what_a_pipeline_finds_on_each_drive(run, stored):
+    result, records = lines(run, "--map", "--json")
+    assert [record["history_age"] for record in records] == [0, 0.5, 0, 0]
+    drive = None
+    for frame, record in zip(stored, records, strict=True):
+        if frame.drive != drive:
+            drive, pipeline = frame.drive, fastbev.Pipeline.load("model.bev", rig=frame.mounted_rig)
+        poses = {camera.name: camera.ego_from_camera for camera in frame.rig}
+        found = pipeline.step(
+            frame.images, frame.world_from_ego, frame.stamp_ns, ego_from_camera=poses
+        )
+        assert list(record.values())[:7] == [1, frame.name, drive, frame.stamp_ns, "ok", "", []]
+        np.testing.assert_allclose([b["box"] for b in record["boxes"]], found.boxes, atol=1e-3)
+        runs = record["map"]["layers"]["drivable"]
+        np.testing.assert_array_equal(
+            np.repeat(runs[::2], runs[1::2]), found.segmentation[0].ravel()
+        )
+    report = json.loads(result.out)
+    assert (report["frames"], report["engine"]) == (4, "ONNX Runtime (CPUExecutionProvider)")
+    assert 0 < sum(report["stage_ms"].values()) <= report["frame_ms"]
+
+
+def test_a_missing_image_degrades_and_a_frame_with_none_fails(run, stored):
+    stored[0].images.paths["front"].unlink()
+    result, records = lines(run)
+    assert (records[0]["status"], records[0]["events"]) == ("degraded", ["camera_lost"])
+    assert "000000.png" in records[0]["message"]
+    assert "1 degraded, 0 failed" in result.out
+    stored[0].images.paths["back_left"].write_text("damaged")
+    result, records = lines(run, status=1)
+    assert [record["status"] for record in records] == ["failed", "ok", "ok", "ok"]
+    assert "frame 'f0': failed: no image can be used" in result.err
+
+
+def test_a_video_has_even_the_frames_that_failed(run, stored):
+    for path in stored[1].images.paths.values():
+        path.unlink()
+    assert run("run", "model.bev", "data", "-o", "out.mp4", "--frames", 2).status == 1
+    video = cv2.VideoCapture("out.mp4")
+    assert (video.get(cv2.CAP_PROP_FRAME_COUNT), video.get(cv2.CAP_PROP_FPS)) == (2, 2)
+    whole, lost = (video.read()[1][100:500, 100:500].mean() for _ in range(2))
+    assert lost < 10 < whole
+
+
+def test_the_devkit_reads_a_submission_in_the_world_frame(run, stored):
+    (importlib.import_module if os.environ.get("CI") else pytest.importorskip)("nuscenes")
+    from nuscenes.eval.common.loaders import load_prediction
+    from nuscenes.eval.detection.data_classes import DetectionBox
+    from pyquaternion import Quaternion
+
+    assert run("run", "model.bev", "data", "-o", "out.json").status == 0
+    boxes, meta = load_prediction("out.json", 500, DetectionBox)
+    assert (boxes.sample_tokens, meta["use_camera"]) == (["f0", "f1", "f2", "f3"], True)
+    world = stored[0].world_from_ego
+    for theirs, ours in zip(boxes["f0"], lines(run)[1][0]["boxes"], strict=True):
+        x, y, z, length, width, height, yaw, *velocity = ours["box"]
+        expected = [
+            *(world @ (x, y, z, 1))[:3],
+            *(width, length, height),
+            *world[:3, :3] @ (np.cos(yaw), np.sin(yaw), 0),
+            *world[:2, :2] @ velocity,
+        ]
+        heading = Quaternion(theirs.rotation).rotate((1.0, 0, 0))
+        found = [*theirs.translation, *theirs.size, *heading, *theirs.velocity]
+        np.testing.assert_allclose(found, expected, atol=1e-3)
+        assert bool(theirs.attribute_name) == (theirs.detection_name != "traffic_cone")
+
+
+def test_an_info_file_runs_with_any_rig(run, refusal, shared):
+    command = "run", "demo", shared / "data/nuscenes-frame", "-o", "out.json"
+    assert "not the model's rig" in refusal(*command)
+    assert not list(Path().iterdir())
+    assert "knows only the simulator" in run(*command, "--any-rig").out
+    assert len(json.loads(Path("out.json").read_text())["results"]) == 1
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.json", "out.mp4"])
+def test_an_interrupted_run_leaves_the_old_file(run, stored, monkeypatch, name):
+    usual = fastbev.Pipeline.step
+
+    def step(pipeline, images, pose, stamp, **more):
+        if stamp > stored[0].stamp_ns:
+            raise KeyboardInterrupt
+        return usual(pipeline, images, pose, stamp, **more)
+
+    Path(name).write_text("old")
+    monkeypatch.setattr(fastbev.Pipeline, "step", step)
+    assert run("run", "model.bev", "data", "-o", name).status != 0
+    assert Path(name).read_text() == "old"
+    assert sorted(os.listdir()) == ["data", "model.bev", name]
+
+
+def test_outputs_that_cannot_be_written(refusal, stored):
+    command = "run", "model.bev", "data", "-o"
+    assert "may be part of the data" in refusal(*command, "data/frames.jsonl")
+    assert "end it in .jsonl" in refusal(*command, "model.bev")
+    assert "no folder" in refusal(*command, "absent/out.jsonl")
+    assert "--map is for" in refusal(*command, "out.mp4", "--map")
+
+
+def test_verify_with_each_engine(run, stored, device):
+    save_model(tiny_model.model(), "model.safetensors")
+    assert "every stage agrees" in run("verify", "model.bev").out
+    options = "--checkpoint", "model.safetensors", "--device", device, "--json"
+    report = json.loads(run("verify", "model.bev", *options).out)
+    assert (report["ok"], report["engine"], report["first_different"]) == (True, "PyTorch", None)
+
+
+def test_verify_names_a_difference_and_refuses_damage(run, refusal, stored, monkeypatch):
+    engine = Hooked()
+    engine.hook = lambda graph: graph.outputs["maps"].numpy().fill(1)
+    monkeypatch.setattr("fastbev.cli.verify.engine_for", lambda *_: engine)
+    result = run("verify", "model.bev")
+    assert result.status == 1
+    assert [line.split()[0] for line in result.out.splitlines() if "  differs" in line] == ["heads"]
+    Path("model.bev").write_bytes(tiny_model.bundle_bytes()[:-100])
+    assert "model.bev" in refusal("verify", "model.bev")
+
+
+def test_a_bundle_is_scored_on_the_simulator_as_its_checkpoint_is(run, stored, device):
+    save_model(tiny_model.model(), "model.safetensors")
+    options = "simulator", "--frames", 3, "--json", "--device", device
+    engine = ("--checkpoint", "model.safetensors") if device == "cuda" else ()
+    ours = json.loads(run("eval", "model.bev", *options, *engine).out)
+    theirs = json.loads(run("eval", "model.safetensors", *options).out)
+    for key in ("labels", "frames", "frames_with_history", "simulated"):
+        assert ours[key] == theirs[key]
+    assert ours["IoU"] == pytest.approx(theirs["IoU"], abs=0.01)
+
+
+def test_the_commands_never_import_torch(stored):
+    code = """
+import sys
+from fastbev import data
+from fastbev.cli import demo, main
+
+whole = data.open_dataset(demo.DRIVE)
+data.open_dataset = lambda path: [whole[0]]
+for command in (
+    ["verify", "model.bev"],
+    ["run", "model.bev", "data", "-o", "out.jsonl"],
+    ["eval", "demo", str(demo.DRIVE), "--frames", "1"],
+    ["demo"],
+):
+    try:
+        main(command)
+    except SystemExit as stop:
+        assert stop.code == 0, command
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+    assert cv2.imread("demo/drive.png").std() > 10

@@ -1,0 +1,53 @@
+"""A model with two cameras that takes milliseconds, and its bundle."""
+
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import fastbev
+from fastbev.nn.models import build_model
+from fastbev.nn.presets import config_from
+
+SMALL = {
+    "input": {"width": 64, "height": 32},
+    "backbone": {"widths": [8, 8, 24, 24], "blocks": [0, 0, 0, 0]},
+    "grid": {"x": [-24, 24], "y": [-16, 16], "cells": 24},
+    "neck_width": 8,
+    "project": {"channels": 8, "heights": [0]},
+    "splat": {"channels": 8, "bins": 8, "step": 3},
+    "encoder": {"widths": [24], "out_width": 16},
+    "decoder": {"width": 16},
+    "detections": 20,
+}
+
+
+RIG = fastbev.Rig(fastbev.builtin_rig()[name].resize(160, 90) for name in ("front", "back_left"))
+STEP_NS = 500_000_000
+
+
+@cache
+def model():
+    with tempfile.TemporaryDirectory() as folder:
+        RIG.save(path := Path(folder, "rig.yaml"))
+        torch.manual_seed(0)
+        return build_model(config_from(SMALL | {"rig": str(path)})).eval()
+
+
+@cache
+def bundle_bytes():
+    from fastbev.export import bundle as export
+
+    return export.bundle_bytes(model(), "float32", RIG)
+
+
+def frame(index, rig=RIG):
+    """Images, pose and stamp of a drive along x at 4 m/s."""
+    rng = np.random.default_rng(index)
+    coarse = {
+        c.name: rng.integers(0, 256, (c.height // 10, c.width // 10, 3), np.uint8) for c in rig
+    }
+    images = {name: image.repeat(10, 0).repeat(10, 1) for name, image in coarse.items()}
+    return images, fastbev.pose((2.0 * index, 1, 0)), 1_700_000_000_000_000_001 + index * STEP_NS
