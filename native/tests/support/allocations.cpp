@@ -11,11 +11,19 @@
 namespace {
 
 constexpr std::align_val_t kUsualAlignment{alignof(std::max_align_t)};
-std::atomic<size_t> allocations{0};
+std::atomic<size_t> allocations{0}, releases{0};
+std::atomic<long> until_failure{-1};
+
+void release(void* memory) {
+  if (memory != nullptr) ++releases;
+  std::free(memory);
+}
 
 }  // namespace
 
 size_t test::heap_allocations() { return allocations; }
+size_t test::live_allocations() { return allocations - releases; }
+bool test::fail_allocation_after(long count) { return until_failure.exchange(count) >= 0; }
 
 // The ABI has no such query, and these tests build without a CUDA toolkit, so ask the driver.
 size_t test::free_device_bytes() {
@@ -29,10 +37,12 @@ size_t test::free_device_bytes() {
 
 // The array forms call these.
 void* operator new(size_t size, std::align_val_t alignment, const std::nothrow_t&) noexcept {
-  ++allocations;
+  if (until_failure >= 0 && until_failure-- == 0) return nullptr;
   void* memory = nullptr;
   const auto boundary = static_cast<size_t>(std::max(alignment, kUsualAlignment));
-  return posix_memalign(&memory, boundary, size) == 0 ? memory : nullptr;
+  if (posix_memalign(&memory, boundary, size) != 0) return nullptr;
+  ++allocations;
+  return memory;
 }
 void* operator new(size_t size, std::align_val_t alignment) {
   if (void* memory = operator new(size, alignment, std::nothrow)) return memory;
@@ -43,7 +53,7 @@ void* operator new(size_t size, const std::nothrow_t&) noexcept {
 }
 void* operator new(size_t size) { return operator new(size, kUsualAlignment); }
 
-void operator delete(void* memory) noexcept { std::free(memory); }
-void operator delete(void* memory, size_t) noexcept { std::free(memory); }
-void operator delete(void* memory, std::align_val_t) noexcept { std::free(memory); }
-void operator delete(void* memory, size_t, std::align_val_t) noexcept { std::free(memory); }
+void operator delete(void* memory) noexcept { release(memory); }
+void operator delete(void* memory, size_t) noexcept { release(memory); }
+void operator delete(void* memory, std::align_val_t) noexcept { release(memory); }
+void operator delete(void* memory, size_t, std::align_val_t) noexcept { release(memory); }

@@ -1,0 +1,160 @@
+// Replaying a bundle's reference frames.
+#include "support/drive.hpp"
+#include "support/operands.hpp"
+
+using namespace test;
+
+namespace {
+
+std::vector<uint8_t> reference_image(const Toy& toy, int frame, uint32_t index) {
+  const fastbev_camera& camera = toy.scene.cameras[index];
+  const std::string& small = toy.entries.at(text(camera.name, "_", frame, ".bin"));
+  std::vector<uint8_t> rgb(camera.height * camera.width * 3);
+  for (size_t i = 0; i < rgb.size(); ++i) {
+    const size_t row = i / 3 / camera.width * kSmallHeight / camera.height;
+    const size_t column = i / 3 % camera.width * kSmallWidth / camera.width;
+    const int level = static_cast<uint8_t>(small[(row * kSmallWidth + column) * 3 + i % 3]);
+    const int noise = static_cast<int>(bundle_hash(i, index) % 17) - 8;
+    rgb[i] = static_cast<uint8_t>(std::clamp(level + noise, 0, 255));
+  }
+  return rgb;
+}
+
+Values pattern(const Port& port, uint32_t seed) {
+  Values values(element_count(port.shape));
+  for (size_t i = 0; i < values.size(); ++i) {
+    values[i] = std::ldexp(bundle_hash(i, seed) / 256, -22) - 2;
+  }
+  return values;
+}
+
+// The mock engine stands in for PyTorch.
+Toy with_references(Toy toy) {
+  Drive drive(toy);
+  for (int frame = 0; frame < kToyReferences; ++frame) {
+    Shot shot(toy.scene, frame * 0.5);
+    for (uint32_t n = 0; n < 3; ++n) shot.fill(n, reference_image(toy, frame, n));
+    drive.step(shot).expect(FASTBEV_OK, 0);
+    for (const Port& port : toy.tensors) {
+      toy.entries.at(text(port.name, "_", frame, ".bin")) =
+          float32_bytes(sketch(drive.values(port.name), port.shape.back()));
+    }
+  }
+
+  const bool mapped = toy.entries.count("decoded_map.bin");
+  Values logits = mapped ? pattern(toy.tensor("segmentation"), 2) : Values(), rows;
+  const Outcome found = decoded(toy, pattern(toy.tensor("maps"), 1), {});
+  for (size_t box = 0; box < found.scores.size(); ++box) {
+    const auto first = found.boxes.begin() + box * FASTBEV_BOX_VALUES;
+    rows.insert(rows.end(), first, first + FASTBEV_BOX_VALUES);
+    rows.insert(rows.end(), {found.scores[box], found.labels[box]});
+  }
+  toy.entries["decoded_boxes.bin"] = float32_bytes(rows);
+  for (double& logit : logits) logit = logit >= 0;
+  if (mapped) toy.entries["decoded_map.bin"] = float32_bytes(sketch(logits, 2));
+  return toy;
+}
+
+struct Verified {
+  explicit Verified(const Toy& toy, MockEngine engine = {}, int32_t cuda_graph = 0) {
+    std::optional<fastbev::Stream> stream;
+    fastbev_pipeline_options options{};
+    options.device = device();
+    options.cuda_graph = cuda_graph;
+    if (cuda_graph) options.stream = stream.emplace(device()).get();
+    const fastbev_engine calls = engine.calls();
+    status = fastbev_bundle_verify(open_bundle(toy.bytes()).get(), &calls, &options, &report);
+    EXPECT(engine.loaded == 0);
+  }
+
+  void expect_different(int32_t stage, const char* name) const {
+    const Case in(name);
+    EXPECT_REFUSED_NAMING(status, FASTBEV_MISMATCH, name);
+    EXPECT(report.first_different == stage && !(report.errors[stage] <= report.tolerance));
+  }
+
+  fastbev_status status;
+  fastbev_verification report{};
+};
+
+}  // namespace
+
+HOST_TEST(a_reference_image_is_as_documented) {
+  const Toy toy = lifting_toy();
+  const OpenBundle bundle = open_bundle(toy.bytes());
+  std::vector<uint8_t> rgb(32 * 64 * 3);
+  const auto read = [&](int32_t frame, int32_t camera, size_t size) {
+    return fastbev_bundle_reference_image(bundle.get(), frame, camera, rgb.data(), size);
+  };
+  EXPECT_OK(read(1, 2, rgb.size()));
+  EXPECT(rgb == reference_image(toy, 1, 2));
+  EXPECT_INVALID(read(1, 2, rgb.size() - 1));
+  for (const int32_t frame : {-1, kToyReferences}) EXPECT_INVALID(read(frame, 2, rgb.size()));
+  for (const int32_t camera : {-1, 3}) EXPECT_INVALID(read(1, camera, rgb.size()));
+}
+
+TEST(verifying_passes_a_faithful_engine) {
+  for (const Toy& plain : {lifting_toy(), lifting_toy(FASTBEV_FLOAT16), query_toy()}) {
+    const Toy toy = with_references(plain);
+    const int stages = toy.decoding.head == FASTBEV_HEAD_QUERIES ? 8 : 10;
+    for (int32_t cuda_graph = 0; cuda_graph <= (device() != FASTBEV_HOST); ++cuda_graph) {
+      const Verified verified(toy, {}, cuda_graph);
+      EXPECT_OK(verified.status);
+      EXPECT(verified.report.first_different == -1 && verified.report.tolerance == 0.01);
+      for (int stage = 0; stage < stages - 1; ++stage) {
+        EXPECT(verified.report.errors[stage] >= 0 && verified.report.errors[stage] < 1e-5);
+      }
+      EXPECT(verified.report.errors[stages - 1] < 0);
+    }
+  }
+}
+
+TEST(a_bundle_with_no_usable_reference_frames_does_not_pass) {
+  const Toy toy = with_references(lifting_toy());
+  EXPECT_REFUSED_NAMING(Verified(Toy(toy).cut("'verification'", "'about'")).status,
+                        FASTBEV_BAD_FORMAT, "reference");
+  EXPECT_REFUSED_NAMING(
+      Verified(Toy(toy).edit("'world_from_ego':[0.", "'world_from_ego':[7.")).status,
+      FASTBEV_BAD_FORMAT, "world_from_ego");
+}
+
+TEST(verifying_names_the_graph_that_an_engine_gets_wrong) {
+  const Toy toy = with_references(lifting_toy());
+  for (const auto& [stage, graph] : {std::pair{3, "image"}, {6, "encoder"}, {7, "heads"}}) {
+    MockEngine inexact, wild;
+    inexact.writes_too_much = wild.writes_nan = graph;
+    // A wrong encoder also spoils the next frame's `recall`, which is listed before it.
+    const Verified verified(toy, inexact);
+    verified.expect_different(stage, graph);
+    EXPECT(verified.report.errors[stage] > 0.099);
+    Verified(toy, wild).expect_different(stage, graph);
+  }
+  MockEngine failing;
+  failing.fails_to_run = "heads";
+  EXPECT_REFUSED_NAMING(Verified(toy, failing).status, FASTBEV_ENGINE_ERROR, "overheated");
+}
+
+TEST(verifying_names_the_stage_whose_settings_differ) {
+  const Toy lifting = with_references(lifting_toy()), queries = with_references(query_toy());
+  const struct {
+    const Toy& toy;
+    const char *from, *to;
+    int32_t stage;
+    const char* name;
+  } changes[] = {
+      {lifting, "'order':'rgb'", "'order':'bgr'", 0, "preprocess"},
+      {lifting, "'mean':[120", "'mean':[110", 0, "preprocess"},
+      {lifting, "'history_seconds':0.5", "'history_seconds':0.1", 1, "recall"},
+      {lifting, "'fx':25.3", "'fx':27.3", 2, "rays"},
+      {lifting, "'heights':[0,0.6", "'heights':[0,0.3", 4, "project"},
+      {lifting, "'z':[-1,", "'z':[0,", 5, "splat"},
+      {lifting, "'upsample':true", "'upsample':false", 8, "decode"},
+      {lifting, "'max_boxes':8", "'max_boxes':16", 8, "decode"},
+      {lifting, "'segmentation':'decoded_map.bin'", "'segmentation':'bev_0.bin'", 8, "decode"},
+      {queries, "'per_pixel':[0.03", "'per_pixel':[0.04", 2, "anchors"}};
+  for (const auto& change : changes) {
+    const Case edited(change.to);
+    Verified(Toy(change.toy).edit(change.from, change.to))
+        .expect_different(change.stage, change.name);
+  }
+}
