@@ -1,4 +1,4 @@
-"""Makes what `fastbev demo` ships: a trained model in half precision, and a short unseen drive."""
+"""Makes what `fastbev demo` ships: a model in half precision, its bundle, and an unseen drive."""
 
 import argparse
 import shutil
@@ -11,10 +11,11 @@ import numpy as np
 
 from fastbev import Error, Grid, data, simulate
 from fastbev.data.folder_writer import FolderWriter
+from fastbev.export import export_bundle
 from fastbev.nn.models import open_model
 from fastbev.train import provenance
 
-MAX_MODEL_BYTES, MAX_DRIVE_BYTES = 5_000_000, 3_000_000
+MAX_MODEL_BYTES, MAX_BUNDLE_BYTES, MAX_DRIVE_BYTES = 5_000_000, 6_000_000, 3_000_000
 MAP_GRID = Grid((-50, 50), (-50, 50), 2 / 3)
 
 
@@ -42,13 +43,18 @@ def main() -> None:
         weights, folder = Path(temporary, "model.safetensors"), Path(temporary, "drive")
         provenance.save_trained(model, weights, simulator_only=True, half=True)
         check_size("the model", weights.stat().st_size, MAX_MODEL_BYTES)
+        # From the rounded weights, so that the shipped checkpoint can be the bundle's engine.
+        bundle = Path(temporary, "model.bev")
+        export_bundle(open_model(weights), bundle, "float16", model.rig)
+        check_size("the bundle", bundle.stat().st_size, MAX_BUNDLE_BYTES)
         write_drive(folder, drive, options.quality)
         size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
         check_size("the drive", size, MAX_DRIVE_BYTES)
         options.output.mkdir(parents=True, exist_ok=True)
         shutil.rmtree(old_drive, ignore_errors=True)
         shutil.move(folder, old_drive)
-        shutil.move(weights, options.output / weights.name)
+        for file in (weights, bundle):
+            shutil.move(file, options.output / file.name)
 
 
 def write_drive(folder: Path, drive: data.Dataset, quality: int) -> None:

@@ -103,10 +103,9 @@ def _placed(x: float, y: float, degrees: float, axis: int = 2) -> Floats:
 
 def _nudged(rig: Rig) -> Rig:
     """Each camera in its own way, and by less than a model allows."""
-    return Rig(
-        replace(camera, ego_from_camera=camera.ego_from_camera @ _placed(0.04, -0.03, 1.5, n % 3))
-        for n, camera in enumerate(rig)
-    )
+    mounts = np.array([camera.ego_from_camera for camera in rig])
+    mounts = mounts @ [_placed(0.04, -0.03, 1.5, index % 3) for index in range(len(rig))]
+    return Rig(replace(c, ego_from_camera=mount) for c, mount in zip(rig, mounts, strict=True))
 
 
 def _small_pictures(rig: Rig) -> list[list[NDArray[np.uint8]]]:

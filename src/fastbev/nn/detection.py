@@ -55,9 +55,7 @@ class DetectionHead(nn.Module):
         """What a pipeline leaves to its decoding stage."""
         if self.upsample:
             maps = functional.interpolate(channels_last(maps), scale_factor=2.0, mode="bilinear")
-        scores, codes = maps.split(
-            [maps.shape[1] - box_codes.CODE_VALUES, box_codes.CODE_VALUES], 1
-        )
+        scores, codes = maps.tensor_split([maps.shape[1] - box_codes.CODE_VALUES], dim=1)
         if self.separate_centreness:
             return DetectionMaps(scores[:, :1], scores[:, 1:], codes)
         return DetectionMaps(scores, None, codes)

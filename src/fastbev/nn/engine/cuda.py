@@ -1,11 +1,14 @@
 """Running a graph on a pipeline's stream, whether or not libfastbev is capturing it."""
 
+import threading
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
 from fastbev.nn.deploy import true_float32
 
+FLAGS = threading.RLock()  # held while cuDNN's flags, which the whole process shares, are changed
 _CALLS, _REPLAYS = 4, 4
 
 
@@ -19,7 +22,7 @@ class StreamRun:
         # A pipeline's capture keeps the addresses of temporaries, so nothing else may have them.
         self._pool = torch.cuda.MemPool()
         # cuBLAS has a workspace for each stream, so capture on the one that will run, if it can be.
-        capturable = stream if stream.cuda_stream else torch.cuda.Stream(stream.device)
+        capturable = stream if stream.cuda_stream else side_stream(stream.device)
         with torch.cuda.stream(capturable):
             self._eagerly(rehearsal)
             with true_float32():
@@ -34,14 +37,19 @@ class StreamRun:
                 self._graph.replay()
 
     def _eagerly(self, work: Callable[[], None]) -> None:
-        with torch.cuda.use_mem_pool(self._pool), true_float32():
+        with FLAGS, torch.cuda.use_mem_pool(self._pool), true_float32():
             work()
 
 
 def stream_at(address: int, device: torch.device) -> torch.cuda.Stream:
     if address:
-        return torch.cuda.ExternalStream(address, device)
+        return torch.cuda.ExternalStream(address, device)  # type: ignore[no-untyped-call]
     return torch.cuda.default_stream(device)
+
+
+def side_stream(device: torch.device) -> torch.cuda.Stream:
+    """PyTorch hands out the same few streams again, so avoid the kind that callers take."""
+    return torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
 
 
 def captured(work: Callable[[], object], calls: int = 1) -> torch.cuda.CUDAGraph:
@@ -58,8 +66,10 @@ def captured(work: Callable[[], object], calls: int = 1) -> torch.cuda.CUDAGraph
 
 def microseconds(work: Callable[[], object]) -> float:
     """Of one call that has run before, without the host's share."""
+    torch.cuda.empty_cache()  # or the memory of every graph timed so far would pile up
     graph = captured(work, _CALLS)
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)]
+    timed = partial(torch.cuda.Event, enable_timing=True)
+    marks = [timed() for _ in range(_REPLAYS + 1)]
     for mark in marks:
         graph.replay()
         mark.record()

@@ -1,7 +1,6 @@
 """The engine that runs a model's own folded modules in place of a bundle's ONNX graphs."""
 
 import gc
-import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -16,8 +15,6 @@ from fastbev.nn.engine.cpu import WideProducts
 from fastbev.nn.engine.tuning import Choice, land, tune, work_out_constants
 from fastbev.nn.interface import Model
 from fastbev.runtime.engine import Buffer, Graph
-
-_LOADING = threading.Lock()  # loading sets cuDNN's flags, which the whole process shares
 
 
 class TorchEngine:
@@ -44,11 +41,11 @@ class TorchEngine:
         module, input_names, output_names = self._network(graph)
         inputs = [_tensor(graph.inputs[name]) for name in input_names]
         outputs = [_tensor(graph.outputs[name]) for name in output_names]
-        with _LOADING, torch.no_grad():
+        with torch.no_grad():
             if device.type == "cpu":
                 work_out_constants(module)
                 return partial(_run_on_cpu, module, inputs, outputs)
-            with torch.cuda.device(device):
+            with cuda.FLAGS, torch.cuda.device(device):
                 return self._on_cuda(graph, module.to(device), inputs, outputs)
 
     def _network(self, graph: Graph) -> Network:
@@ -76,7 +73,7 @@ class TorchEngine:
     ) -> cuda.StreamRun:
         gc.collect()  # an old engine's memory cannot be given back during a capture
         device = inputs[0].device
-        stream, aside = cuda.stream_at(graph.stream, device), torch.cuda.Stream(device, priority=-1)
+        stream, aside = cuda.stream_at(graph.stream, device), cuda.side_stream(device)
         aside.wait_stream(torch.cuda.current_stream())
         aside.wait_stream(stream)
         with torch.cuda.stream(aside):

@@ -1,0 +1,181 @@
+import io
+import json
+import os
+import zipfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from nn.deployable import RIG, model_of
+
+import fastbev
+from fastbev import Bundle, Error, Rig
+from fastbev.export import TOLERANCES, bundle_bytes, export_bundle, verified
+from fastbev.export.graphs import onnx_bytes
+from fastbev.geometry import Fisheye
+from fastbev.nn.checkpoint import save_model
+from fastbev.nn.deploy import weights_digest
+from fastbev.nn.models import open_model
+
+OLD = b"the old file"
+
+
+@pytest.fixture
+def old(tmp_path):
+    (path := tmp_path / "model.bev").write_bytes(OLD)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("variant", "precision"),
+    [
+        ("both_views", "float16"),
+        ("project_alone", "float32"),
+        ("splat_alone", "float32"),
+        ("bare", "float32"),
+        ("odd_levels", "float32"),
+        ("custom", "float16"),
+    ],
+)
+def test_an_export_agrees_with_room_to_spare(old, variant, precision):
+    model = model_of(variant).train()
+    found = export_bundle(model, old, precision)
+    assert model.training
+    compared = {stage: error for stage, error in found.errors.items() if stage != "remember"}
+    assert max(compared.values()) < TOLERANCES[precision] / 3
+    bundle = Bundle.open(old)
+    assert (bundle.precision, bundle.classes, bundle.rig) == (precision, model.classes, RIG)
+    assert not bundle.warning
+
+
+def test_masks_lenses_and_mixed_sizes_reach_the_bundle(old):
+    front, side = RIG
+    mask = np.ones((front.height, front.width), bool)
+    mask[100:, :90] = False
+    wide = replace(side, lens=Fisheye(150, 150, 120, 70, (0.02, -0.01), 170)).crop(0, 70, 240, 60)
+    rig = Rig([replace(front, mask=mask).flip(), wide])
+    model = model_of("project_alone")
+    with pytest.raises(Error, match="this is not the model's rig"):
+        export_bundle(model, old, "float32", rig)
+    assert export_bundle(model, old, "float32", rig, any_rig=True).ok
+    assert Bundle.open(old).rig == rig
+
+
+def test_bytes_repeat_and_graphs_are_plain_float16():
+    data = bundle_bytes(model_of())
+    assert bundle_bytes(model_of()) == data
+    assert os.fsencode(Path(fastbev.__file__).parent) not in data
+    assert b".py" not in zipfile.ZipFile(io.BytesIO(data)).read("image.onnx")
+    for name in ("image", "encoder", "heads"):
+        model = onnx.load_from_string(Bundle.from_bytes(data).entry(f"{name}.onnx"))
+        onnx.checker.check_model(model, full_check=True)
+        assert [(each.domain, each.version) for each in model.opset_import] == [("", 17)]
+        operators = {node.op_type for node in model.graph.node}
+        assert "Conv" in operators
+        assert "BatchNormalization" not in operators
+        assert name == "image" or "Concat" not in operators
+        assert {each.data_type for each in model.graph.initializer} == {onnx.TensorProto.FLOAT16}
+
+
+def test_a_graph_that_ignores_an_input_is_refused():
+    class Deaf(torch.nn.Module):
+        def forward(self, first, second):
+            return (first + 1,)
+
+    with pytest.raises(Error, match="does not depend on its input b"):
+        onnx_bytes(Deaf(), [torch.zeros(2), torch.zeros(2)], ["a", "b"], ["c"])
+
+
+@pytest.mark.gpu
+def test_references_made_on_a_gpu_hold_on_the_cpu():
+    assert Bundle.from_bytes(bundle_bytes(model_of(), "float32", device="cuda")).verify().ok
+
+
+def test_an_overflow_inside_a_graph_is_named_though_its_results_would_fit(old):
+    model = model_of("bare")
+    with torch.no_grad():
+        model.decoder.smooth[0].weight *= 3e2
+        model.decoder.smooth[1][1].weight *= 3e3
+        model.decoder.detection[0].weight /= 9e5
+    with pytest.raises(Error, match="stage heads overflows float16: export in float32"):
+        export_bundle(model, old)
+    assert old.read_bytes() == OLD
+    assert export_bundle(model, old, "float32").ok
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [(1e8, "stage image: a folded weight overflows float16"), (np.nan, "that are not finite")],
+)
+def test_weights_that_do_not_fit_are_refused(old, value, message):
+    model = model_of("bare")
+    model.neck.merge[0].weight.data[0, 0] = value
+    with pytest.raises(Error, match=message):
+        export_bundle(model, old)
+    assert old.read_bytes() == OLD
+
+
+def test_an_export_that_differs_from_its_model_is_not_written(old):
+    model = model_of("bare")
+    model.encoder.stem.register_forward_hook(lambda _module, _inputs, result: 1.1 * result)
+    with pytest.raises(Error, match="was not written: the stage encoder differs"):
+        export_bundle(model, old, "float32")
+    assert old.read_bytes() == OLD
+
+
+def test_an_interrupted_export_leaves_the_old_file_alone(old, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(os, "fsync", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        verified.export_bundle(model_of("bare"), old, "float32")
+    assert [path.read_bytes() for path in old.parent.iterdir()] == [OLD]
+
+
+def test_the_command_carries_the_mark_and_takes_a_rig(run):
+    model = model_of("bare")
+    model.simulator_only = True
+    save_model(model, "model.safetensors")
+    RIG.map(lambda camera: camera.resize(160, 90)).save("rig.yaml")
+    options = "--precision", "float32", "--rig", "rig.yaml"
+    result = run("export", "model.safetensors", "-o", "model.bev", *options, "--json")
+    assert result.status == 0, result.err
+    report, bundle = json.loads(result.out), Bundle.open("model.bev")
+    assert (report["bytes"], bundle.rig[0].width) == (os.path.getsize("model.bev"), 160)
+    assert "knows only the simulator" in bundle.warning
+    assert report["warning"] == bundle.warning
+    result = run("export", "model.safetensors", "-o", "model.onnx", *options, "--onnx")
+    assert (result.status, result.err) == (0, "")
+    assert "wrote model.onnx: float32" in result.out
+    onnx.checker.check_model("model.onnx")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("model", "-o", "link.bev"), "is the input model itself"),
+        (("demo", "-o", "model"), "a bundle's name ends in .bev"),
+        (("model", "-o", "out.onnx"), "in .onnx with --onnx"),
+        (("model", "-o", "out.bev", "--onnx"), "in .onnx with --onnx"),
+        (("tiny", "-o", "out.bev"), "holds no weights"),
+        (("absent", "-o", "out.bev"), "cannot read absent"),
+    ],
+)
+def test_the_command_refuses_in_one_line(run, arguments, message):
+    Path("model").write_bytes(OLD)
+    Path("link.bev").symlink_to("model")
+    result = run("export", *arguments)
+    assert (result.status, result.err.count("\n")) == (2, 1)
+    assert message in result.err
+    assert sorted(os.listdir()) == ["link.bev", "model"]
+    assert Path("model").read_bytes() == OLD
+
+
+def test_the_shipped_bundle_is_of_the_shipped_model():
+    bundle = Bundle.open("demo")
+    assert bundle.manifest["about"]["weights"] == weights_digest(open_model("demo"))
+    assert "knows only the simulator" in bundle.warning
