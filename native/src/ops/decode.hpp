@@ -38,7 +38,7 @@ struct alignas(16) Reach {
 
 struct DecodedBox {
   float values[FASTBEV_BOX_VALUES];
-  bool finite, lost;
+  int32_t finite, lost;  // words, so that a copy reads no unwritten padding
 };
 
 struct Decode {
