@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from ops.conftest import one_torch_thread  # noqa: F401
 from rigs import blind_rig, lopsided_grid, lopsided_rig
 
-from fastbev import Error, ops
+from fastbev import Calibration, Error, ops
 from fastbev.export import whole_stages
 from fastbev.export.whole import export_onnx
 from fastbev.geometry import pose
@@ -29,7 +29,7 @@ def planes(maps):
 def test_gathers_do_what_project_and_splat_do(rig):
     grid, depths = lopsided_grid(), np.linspace(0.5, 9, 7)
     features, depth = torch.randn(len(rig), 11, 17, 3), torch.rand(len(rig), 11, 17, 7)
-    (found,) = whole_stages.Project(rig, grid, (11, 17))(features)
+    (found,) = whole_stages.Project(Calibration.of(rig), grid, (11, 17))(features)
     expected = ops.project(planes(features)[None], ops.Plan.build(rig, grid, (11, 17)))
     assert_allclose(planes(found), expected, atol=1e-3)
     plan = ops.SplatPlan.build(rig, grid, (11, 17), depths, (-1, 2))
@@ -73,7 +73,9 @@ def test_a_wrong_graph_leaves_the_old_file(tmp_path, monkeypatch, fault):
     if fault == "unwarped":
         monkeypatch.setattr(whole_stages.Warp, "forward", lambda _, old, move: old * move[3, 3])
     elif fault == "overflow":
-        model.encoder.out[0].weight.data *= 1e6
+        # Only between two layers, and with weights that fit.
+        model.backbone.stem[0].weight.data *= 3e4
+        model.backbone.stages[0][0][0].weight.data /= 3e4
     else:
         rig = rig.map(lambda camera: camera.moved(placed(0, 0, 10)))
     message = "not the model's rig" if fault == "other_rig" else "`maps` differs"
@@ -81,3 +83,11 @@ def test_a_wrong_graph_leaves_the_old_file(tmp_path, monkeypatch, fault):
         export_onnx(model, path, "float16" if fault == "overflow" else "float32", rig)
     assert path.read_bytes() == b"old"
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_checkpoint_is_never_replaced(tmp_path):
+    path = tmp_path / "model.safetensors"
+    path.write_bytes(b"weights")
+    with pytest.raises(Error, match=r"ends in \.onnx"):
+        export_onnx(kinds.conv()[0], path)
+    assert path.read_bytes() == b"weights"

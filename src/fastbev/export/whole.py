@@ -1,6 +1,8 @@
 """Writing a model as one ONNX graph, for tools such as trtexec. docs/deploy.md has its tensors."""
 
+import math
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ from fastbev.files import PathLike, write_atomically
 from fastbev.geometry import Rig, pose
 from fastbev.nn.checkpoint import mark
 from fastbev.nn.deploy import Deployment, Moment, deploy, float32_copy
+from fastbev.nn.engine.cpu import WideProducts
 from fastbev.nn.interface import Model
 from fastbev.ops import Calibration
 
@@ -43,6 +46,8 @@ def export_onnx(
 
     `rig` is of the raw images, and by default the model's own. It is built into the graph.
     """
+    if Path(path).suffix.lower() != ".onnx":  # which also keeps a checkpoint from being replaced
+        raise Error(f"cannot write {path}: a graph's name ends in .onnx")
     model = float32_copy(model)
     deployment = deploy(model, rig, precision)
     model.input_rig(deployment.rig, any_rig)
@@ -81,13 +86,19 @@ def _errors(
             "now_from_before": torch.eye(4) if motion is None else motion[0],
         }
         feed = {
-            name: given[name].to(dtype).expand(shape).contiguous().numpy()
+            name: given[name].to(dtype).expand(shape).contiguous()
             for name, (dtype, shape) in whole.inputs.items()
         }
-        found = dict(zip(worst, map(torch.from_numpy, session.run(None, feed)), strict=True))
-        for name, source in whole.outputs.items():
-            # Unlike max, this keeps a NaN.
-            worst[name] = float(np.maximum(worst[name], _error(found[name], expected[source])))
+        arrays = session.run(None, {name: each.numpy() for name, each in feed.items()})
+        found = dict(zip(worst, map(torch.from_numpy, arrays), strict=True))
+        compared = list(found.items())
+        if feed["images"].dtype == torch.float16:
+            # ONNX Runtime's CPU provider works in float32, so it would miss an overflow.
+            with torch.no_grad(), WideProducts():
+                compared += zip(worst, whole(*feed.values()), strict=True)
+        for name, result in compared:
+            error = _error(result, expected[whole.outputs[name]])
+            worst[name] = max(worst[name], error if math.isfinite(error) else math.inf)
     return worst
 
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fastbev.export.whole_stages import Project, Splat, Warp
-from fastbev.geometry import Grid, Rig
+from fastbev.geometry import Grid
 from fastbev.nn.bevformer.imported import ImportedBEVFormer
 from fastbev.nn.bevformer.reduced import ReducedBEVFormer
 from fastbev.nn.deploy import Deployment, Network, Spec
@@ -28,7 +29,7 @@ class WholeGraph(nn.Module):
         self.inputs = {"images": deployment.tensors["images"]}
         self.outputs: dict[str, str] = {}  # each with its name in the deployment
         self.steps: list[Network] = []
-        rig = model.input_rig(deployment.rig, any_rig=True)
+        calibration = Calibration.of(model.input_rig(deployment.rig, any_rig=True))
         for stage in deployment.stages:
             if stage["kind"] == "decode":
                 results = {key: stage[key] for key in ("maps", "segmentation") if key in stage}
@@ -36,7 +37,7 @@ class WholeGraph(nn.Module):
             elif stage["kind"] == "recall":
                 self._add_recall(stage, deployment.tensors)
             elif stage["kind"] not in ("preprocess", "remember"):
-                self.steps.append(_step(stage, model, deployment, rig))
+                self.steps.append(_step(stage, model, deployment, calibration))
         self.parts = nn.ModuleList(step.module for step in self.steps)
         self.eval()
 
@@ -80,7 +81,7 @@ class _Constants(nn.Module):
         return self.values
 
 
-def _step(stage: Stage, model: Model, deployment: Deployment, rig: Rig) -> Network:
+def _step(stage: Stage, model: Model, deployment: Deployment, calibration: Calibration) -> Network:
     def shape(key: str) -> tuple[int, int]:
         """The two sizes after the cameras'."""
         return deployment.tensors[stage[key]].shape[1], deployment.tensors[stage[key]].shape[2]
@@ -88,15 +89,16 @@ def _step(stage: Stage, model: Model, deployment: Deployment, rig: Rig) -> Netwo
     def names(*keys: str) -> tuple[str, ...]:
         return tuple(stage[key] for key in keys)
 
-    calibration = Calibration.of(rig)
     match stage["kind"]:
         case "project":
-            project = Project(rig, _grid(stage), shape("input"))
+            project = Project(calibration, _grid(stage), shape("input"))
             return Network(project, names("input"), names("output"))
         case "splat":
             grid, z = _grid(stage), stage.get("z", ANY_HEIGHT)
             cells = LiveSplatPlan(calibration, grid, stage["depths"], z).cells(shape("features"))
-            return Network(Splat(cells[0], grid), names("features", "depth"), names("output"))
+            return Network(
+                Splat(np.asarray(cells[0]), grid), names("features", "depth"), names("output")
+            )
         case "rays":
             rays = feature_rays(calibration, shape("directions"), torch.empty(0))
             values = rays.directions[0], rays.origins[0], rays.spacing[0, ..., None]

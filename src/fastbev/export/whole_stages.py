@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fastbev.geometry import Grid, Rig
+from fastbev.geometry import Grid
 from fastbev.geometry.checks import Integers
-from fastbev.ops import twins
+from fastbev.ops import Calibration, LivePlan, project
+from fastbev.ops.twins.sampling import Taps, camera_taps
 
 
 class Pool(nn.Module):
@@ -54,9 +55,11 @@ class Pool(nn.Module):
 
 
 class Project(nn.Module):
-    def __init__(self, rig: Rig, grid: Grid, feature_shape: tuple[int, int]) -> None:
+    def __init__(
+        self, calibration: Calibration, grid: Grid, feature_shape: tuple[int, int]
+    ) -> None:
         super().__init__()
-        cell, pixel, weight = twins.taps(rig, grid, feature_shape)
+        cell, pixel, weight = _taps(calibration, grid, *feature_shape)
         self.pool = Pool(grid, cell, pixel)
         self.weights = [torch.from_numpy(each).float() for each in self.pool.listed(weight, 0)]
 
@@ -97,6 +100,22 @@ class Warp(nn.Module):
         moved = functional.grid_sample(planes, at, padding_mode="border", align_corners=False)
         moved = moved.permute(0, 2, 3, 1).to(before.dtype)
         return torch.where(inside[..., :1] & inside[..., 1:], moved, 0)
+
+
+def _taps(calibration: Calibration, grid: Grid, h: int, w: int) -> Taps:
+    """Found by projecting ramps, so that a cell on an image's edge is seen as the model sees it."""
+    cameras = calibration.matrices.shape[1]
+    ramps = np.stack([np.ones((h, w)), *np.mgrid[:h, :w]])
+    parts = []
+    for camera in range(cameras):
+        features = np.zeros((1, cameras, 3, h, w), np.float32)
+        features[0, camera] = ramps
+        view = project(features, LivePlan(calibration, grid)).astype(float)
+        weight, y, x = view.reshape(len(grid.heights), 3, -1).swapaxes(0, 1)
+        y, x = ((at / weight.clip(1e-9)).clip(0, side - 1) for at, side in ((y, h), (x, w)))
+        cell, pixel, share = camera_taps(x, y, weight, h, w)
+        parts.append((cell, pixel + camera * h * w, share))
+    return Taps(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def _indices(values: NDArray[np.generic]) -> Tensor:
