@@ -46,8 +46,7 @@ int main(int count, char** words) try {
   if (count != 2) throw std::runtime_error("usage: example_pipeline BUNDLE");
   const auto bundle = fastbev::Bundle::open(words[1]);
   const fastbev_bundle_info info = bundle.info();
-  fastbev_pipeline_options options = fastbev::pipeline_options(FASTBEV_HOST);
-  options.min_score = 0.3f;
+  const fastbev_pipeline_options options = fastbev::pipeline_options(FASTBEV_HOST);
   CpuEngine engine;
 
   const fastbev::Verification verification = bundle.verify(engine, options);

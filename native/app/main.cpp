@@ -4,7 +4,7 @@
 #include "commands.hpp"
 #include "errors.hpp"
 #include "fastbev.h"
-#include "ort.hpp"
+#include "provider.hpp"
 #include "waiting.hpp"
 
 namespace fastbev::app {
@@ -15,7 +15,7 @@ bool asks_for_help(const std::string& word) { return word == "--help" || word ==
 void print_help(const std::vector<Command>& commands) {
   std::puts("usage: fastbev_app COMMAND BUNDLE [OPTIONS]\n");
   for (const Command& command : commands) std::printf("  %-8s%s\n", command.name, command.help);
-  std::puts("\nCOMMAND --help lists the options, and --version gives the versions.");
+  std::puts("\nCOMMAND --help lists the options, and --version gives the versions and providers.");
 }
 
 void print_help(const Command& command) {
@@ -34,7 +34,8 @@ int dispatch(const Texts& words) {
     return 0;
   }
   if (words[0] == "--version") {
-    std::printf("fastbev %s, ONNX Runtime %s\n", fastbev_version(), ort_version().c_str());
+    std::printf("fastbev %s, ONNX Runtime %s with %s\n", fastbev_version(), ort_version().c_str(),
+                joined(available_providers(), ", ").c_str());
     return 0;
   }
   Texts names;

@@ -21,7 +21,7 @@ Texts fields_of(std::string_view line) {
   const auto has = [&](char letter) { return line.find(letter) != line.npos; };
   const char* separators = has(';') ? ";" : has('\t') || !has(',') ? kSpace : ",";
   Texts fields;
-  while (line.find_first_not_of(" \t\r,;") != line.npos) {
+  while (line.find_first_not_of(" \t\r,;\"") != line.npos) {
     const size_t end = std::min(line.find_first_of(separators), line.size());
     fields.emplace_back(trimmed(line.substr(0, end), " \t\r\""));
     line = trimmed(line.substr(std::min(end + 1, line.size())));

@@ -11,16 +11,6 @@
 namespace fastbev::app {
 namespace {
 
-Texts available_providers() {
-  char** names = nullptr;
-  int count = 0;
-  ort_check(ort().GetAvailableProviders(&names, &count));
-  Texts found(count);
-  std::transform(names, names + count, found.begin(), short_name);
-  ort_check(ort().ReleaseAvailableProviders(names, count));
-  return found;
-}
-
 // The stream is set last, because an update from texts resets what it does not name.
 template <class T, class Update, class UpdateValue>
 void configure(T* options, Update update, UpdateValue update_value,
@@ -53,6 +43,16 @@ std::string short_name(std::string provider) {
   provider = provider.substr(0, provider.rfind("ExecutionProvider"));
   for (char& letter : provider) letter = std::tolower(static_cast<unsigned char>(letter));
   return provider;
+}
+
+Texts available_providers() {
+  char** names = nullptr;
+  int count = 0;
+  ort_check(ort().GetAvailableProviders(&names, &count));
+  Texts found(count);
+  std::transform(names, names + count, found.begin(), short_name);
+  ort_check(ort().ReleaseAvailableProviders(names, count));
+  return found;
 }
 
 Provider::Provider(const Arguments& arguments, const std::string& precision)

@@ -32,5 +32,6 @@ class Provider {
 
 // "cuda" for "CUDAExecutionProvider".
 std::string short_name(std::string provider);
+Texts available_providers();
 
 }  // namespace fastbev::app
