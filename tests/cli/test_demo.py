@@ -56,8 +56,8 @@ def test_the_shipped_model_sees_and_needs_the_images(run):
 
 
 def test_the_shipped_bundle_scores_as_its_checkpoint(run, device):
-    options = demo.DRIVE, "--frames", 8, "--resamples", 0, "--json", "--device", device
+    options = demo.DRIVE, "--resamples", 0, "--json", "--device", device
     ours, theirs = (json.loads(run("eval", name, *options).out) for name in ("demo", DEMO_MODEL))
-    assert (ours["frames_with_history"], ours["notes"]) == (5, theirs["notes"])
+    assert (ours["frames_with_history"], ours["notes"]) == (37, theirs["notes"])
     for key in ("mAP", "IoU"):
         assert ours[key] == pytest.approx(theirs[key], abs=0.002)

@@ -154,7 +154,11 @@ def test_verify_with_each_engine(run, stored, device):
     assert "every stage agrees" in run("verify", "model.bev").out
     options = "--checkpoint", "model.safetensors", "--device", device, "--json"
     report = json.loads(run("verify", "model.bev", *options).out)
-    assert (report["ok"], report["engine"], report["first_different"]) == (True, "PyTorch", None)
+    assert (report["ok"], report["engine"][:7], report["first_different"]) == (
+        True,
+        "PyTorch",
+        None,
+    )
 
 
 def test_verify_names_a_difference_and_refuses_damage(run, refusal, stored, monkeypatch):

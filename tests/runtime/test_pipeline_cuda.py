@@ -29,7 +29,9 @@ def assert_alike(pipeline, other):
 
 @pytest.mark.parametrize("cuda_graph", [False, True])
 def test_it_verifies(bundle, cuda_graph):
-    found = bundle.verify(TorchEngine(tiny_model.model()), "cuda", cuda_graph=cuda_graph)
+    found = bundle.verify(
+        TorchEngine(tiny_model.model(), search_seconds=0), "cuda", cuda_graph=cuda_graph
+    )
     assert found.ok, found
 
 

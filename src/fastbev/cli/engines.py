@@ -16,8 +16,3 @@ def engine_for(bundle_name: str, device: Device, checkpoint: str | None = None) 
     from fastbev.nn.models import open_model
 
     return TorchEngine(open_model(checkpoint))
-
-
-def engine_name(engine: Engine) -> str:
-    """With the provider, once the graphs are loaded."""
-    return str(engine) if isinstance(engine, OnnxEngine) else "PyTorch"

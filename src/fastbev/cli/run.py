@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from fastbev.cli import options
-from fastbev.cli.engines import engine_for, engine_name
+from fastbev.cli.engines import engine_for
 from fastbev.data import is_simulated, open_dataset
 from fastbev.data.video import write_video
 from fastbev.errors import Error
@@ -77,7 +77,7 @@ def run(
     report = {
         "output": str(output),
         "device": device.value,
-        "engine": engine_name(engine),
+        "engine": str(engine),
         "simulated": is_simulated(dataset),
         "warning": bundle.warning,
         **totals.report(),

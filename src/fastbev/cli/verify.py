@@ -1,6 +1,6 @@
 import typer
 
-from fastbev.cli.engines import engine_for, engine_name
+from fastbev.cli.engines import engine_for
 from fastbev.cli.options import (
     BundleArgument,
     CheckpointOption,
@@ -22,7 +22,7 @@ def verify(
     bundle = Bundle.open(bundle_name)
     engine = engine_for(bundle_name, device, checkpoint)
     found = bundle.verify(engine, device.value)
-    about = {"bundle": bundle_name, "device": device.value, "engine": engine_name(engine)}
+    about = {"bundle": bundle_name, "device": device.value, "engine": str(engine)}
     if as_json:
         print_json({**about, "precision": bundle.precision, "ok": found.ok, **vars(found)})
     else:

@@ -47,6 +47,7 @@ class OnnxEngine:
                 raise Error("ONNX Runtime cannot use the default stream: give another, or none")
             wanted = _CUDA
             settings = {"device_id": str(device), "user_compute_stream": str(graph.stream)}
+            settings["use_tf32"] = "0"  # it would round a float32 graph as float16 does
             options.add_run_config_entry("disable_synchronize_execution_providers", "1")
         session = onnxruntime.InferenceSession(
             graph.onnx,
