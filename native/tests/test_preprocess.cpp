@@ -299,7 +299,7 @@ TEST(preprocess_refuses_bad_arguments_and_writes_nothing) {
   refused("overlaps", [](Arguments& a) { a.image.data = a.input.data; });
   refused("scaled", [](Arguments& a) { a.fit.height = 0; });
   refused("put at", [](Arguments& a) { a.fit.left = INT32_MIN; });
-  refused("shrinks", [](Arguments& a) { a.image.width = 1026; });
+  refused("shrinks", [](Arguments& a) { a.image.format = FASTBEV_RGB, a.image.width = 1025; });
   refused("shape", [](Arguments& a) { a.input.shape[1] = 2; });
   refused("dtype", [](Arguments& a) { a.input.dtype = FASTBEV_UINT8; });
   EXPECT_INVALID(fastbev_preprocess(nullptr, &frame.image, &frame.fit, &input.tensor(), nullptr));
