@@ -57,3 +57,16 @@ def test_frames_allocate_nothing_and_keep_their_memory_to_themselves(bundle, cud
         assert torch.cuda.memory_stats()["allocation.all.allocated"] == before
         np.testing.assert_allclose(again, first, atol=1e-2)
         assert (torch.stack(others) == 7).all()
+
+
+@pytest.mark.gpu
+def test_a_pipeline_outlives_another_on_its_stream(bundle):
+    engine, images = TorchEngine(model_of(), search_seconds=0), bundle.reference_images()
+    stream = torch.cuda.Stream()
+    first = Pipeline.load(bundle, "cuda", engine=engine, stream=stream.cuda_stream)
+    with Pipeline.load(bundle, "cuda", engine=engine, stream=stream.cuda_stream) as second:
+        expected = first.step(images, np.eye(4), 0).scores
+        first.close()
+        del first
+        torch.cuda.empty_cache()
+        np.testing.assert_allclose(second.step(images, np.eye(4), 0).scores, expected, atol=1e-2)

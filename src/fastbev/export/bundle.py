@@ -30,7 +30,7 @@ def bundle_bytes(
 ) -> bytes:
     """A bundle that nothing has verified yet, for `Bundle.from_bytes`.
 
-    The model runs on `device`, in float32. Without `references` the bundle cannot be verified.
+    Its references are made on `device`, in float32. Without them it cannot be verified.
     """
     model = float32_copy(model, device)
     deployment = deploy(model, rig, precision)
@@ -44,8 +44,8 @@ def bundle_bytes(
             halves = (w for w in module.state_dict().values() if w.dtype == torch.float16)
             if not all(weight.isfinite().all() for weight in halves):
                 raise Error("a folded weight overflows float16: export in float32")
-            examples = [blank.to(device) for blank in deployment.blanks(inputs)]
-            entries[f"{name}.onnx"] = onnx_bytes(module.to(device), examples, inputs, outputs)
+            examples = deployment.blanks(inputs)
+            entries[f"{name}.onnx"] = onnx_bytes(module.cpu(), examples, inputs, outputs)
     if references:
         manifest["verification"] = {
             "tolerance": TOLERANCES[precision],

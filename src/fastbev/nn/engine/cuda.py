@@ -24,6 +24,9 @@ class StreamRun:
         # cuBLAS has a workspace for each stream, so capture on the one that will run, if it can be.
         capturable = stream if stream.cuda_stream else side_stream(stream.device)
         with torch.cuda.stream(capturable):
+            # Newer PyTorch frees that workspace when any graph of the stream goes. So drop one now:
+            # the rehearsal then makes the workspace in our pool, where it outlasts other pipelines.
+            captured(partial(torch.zeros, 1, device=stream.device)).reset()
             self._eagerly(rehearsal)
             with true_float32():
                 self._graph = captured(work)
