@@ -54,7 +54,7 @@ def pictures(rig, random):
     ("kind", "precision"),
     [*((kind, "float32") for kind in KINDS), ("imported", "float16"), ("reduced", "float16")],
 )
-def test_a_bundle_verifies_and_has_only_what_tensorrt_8_takes(kind, precision):
+def test_a_bundle_verifies_and_samples_and_normalises_in_float32(kind, precision):
     bundle = exported(kind, precision)[2]
     verification = bundle.verify()
     assert verification.ok, verification.message
@@ -103,17 +103,25 @@ def test_the_pipeline_follows_a_drive_as_pytorch_does(kind):
 @pytest.mark.parametrize("kind", ["imported", "reduced"])
 def test_the_pytorch_engine_runs_the_graphs(kind, device):
     model, _, bundle = exported(kind)
-    verification = bundle.verify(TorchEngine(model), device)
+    verification = bundle.verify(TorchEngine(model, 0.2), device)
+    assert verification.ok, verification.message
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["imported", "reduced"])
+def test_half_precision_graphs_replay_from_a_cuda_graph(kind):
+    model, _, bundle = exported(kind, "float16")
+    verification = bundle.verify(TorchEngine(model, 0.2), "cuda", cuda_graph=True)
     assert verification.ok, verification.message
 
 
 def test_a_rig_that_overflows_the_lists_is_refused():
     _, rig, bundle = exported("imported")
     above = pose((0, 0, 90), roll_deg=0, pitch_deg=90, yaw_deg=0)
-    narrow = Rig([*rig.cameras[:-1], replace(rig.cameras[-1], ego_from_camera=above)])
+    lofted = Rig([*rig.cameras[:-1], replace(rig.cameras[-1], ego_from_camera=above)])
     assert bundle.manifest["tensors"]["queries"]["shape"][1] < bundle.grid.points()[..., 0].size
     with pytest.raises(Error, match="roof"):
-        Pipeline(bundle, rig=narrow)
+        Pipeline(bundle, rig=lofted)
 
 
 @pytest.mark.parametrize("rig", [builtin_rig(), lopsided_rig()], ids=["builtin", "lopsided"])
