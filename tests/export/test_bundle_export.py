@@ -5,6 +5,7 @@ import zipfile
 from dataclasses import replace
 from pathlib import Path
 
+import cv2
 import numpy as np
 import onnx
 import pytest
@@ -62,6 +63,19 @@ def test_masks_lenses_and_mixed_sizes_reach_the_bundle(old):
         export_bundle(model, old, "float32", rig)
     assert export_bundle(model, old, "float32", rig, any_rig=True).ok
     assert Bundle.open(old).rig == rig
+
+
+@pytest.mark.parametrize("size", [(320, 180), (64, 36)], ids=["ties", "enlarged"])
+def test_the_rounding_of_opencv_does_not_fail_a_sound_export(old, size):
+    rig = RIG.map(lambda camera: camera.resize(*size))
+    found = export_bundle(model_of("bare"), old, "float32", rig, any_rig=True)
+    assert found.errors["preprocess"] < 1e-6
+
+
+def test_training_images_that_differ_by_more_than_rounding_are_noticed(old, monkeypatch):
+    monkeypatch.setattr(cv2, "INTER_AREA", cv2.INTER_LINEAR)
+    with pytest.raises(Error, match="the stage preprocess differs"):
+        export_bundle(model_of("bare"), old, "float32")
 
 
 def test_bytes_repeat_and_graphs_are_plain_float16():

@@ -15,7 +15,7 @@ from fastbev.geometry import Camera, Rig, pose
 from fastbev.geometry.checks import Floats
 from fastbev.nn.deploy import Deployment, Moment, true_float32
 from fastbev.nn.interface import Model
-from fastbev.ops import Calibration
+from fastbev.ops import Calibration, preprocess
 from fastbev.simulate import Simulator
 
 _PIXELS = 120_000  # in one set of small images
@@ -45,7 +45,7 @@ def reference_frames(
             camera.name: sketches.raw_image(pictures[index], index, camera.height, camera.width)
             for index, camera in enumerate(rig)
         }
-        prepared.append(torch.from_numpy(model.prepare(raw, rig))[None].to(device))
+        prepared.append(torch.from_numpy(_prepared(model, deployment, raw))[None].to(device))
 
     described: list[dict[str, Any]] = []
     before: tuple[Any, ...] = ()
@@ -82,6 +82,23 @@ def decoded_noise(deployment: Deployment, entries: Entries) -> dict[str, str]:
         marked = sketches.noise_maps(spec.shape, sketches.SEGMENTATION_SEED) >= 0
         keys["segmentation"] = entries.add("decoded_segmentation", sketches.sketch(marked))
     return keys
+
+
+def _prepared(
+    model: Model, deployment: Deployment, raw: dict[str, NDArray[np.uint8]]
+) -> NDArray[np.uint8]:
+    """`prepare`'s images, rounded as libfastbev rounds wherever the two are one level apart.
+
+    OpenCV settles ties by its own rounding errors, and enlarges in fixed point. That alone would
+    exceed float32's tolerance. Any larger difference stays, for verification to find.
+    """
+    images = model.prepare(raw, deployment.rig)
+    if deployment.stages[0]["filter"] != "area":
+        return images
+    _, height, width, _ = images.shape
+    ours = preprocess(list(raw.values()), width, height, mean=(0, 0, 0), std=(1, 1, 1))
+    ours = np.moveaxis(ours, 1, -1)
+    return np.where(np.abs(ours - images) <= 1, ours, images).astype(np.uint8, order="C")
 
 
 def _frames(history_seconds: float) -> list[_Frame]:
