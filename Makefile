@@ -98,9 +98,10 @@ test-sanitize:
 	$(call native_tests,sanitize,-DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS=-O1 \
 		-DFASTBEV_SANITIZE=$(SANITIZERS))
 
+# Under ThreadSanitizer, GCC takes a vector that is filled lane by lane for uninitialised.
 test-threads:
-	$(call configure_tests,threads,-DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS=-O1 \
-		-DFASTBEV_SANITIZE=thread)
+	$(call configure_tests,threads,-DCMAKE_BUILD_TYPE=Release -DFASTBEV_SANITIZE=thread \
+		-DCMAKE_CXX_FLAGS_RELEASE="-O1 -g1 -Wno-maybe-uninitialized")
 	cmake --build $(BUILD)/threads --target fastbev_tests
 	TSAN_OPTIONS=halt_on_error=1 FASTBEV_THREADS=3 \
 		$(BUILD)/threads/native/tests/fastbev_tests --only threads

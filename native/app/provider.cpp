@@ -74,7 +74,8 @@ Provider::Provider(const Arguments& arguments, const std::string& precision)
       choice("--conv-search", arguments.text("--conv-search"), {"exhaustive", "heuristic"}) == 1;
   cuda_ = {{"device_id", std::to_string(device_)},
            {"cudnn_conv_algo_search", heuristic ? "HEURISTIC" : "EXHAUSTIVE"}};
-  // TF32 would round geometry to ten bits.
+  // TF32 would round float32 to ten bits. For TensorRT, only the environment can turn it off.
+  setenv("NVIDIA_TF32_OVERRIDE", "0", 1);
   if (ORT_API_VERSION >= 18) cuda_["use_tf32"] = "0";
   tensorrt_ = {{"device_id", std::to_string(device_)},
                {"trt_fp16_enable", precision != "float32" ? "1" : "0"},
