@@ -47,6 +47,9 @@ __device__ __forceinline__ T warp_sum(T value) {
   return over_warp(value, [](T a, T b) { return a + b; });
 }
 
+// The next kernel starts sooner after this than after a memset.
+__global__ void clear_counts(Counts* counts) { *counts = {}; }
+
 // A type that is known when compiling lets the reads of a cell be in flight together.
 template <int32_t kDtype>
 __global__ void __launch_bounds__(kTileThreads) find_peaks(Decode job, Lists lists) {
@@ -207,7 +210,7 @@ template <int32_t kDtype>
 void decode_as(const Decode& job, const Lists& lists, cudaStream_t stream) {
   const dim3 tiles(ceil_div(job.columns, kTile), ceil_div(job.rows, kTile), job.centre_channels());
   const dim3 warps(ceil_div(job.count, kBoxesPerBlock));
-  check(cudaMemsetAsync(lists.counts, 0, sizeof(Counts), stream), "clear the count of peaks");
+  launch(clear_counts, 1, 1, 0, stream, lists.counts);
   launch(find_peaks<kDtype>, tiles, kTileThreads, 0, stream, job, lists);
   launch(select_peaks, 1, kSelectThreads, 0, stream, job.count, lists);
   launch(describe_peaks<kDtype>, warps, kThreads, 0, stream, job, lists);

@@ -34,9 +34,6 @@ struct Mirrored {
   void upload(const Device& to, int slot) const {
     if (device.size() > 0) to.transfer(device.data(), host[slot].data(), device.size());
   }
-  void download(const Device& from, int slot) const {
-    from.transfer(host[slot].data(), device.data(), device.size());
-  }
 };
 
 class Arena {

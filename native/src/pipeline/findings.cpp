@@ -12,24 +12,23 @@ class Decode : public StageOf<DecodeSpec> {
   using StageOf::StageOf;
 
   void reserve_scratch() override {
-    scratch_ = in_.scratch_for([&](fastbev_workspace* none) { return decode(none); });
+    scratch_ = in_.scratch_for([&](fastbev_workspace* none) { return decode(none, 0); });
   }
 
   void run(const Moment& moment) override {
     fastbev_workspace workspace{scratch_.data(), scratch_.size()};
-    require_ok(decode(&workspace));
+    require_ok(decode(&workspace, moment.slot));
     if (spec_.segmentation != kNoTensor) {
       const fastbev_tensor logits = planes(spec_.segmentation), sight = in_.findings.sight(),
-                           classes = in_.findings.classes();
+                           classes = in_.findings.classes(moment.slot);
       require_ok(fastbev_class_map(&logits, &sight, &classes, in_.device.stream));
     }
-    in_.findings.download(moment.slot);
   }
 
  private:
   fastbev_tensor planes(TensorId id) const { return permuted(in_.tensor(id), {3, 1, 2}); }
 
-  fastbev_status decode(fastbev_workspace* workspace) const {
+  fastbev_status decode(fastbev_workspace* workspace, int slot) const {
     const fastbev_decoding decoding{spec_.head,
                                     int32_t(in_.bundle.classes.size()),
                                     spec_.upsample,
@@ -37,7 +36,7 @@ class Decode : public StageOf<DecodeSpec> {
                                     in_.bundle.grid.view(),
                                     in_.findings.sight()};
     const fastbev_tensor maps = planes(spec_.maps);
-    const fastbev_detections detections = in_.findings.detections();
+    const fastbev_detections detections = in_.findings.detections(slot);
     return fastbev_decode(&decoding, &maps, &detections, workspace, in_.device.stream);
   }
 
@@ -56,9 +55,12 @@ Findings::Findings(const Bundle& bundle, const Device& device, Arena& arena)
       layers_(int64_t(bundle.map_classes.size())),
       rows_(bundle.grid.rows()),
       columns_(bundle.grid.columns()),
-      all_(arena.mirrored((kSummaryWords + boxes_ * (FASTBEV_BOX_VALUES + 2)) * sizeof(float) +
-                          layers_ * rows_ * columns_)),
-      sight_(arena.mirrored(rows_ * columns_)) {}
+      sight_(arena.mirrored(rows_ * columns_)) {
+  for (Block& block : results_) {
+    block = arena.on_host((kSummaryWords + boxes_ * (FASTBEV_BOX_VALUES + 2)) * sizeof(float) +
+                          layers_ * rows_ * columns_);
+  }
+}
 
 void Findings::update_sight(const Viewpoint& viewpoint, int slot) {
   const SightKey key{viewpoint.revision, viewpoint.cameras};
@@ -70,7 +72,8 @@ void Findings::update_sight(const Viewpoint& viewpoint, int slot) {
   on_device_ = key;
 }
 
-Findings::Parts Findings::parts(const Block& block) const {
+Findings::Parts Findings::parts(int slot) const {
+  const Block& block = results_[slot];
   int32_t* const summary = block.data<int32_t>();
   float* const boxes = block.data<float>() + kSummaryWords;
   int32_t* const labels = summary + kSummaryWords + boxes_ * (FASTBEV_BOX_VALUES + 1);
@@ -78,16 +81,16 @@ Findings::Parts Findings::parts(const Block& block) const {
           reinterpret_cast<uint8_t*>(labels + boxes_)};
 }
 
-fastbev_detections Findings::detections() const {
-  const Parts at = parts(all_.device);
+fastbev_detections Findings::detections(int slot) const {
+  const Parts at = parts(slot);
   return {dense_tensor(at.boxes, FASTBEV_FLOAT32, device_.index, {boxes_, FASTBEV_BOX_VALUES}),
           dense_tensor(at.scores, FASTBEV_FLOAT32, device_.index, {boxes_}),
           dense_tensor(at.labels, FASTBEV_INT32, device_.index, {boxes_}),
           dense_tensor(at.summary, FASTBEV_INT32, device_.index, {2})};
 }
 
-fastbev_tensor Findings::classes() const {
-  return dense_tensor(parts(all_.device).classes, FASTBEV_UINT8, device_.index,
+fastbev_tensor Findings::classes(int slot) const {
+  return dense_tensor(parts(slot).classes, FASTBEV_UINT8, device_.index,
                       {layers_, rows_, columns_});
 }
 
@@ -96,7 +99,7 @@ fastbev_tensor Findings::sight() const {
 }
 
 bool Findings::read(int slot, fastbev_result& result) const {
-  const Parts at = parts(all_.host[slot]);
+  const Parts at = parts(slot);
   result.box_count = at.summary[0];
   result.boxes = at.boxes;
   result.scores = at.scores;

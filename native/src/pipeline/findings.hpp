@@ -1,4 +1,4 @@
-// A frame's results, side by side so that one copy brings them to the host.
+// A frame's results, which kernels write straight to the host: a copy would take longer to start.
 #pragma once
 
 #include "pipeline/stage.hpp"
@@ -11,12 +11,10 @@ class Findings {
 
   void update_sight(const Viewpoint& viewpoint, int slot);
 
-  // On the device.
-  fastbev_detections detections() const;
-  fastbev_tensor classes() const;
+  // For the device.
+  fastbev_detections detections(int slot) const;
+  fastbev_tensor classes(int slot) const;
   fastbev_tensor sight() const;
-
-  void download(int slot) const { all_.download(device_, slot); }
 
   // Once the frame is done. False if the network gave numbers that are not finite.
   bool read(int slot, fastbev_result& result) const;
@@ -30,11 +28,12 @@ class Findings {
   };
   using SightKey = std::pair<uint64_t, uint64_t>;  // a mounting's revision, and the cameras
 
-  Parts parts(const Block& block) const;
+  Parts parts(int slot) const;
 
   Device device_;
   int64_t boxes_, layers_, rows_, columns_;
-  Mirrored all_, sight_;
+  Block results_[kSlots];
+  Mirrored sight_;
   SightKey on_device_{}, on_host_[kSlots] = {};
 };
 
