@@ -72,7 +72,8 @@ class SplatView(nn.Module):
         expect_shape("features", features, "B", "N", self.in_channels, "h", "w")
         require_calibration(calibration)
         cameras, shape = features.shape[:2], (features.shape[3], features.shape[4])
-        rays = feature_rays(calibration, shape, features, self.ideal_lenses)
+        ideal = self.ideal_lenses and not calibration.distorted
+        rays = feature_rays(calibration, shape, features, ideal)
         slopes = ground_along(rays)
         cues = cues_of(rays, slopes).expand(*cameras, -1, -1, -1)
         mixed = self.mix(joined(features.flatten(0, 1), cues.flatten(0, 1).movedim(-1, 1)))

@@ -37,6 +37,7 @@ class Calibration:
     intrinsics: AnyArray | None = None
     optics: AnyArray | None = None
     masks: AnyArray | None = None
+    distorted: bool = False  # whether `of` saw a lens that is not an ideal pinhole
 
     @staticmethod
     def from_poses(
@@ -90,6 +91,7 @@ class Calibration:
             stacked(_intrinsics),
             np.array([_native.optics(rig, Grid((0, 1), (0, 1), 1)) for rig in batch], np.float32),
             stacked(lambda camera: _mask(camera, shape), np.uint8) if masked else None,
+            any(c.lens.model != "pinhole" or any(c.lens.distortion) for c in cameras),
         )
 
     def with_poses(self, ego_from_camera: AnyArray) -> Calibration:
@@ -109,8 +111,8 @@ class Calibration:
         """As torch tensors on a device, so that calls need no upload."""
         import torch
 
-        arrays = self.arguments(torch.empty(0, device=device))[:4]
-        return Calibration(self.placement, arrays[0], self.image_shape, self.footprint, *arrays[1:])
+        matrices, intrinsics, optics, masks = self.arguments(torch.empty(0, device=device))[:4]
+        return replace(self, matrices=matrices, intrinsics=intrinsics, optics=optics, masks=masks)
 
     @property
     def batch(self) -> int:

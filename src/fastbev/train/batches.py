@@ -5,8 +5,8 @@ The host `draws` a few tensors of fixed shape, and `batch` does the rest on the 
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -158,13 +158,8 @@ class DatasetBatches(torch.utils.data.Dataset[Tensors | Error]):
 
     def batch(self, draw: Tensors) -> Batch:
         def shot(when: str) -> Shot:
-            like = self._calibration
-            matrices, *rest = (draw.get(f"{when}.{name}") for name in _CALIBRATION_ARRAYS)
-            assert matrices is not None
-            calibration = Calibration(
-                like.placement, matrices, like.image_shape, like.footprint, *rest
-            )
-            return Shot(draw[f"{when}.images"], calibration)
+            arrays: dict[str, Any] = {n: draw.get(f"{when}.{n}") for n in _CALIBRATION_ARRAYS}
+            return Shot(draw[f"{when}.images"], replace(self._calibration, **arrays))
 
         before = shot("before") if self._age else None
         targets = Targets(*(draw.get(name) for name in Targets._fields))  # type: ignore[arg-type]
