@@ -17,6 +17,7 @@ from tiny_model import RIG
 
 import fastbev
 from fastbev import data
+from fastbev.cli.demo import DRIVE
 from fastbev.nn.checkpoint import save_model
 
 NUDGE = fastbev.pose((0.05, -0.04, 0.03))
@@ -181,6 +182,19 @@ def test_a_bundle_is_scored_on_the_simulator_as_its_checkpoint_is(run, stored, d
     for key in ("labels", "frames", "frames_with_history", "simulated"):
         assert ours[key] == theirs[key]
     assert ours["IoU"] == pytest.approx(theirs["IoU"], abs=0.01)
+
+
+def test_the_demo_is_scored_on_fewer_cameras_with_any_rig(run, refusal):
+    frame = data.open_dataset(DRIVE)[0]
+    front = {"rig": fastbev.Rig([frame.rig["front"]]), "images": {"front": frame.images["front"]}}
+    writer = data.FolderWriter("one", classes=fastbev.Bundle.open("demo").classes)
+    writer.add(data.Frame("f", "a", 0, world_from_ego=np.eye(4), labels=frame.labels, **front))
+    assert "1 cameras" in refusal("eval", "demo", "one")
+    assert json.loads(run("eval", "demo", "one", "--any-rig", "--json").out)["mAP"] > 0
+
+
+def test_export_misses_its_folder_before_it_reads_the_model(refusal):
+    assert "there is no folder" in refusal("export", "absent.safetensors", "-o", "absent/model.bev")
 
 
 def test_the_commands_never_import_torch(stored):

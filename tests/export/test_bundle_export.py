@@ -65,6 +65,17 @@ def test_masks_lenses_and_mixed_sizes_reach_the_bundle(old):
     assert Bundle.open(old).rig == rig
 
 
+def test_a_model_trained_on_ideal_lenses_follows_distorted_ones(old):
+    rig = RIG.map(lambda c: replace(c, lens=replace(c.lens, distortion=(-0.1, 0.02, 0.001, 0))))
+    assert export_bundle(model_of("splat_alone"), old, "float32", rig).errors["rays"] < 1e-5
+
+
+def test_any_rig_may_have_another_number_of_cameras(old):
+    rig = Rig([RIG[0]])
+    assert export_bundle(model_of("bare"), old, "float32", rig, any_rig=True).ok
+    assert Bundle.open(old).rig == rig
+
+
 @pytest.mark.parametrize("size", [(320, 180), (64, 36)], ids=["ties", "enlarged"])
 def test_the_rounding_of_opencv_does_not_fail_a_sound_export(old, size):
     rig = RIG.map(lambda camera: camera.resize(*size))

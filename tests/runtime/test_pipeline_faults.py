@@ -143,3 +143,10 @@ def test_verification_names_the_stage_that_an_engine_gets_wrong(bundle):
     found = bundle.verify(engine)
     assert (found.ok, found.first_different) == (False, "heads")
     assert found.errors["encoder"] <= found.tolerance < found.errors["heads"]
+
+
+def test_names_and_shapes_of_the_wrong_type_are_refused(bundle):
+    with Pipeline.load(bundle) as pipeline:
+        for call in (pipeline.tensor, pipeline.pinned, pipeline.bundle.entry):
+            with pytest.raises(Error, match="is 3, expected"):
+                call(3)

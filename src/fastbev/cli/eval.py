@@ -67,7 +67,9 @@ def eval_(
     if plot:
         _check_plot(plot, data, root)
     where = {"path": data, "root": root, "version": version, "drives": tuple(drives or ()) or None}
-    if model_name == "demo" or model_name.lower().endswith(".bev"):
+    if model_name == "demo" and any_rig and not checkpoint and _has_other_cameras(where):
+        job = _in_torch(model_name, where, device, compiled)
+    elif model_name == "demo" or model_name.lower().endswith(".bev"):
         job = _of_bundle(model_name, where, device, compiled, checkpoint)
     elif checkpoint is None:
         job = _in_torch(model_name, where, device, compiled)
@@ -90,6 +92,14 @@ def eval_(
         images = "blank" if blank else "simulated" if source.simulated else ""
         title = Path(model_name).name + (f", on {images} images" if images else "")
         plot_precision_recall(scored.evaluation.scores(), plot, title)
+
+
+def _has_other_cameras(where: dict[str, Any]) -> bool:
+    """The demo's bundle takes six cameras, but its checkpoint takes any number."""
+    if is_rendered(where["path"]):
+        return False
+    given, wanted = open_dataset(**where)[0].rig.names, Bundle.open("demo").rig.names
+    return len(given) != len(wanted) and not set(wanted) <= set(given)
 
 
 def _of_bundle(

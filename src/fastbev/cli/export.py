@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from fastbev.cli.options import JsonOption, print_json
+from fastbev.cli.options import JsonOption, print_json, require_folder_of
 from fastbev.cli.verify import as_text
 from fastbev.errors import Error
 from fastbev.geometry import Rig
@@ -46,6 +46,7 @@ def export(
             raise Error(f"the output {output} is the input {source} itself: choose another name")
     if onnx != (output.suffix.lower() == ".onnx"):
         raise Error(f"the output is {output}, expected a name in .bev, or in .onnx with --onnx")
+    require_folder_of(output)
     rig = None if rig_file is None else Rig.load(rig_file)
     model = open_model(model_name)
     arguments, tolerance = (model, output, precision.value, rig), TOLERANCES[precision.value]

@@ -41,10 +41,14 @@ def print_json(report: object) -> None:
     print(to_json(report, indent=2, inf_nan_mode="null").decode())
 
 
-def check_output(path: Path, data: str, root: str | None) -> None:
-    """Refuses, before slow work, a file that cannot be written or that may be an input."""
+def require_folder_of(path: Path) -> None:
     if not path.parent.is_dir():
         raise Error(f"cannot write {path}: there is no folder {path.parent}")
+
+
+def check_output(path: Path, data: str, root: str | None) -> None:
+    """Refuses, before slow work, a file that cannot be written or that may be an input."""
+    require_folder_of(path)
     for name in filter(None, (data, root)):
         folder = Path(name).resolve()
         if folder.suffix in (".pkl", ".pickle", ".yaml") or (folder / "sample.json").exists():

@@ -69,6 +69,8 @@ def _manifest(
     model: Model, deployment: Deployment, precision: str, entries: Entries
 ) -> dict[str, Any]:
     rigs = {"rig": deployment.rig, "trained_rig": deployment.trained_rig}
+    if deployment.trained_rig is not None and len(deployment.trained_rig) != len(deployment.rig):
+        rigs["trained_rig"] = model.input_rig(deployment.rig, any_rig=True)  # none correspond
     return {
         "format": FORMAT,
         "precision": precision,

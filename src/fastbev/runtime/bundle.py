@@ -122,14 +122,19 @@ class Bundle:
                 lens.get("fov_deg") or None,
             ),
             np.reshape([*stored["ego_from_camera"], 0, 0, 0, 1], (4, 4)),
-            mask=np.frombuffer(self.entry(mask), np.uint8).reshape(height, width) if mask else None,
-            mirror=tuple(stored.get("mirror") or (False, False)),
+            mask=self._mask(mask, height, width) if mask else None,
+            mirror=stored.get("mirror") or (False, False),
             padding=stored.get("padding") or (0, 0, 0, 0),
         )
+
+    def _mask(self, name: str, height: int, width: int) -> NDArray[np.bool_]:
+        return np.frombuffer(self.entry(name), np.uint8).reshape(height, width).astype(bool)
 
 
 def c_text(text: PathLike) -> bytes:
     """C would take a null character for the end."""
+    if not isinstance(text, str | os.PathLike):
+        raise Error(f"the name is {checks.shown(text)}, expected text")
     if b"\0" in (encoded := os.fsencode(text)):
         raise Error(f"{checks.shown(text)} holds a null character")
     return encoded

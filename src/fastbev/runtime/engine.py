@@ -44,7 +44,7 @@ class Buffer:
         if self.device != "cpu":
             raise Error(f"the buffer is on {self.device}, which NumPy cannot view")
         memory = (ctypes.c_uint8 * self.size).from_address(self.address)
-        return np.frombuffer(memory, self.dtype).reshape(self.shape)
+        return np.frombuffer(memoryview(memory), self.dtype).reshape(self.shape)
 
     @property
     def __array_interface__(self) -> dict[str, Any]:

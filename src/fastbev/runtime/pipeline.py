@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -93,7 +93,7 @@ class Pipeline:
     @property
     def arena_bytes(self) -> int:
         """The memory laid out on the device, without the engine's own."""
-        return self._alone(lambda native: native.arena_bytes)
+        return int(self._alone(lambda native: native.arena_bytes))
 
     def step(
         self,
@@ -153,6 +153,8 @@ class Pipeline:
 
     def pinned(self, shape: Sequence[int]) -> NDArray[np.uint8]:
         """An image's memory, whose upload can overlap the frame before. On the CPU, any memory."""
+        if not isinstance(shape, Iterable):
+            raise Error(f"shape is {checks.shown(shape)}, expected one such as (H, W, 3)")
         sides = tuple(checks.whole("a side of shape", side, 1, 2**31) for side in shape)
         return (
             np.empty(sides, np.uint8) if self._index == HOST else pinned_array(self._index, sides)

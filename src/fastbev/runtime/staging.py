@@ -21,7 +21,7 @@ def pinned_array(device: int, shape: tuple[int, ...]) -> NDArray[np.uint8]:
 def _view(memory: _native.Memory, shape: tuple[int, ...]) -> NDArray[np.uint8]:
     storage = (ctypes.c_uint8 * math.prod(shape)).from_address(memory.address)
     vars(storage)["owner"] = memory  # so that it lasts as long as any view
-    return np.frombuffer(storage, np.uint8).reshape(shape)
+    return np.frombuffer(memoryview(storage), np.uint8).reshape(shape)
 
 
 class _Mirror:
