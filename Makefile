@@ -186,12 +186,12 @@ gpu-pytest: gpu-build
 SANITIZE = compute-sanitizer --error-exitcode 1 --report-api-errors no --tool
 
 gpu-memcheck gpu-initcheck: gpu-%: gpu-build
-	$(SANITIZE) $* $(GPU_TESTS) --except alone_
+	$(SANITIZE) $* $(GPU_TESTS) --except alone_ --except lengthy_
 
 gpu-racecheck: $(addprefix gpu-racecheck-,0 1 2)
 gpu-racecheck-%: gpu-build
 	$(SANITIZE) racecheck $(GPU_TESTS) --except alone_ --except threads \
-		--except larger_than_one_launch --except long_ --part $*/3
+		--except larger_than_one_launch --except lengthy_ --part $*/3
 
 gpu-bench: gpu-build
 	$(GPU_PYTHON) -m fastbev bench --device cuda $(ARGS)

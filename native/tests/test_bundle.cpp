@@ -118,7 +118,7 @@ HOST_TEST(a_bundle_cut_at_any_length_is_refused) {
   }
 }
 
-HOST_TEST(long_a_flipped_bit_in_a_bundle_is_refused_or_changes_nothing) {
+HOST_TEST(lengthy_a_flipped_bit_in_a_bundle_is_refused_or_changes_nothing) {
   const Toy toy = query_toy();
   std::string bytes = toy.bytes();
   // Densely in the first header and in the list of entries, which no CRC covers.

@@ -72,7 +72,7 @@ TEST(a_pipeline_recalls_the_frame_nearest_its_history_time) {
   for (const int hertz : {2, 10, 30}) expect_history(hertz, 0, 2e-9);
 }
 
-TEST(long_a_pipeline_thins_its_history_at_high_rates) {
+TEST(lengthy_a_pipeline_thins_its_history_at_high_rates) {
   expect_history(100, 0, kHistorySeconds / 16);
   expect_history(100, FASTBEV_MAX_HISTORY_FRAMES, 2e-9);
   expect_history(30, 4, kHistorySeconds / 4);

@@ -254,7 +254,7 @@ TEST(alone_even_a_pipeline_s_first_frames_allocate_nothing) {
   }
 }
 
-HOST_TEST(long_a_pipeline_allocates_nothing_in_ten_thousand_frames) {
+HOST_TEST(lengthy_a_pipeline_allocates_nothing_in_ten_thousand_frames) {
   Drive drive(lifting_toy());
   const Eventful eventful(drive.toy.scene, Memory::kPageable);
   const size_t at_start = heap_allocations();
@@ -301,12 +301,12 @@ TEST(pipelines_in_two_threads_share_a_bundle_and_nothing_else) {
   expect_same(found[1], drive_from(100, {}));
 }
 
-HOST_TEST(long_opening_a_bundle_survives_any_failed_allocation) {
+HOST_TEST(lengthy_opening_a_bundle_survives_any_failed_allocation) {
   const std::string bytes = query_toy().bytes();
   expect_no_leak([&] { return try_bundle(bytes); });
 }
 
-HOST_TEST(long_opening_a_pipeline_survives_any_failed_allocation) {
+HOST_TEST(lengthy_opening_a_pipeline_survives_any_failed_allocation) {
   int loaded = 0;
   const fastbev_engine idle{&loaded,
                             [](void* count, const fastbev_graph*, void** graph, char*) {
@@ -329,7 +329,7 @@ HOST_TEST(long_opening_a_pipeline_survives_any_failed_allocation) {
   EXPECT(loaded == 0);
 }
 
-HOST_TEST(long_a_failed_allocation_in_a_new_rig_leaves_the_old_one_in_use) {
+HOST_TEST(lengthy_a_failed_allocation_in_a_new_rig_leaves_the_old_one_in_use) {
   Drive drive(lifting_toy());
   const Outcome expected = drive.step(0);
   Scene moved = drive.toy.scene;
