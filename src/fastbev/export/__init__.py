@@ -8,7 +8,17 @@ if find_spec("torch") is None or find_spec("onnx") is None:
     raise Error("export needs PyTorch and onnx: pip install 'fastbev[train]'")
 
 from fastbev.export.bundle import TOLERANCES, bundle_bytes
+from fastbev.export.lint import Unfit
+from fastbev.export.targeted import convert_bundle, lint_bundle
 from fastbev.export.verified import export_bundle
 from fastbev.export.whole import export_onnx
 
-__all__ = ["TOLERANCES", "bundle_bytes", "export_bundle", "export_onnx"]
+__all__ = [
+    "TOLERANCES",
+    "Unfit",
+    "bundle_bytes",
+    "convert_bundle",
+    "export_bundle",
+    "export_onnx",
+    "lint_bundle",
+]

@@ -14,12 +14,13 @@ from torch import Tensor
 from fastbev.errors import Error
 from fastbev.export.bundle import TOLERANCES
 from fastbev.export.graphs import onnx_bytes
+from fastbev.export.lint import Target, lint
 from fastbev.export.sketches import raw_image
 from fastbev.export.whole_graph import WholeGraph
 from fastbev.files import PathLike, write_atomically
 from fastbev.geometry import Rig, pose
 from fastbev.nn.checkpoint import mark
-from fastbev.nn.deploy import Deployment, Moment, deploy, float32_copy
+from fastbev.nn.deploy import Deployment, Moment, deploy, float32_copy, precision_for
 from fastbev.nn.engine.cpu import WideProducts
 from fastbev.nn.interface import Model
 from fastbev.ops import Calibration
@@ -37,22 +38,31 @@ _ONLY_FATAL = 4
 def export_onnx(
     model: Model,
     path: PathLike,
-    precision: str = "float16",
+    precision: str | None = None,
     rig: Rig | None = None,
     *,
     any_rig: bool = False,
+    target: str | None = None,
 ) -> dict[str, float]:
     """Writes the graph if ONNX Runtime agrees with the model, and gives each output's error.
 
     `rig` is of the raw images, and by default the model's own. It is built into the graph.
+    With a `target`, a graph that breaks one of its rules raises Unfit.
     """
     if Path(path).suffix.lower() != ".onnx":  # which also keeps a checkpoint from being replaced
         raise Error(f"cannot write {path}: a graph's name ends in .onnx")
+    if target is not None and Target.named(target).dla:
+        raise Error(
+            "the single graph gathers between its convolutions: for the DLA, write a bundle"
+        )
     model = float32_copy(model)
+    precision = precision_for(model, precision)
     deployment = deploy(model, rig, precision)
     model.input_rig(deployment.rig, any_rig)
     whole = WholeGraph(model, deployment)
     graph = _graph_bytes(model, whole)
+    if target is not None:
+        lint(graph, target, name=Path(path).stem, precision=precision).require_ok()
     errors = _errors(graph, model, deployment, whole)
     for name, error in errors.items():
         if not error <= TOLERANCES[precision]:

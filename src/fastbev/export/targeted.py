@@ -1,0 +1,79 @@
+"""A bundle's graphs, held to a target and rewritten for the DLA."""
+
+import io
+import json
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from fastbev.errors import Error
+from fastbev.export.dla import dla_form
+from fastbev.export.dla_scales import as_cached
+from fastbev.export.entries import Entries
+from fastbev.export.lint import Report, Target, lint
+from fastbev.files import PathLike, write_atomically
+from fastbev.runtime import Bundle, Verification
+
+_GRAPH = ".onnx"
+
+
+def lint_bundle(data: bytes, target: str) -> Report:
+    """Of every graph in a bundle's bytes, as they are."""
+    manifest, entries = _opened(data)
+    report, precision = Report(Target.named(target).name), manifest["precision"]
+    for name, graph in _graphs(entries).items():
+        report += lint(graph, target, name=name, precision=precision, gpu_fallback=True)
+    return report
+
+
+def bundle_for(data: bytes, target: str) -> bytes:
+    """The bundle in the target's form, which for a JetPack is as it is. Raises Unfit."""
+    if not Target.named(target).dla:
+        lint_bundle(data, target).require_ok()
+        return data
+    manifest, entries = _opened(data)
+    if manifest["precision"] == "float32":
+        raise Error("the DLA has no float32: export in float16 or int8")
+    stand_ins, layers = {}, {}
+    for name, graph in _graphs(entries).items():
+        form = dla_form(graph, name=name)
+        entries[name + _GRAPH] = form.model.SerializeToString(deterministic=True)
+        if form.scales:
+            entries[f"{name}.cache"] = form.cache.encode()
+            entries[f"{name}.precisions"] = form.layer_precisions.encode()
+            stand_ins[name + _GRAPH] = as_cached(form.model, form.cache).SerializeToString()
+            layers[name] = {"int8": len(form.int8_layers), "float16": len(form.float16_layers)}
+    about = manifest.get("about")
+    manifest["about"] = {"dla_layers": layers} | (about if isinstance(about, dict) else {})
+    data = entries.zipped(manifest)
+    lint_bundle(data, target).require_ok()
+    if stand_ins and "verification" in manifest:
+        found = Bundle.from_bytes(Entries(entries | stand_ins).zipped(manifest)).verify()
+        if not found.ok:
+            raise Error(f"rounded by the calibration cache's scales, {found.message}")
+    return data
+
+
+def convert_bundle(source: PathLike, path: PathLike, target: str) -> Verification:
+    """Writes an existing bundle, with any reuse, in the target's form, if that still verifies."""
+    if Path(path).suffix.lower() != ".bev":
+        raise Error(f"cannot write {path}: a bundle's name ends in .bev")
+    if Path(path).exists() and Path(path).samefile(source):
+        raise Error(f"the output {path} is the input {source} itself: choose another name")
+    Bundle.open(source)  # whose errors name the file
+    data = bundle_for(Path(source).read_bytes(), target)
+    if not (found := Bundle.from_bytes(data).verify()).ok:
+        raise Error(f"{path} was not written: {found.message}")
+    write_atomically(path, data)
+    return found
+
+
+def _opened(data: bytes) -> tuple[dict[str, Any], Entries]:
+    Bundle.from_bytes(data)  # which refuses a damaged or oversized one
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        entries = Entries({name: archive.read(name) for name in archive.namelist()})
+    return json.loads(entries.pop("manifest.json")), entries
+
+
+def _graphs(entries: Entries) -> dict[str, bytes]:
+    return {n.removesuffix(_GRAPH): graph for n, graph in entries.items() if n.endswith(_GRAPH)}
