@@ -1,5 +1,6 @@
 """Writing a model as a bundle."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,31 +11,39 @@ from fastbev.export.graphs import onnx_bytes
 from fastbev.export.references import decoded_noise, reference_frames
 from fastbev.geometry import Rig, checks
 from fastbev.nn.checkpoint import mark
-from fastbev.nn.deploy import Deployment, deploy, float32_copy, weights_digest
+from fastbev.nn.deploy import Deployment, deploy, float32_copy, precision_for, weights_digest
 from fastbev.nn.deploy.parts import grid_keys
 from fastbev.nn.interface import Model
 from fastbev.ops.install import backends
 
 FORMAT = 1
-TOLERANCES = {"float32": 5e-4, "float16": 5e-2}  # docs/export.md has the errors of sound exports
+# docs/export.md and docs/int8.md have the errors of sound exports.
+TOLERANCES = {"float32": 5e-4, "float16": 5e-2, "int8": 0.25}
+
+Adapt = Callable[[Deployment], Deployment]
 
 
 def bundle_bytes(
     model: Model,
-    precision: str = "float16",
+    precision: str | None = None,
     rig: Rig | None = None,
     *,
     any_rig: bool = False,
     device: torch.device | str = "cpu",
     references: bool = True,
+    adapt: Adapt | None = None,
 ) -> bytes:
     """A bundle that nothing has verified yet, for `Bundle.from_bytes`.
 
     Its references are made on `device`, in float32. Without them it cannot be verified.
+    `adapt` may change the graphs and stages before they are written.
     """
     model = float32_copy(model, device)
+    precision = precision_for(model, precision)
     deployment = deploy(model, rig, precision)
     _require_usable(model, deployment.rig, any_rig)
+    if adapt is not None:
+        deployment = adapt(deployment)
     entries = Entries()
     manifest = _manifest(model, deployment, precision, entries)
     for name, array in deployment.entries.items():

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fastbev.errors import Error
+from fastbev.export.qdq import tidy
 
 OPSET = 17
 _IR_VERSION = 8  # the one that came with the opset
@@ -59,4 +60,5 @@ def onnx_bytes(
         # The exporter's own inference leaves some sizes open.
         kind = output.type.tensor_type.elem_type
         output.type.CopyFrom(onnx.helper.make_tensor_type_proto(kind, shape))
+    tidy(model)
     return bytes(model.SerializeToString(deterministic=True))

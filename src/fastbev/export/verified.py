@@ -4,7 +4,8 @@ import math
 from pathlib import Path
 
 from fastbev.errors import Error
-from fastbev.export.bundle import bundle_bytes
+from fastbev.export.bundle import Adapt, bundle_bytes
+from fastbev.export.targeted import bundle_for
 from fastbev.files import PathLike, write_atomically
 from fastbev.geometry import Rig, checks
 from fastbev.nn.engine import TorchEngine
@@ -17,23 +18,30 @@ SUFFIX = ".bev"
 def export_bundle(
     model: Model,
     path: PathLike,
-    precision: str = "float16",
+    precision: str | None = None,
     rig: Rig | None = None,
     *,
     any_rig: bool = False,
+    adapt: Adapt | None = None,
+    target: str | None = None,
 ) -> Verification:
     """Writes the model for raw images of `rig`, by default its own, if every stage agrees with it.
 
     A rig unlike the one that the model was trained on is refused, unless `any_rig`.
+    `precision` is by default float16, or int8 for an INT8 model. `adapt` is `bundle_bytes`'s.
+    With `target`, the graphs must pass its lint, and take the form that it needs.
     """
     if Path(path).suffix.lower() != SUFFIX:  # which also keeps a checkpoint from being replaced
         raise Error(f"cannot write {path}: a bundle's name ends in {SUFFIX}")
     with checks.about(f"{path} was not written"):
-        data = bundle_bytes(model, precision, rig, any_rig=any_rig)
+        data = bundle_bytes(model, precision, rig, any_rig=any_rig, adapt=adapt)
+    if target is not None:
+        data = bundle_for(data, target)
+    with checks.about(f"{path} was not written"):
         bundle = Bundle.from_bytes(data)
-        if precision == "float16":
+        if bundle.precision != "float32":
             # ONNX Runtime's CPU provider works in float32, so it would miss an overflow.
-            _require_fits_float16(bundle.verify(TorchEngine(model)))
+            _require_fits_float16(bundle.verify(TorchEngine(model)), bundle.precision)
         found = bundle.verify()
         if not found.ok:
             raise Error(found.message)
@@ -41,9 +49,11 @@ def export_bundle(
     return found
 
 
-def _require_fits_float16(found: Verification) -> None:
+def _require_fits_float16(found: Verification, precision: str) -> None:
     if found.ok:
         return
+    if precision == "int8":  # it has no float32 form to fall back on
+        raise Error(found.message)
     for stage, error in found.errors.items():
         if error is not None and not math.isfinite(error):
             raise Error(f"stage {stage} overflows float16: export in float32")

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import safetensors
 import safetensors.torch
@@ -15,13 +16,20 @@ from fastbev.metrics.report import SIMULATOR_ONLY
 from fastbev.nn.bevformer.config import BEVFormerConfig
 from fastbev.nn.bevformer.model import BEVFormer
 from fastbev.nn.bevformer.reduced import ReducedBEVFormer
+from fastbev.nn.bevformer.slim import (
+    SlimImportedBEVFormer,
+    SlimImportedConfig,
+    SlimReducedBEVFormer,
+    SlimReducedConfig,
+)
 from fastbev.nn.config import ConvConfig, ModelConfig, ReducedBEVFormerConfig
 from fastbev.nn.conv_model import ConvModel
 from fastbev.nn.interface import Model
+from fastbev.nn.quant import Int8Model, stored
 from fastbev.nn.settings import Settings
 from fastbev.nn.weights import fitting, with_weights
 
-FORMAT = 1
+FORMAT, INT8_FORMAT = 1, "int8-1"
 _METADATA_KEY, WARNING_KEY = "fastbev", "warning"
 
 # By the `kind` of a configuration. A model takes its configuration, and keeps it as `config`.
@@ -29,6 +37,8 @@ KINDS: dict[str, tuple[type[Settings], Callable[..., nn.Module]]] = {
     "bevformer": (BEVFormerConfig, BEVFormer),
     "conv": (ConvConfig, ConvModel),
     "reduced_bevformer": (ReducedBEVFormerConfig, ReducedBEVFormer),
+    "slim_bevformer": (SlimImportedConfig, SlimImportedBEVFormer),
+    "slim_reduced_bevformer": (SlimReducedConfig, SlimReducedBEVFormer),
 }
 
 
@@ -36,16 +46,24 @@ def save_model(model: nn.Module, path: PathLike) -> None:
     """Writes a model whole, and only if it would load again.
 
     The weights keep their precision, and the file keeps the model's `simulator_only` mark.
+    An INT8 model's are rounded, as its graphs' are.
     """
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper renames the weights
     config = getattr(model, "config", None)
-    if not isinstance(config, Settings) or (type(config), type(model)) not in KINDS.values():
+    plain = model.outline if isinstance(model, Int8Model) else model
+    if not isinstance(config, Settings) or (type(config), type(plain)) not in KINDS.values():
         raise Error(f"cannot save this {type(model).__name__}: expected a whole fastbev model")
-    weights = {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
-    custom = [model.backbone] if _has_custom_backbone(config) else []
+    custom = [plain.backbone] if _has_custom_backbone(config) else []
     with checks.about(f"{path} was not written, since it would not load"):
-        fitting(lambda: type(model)(config, *custom), weights)
-    header = json.dumps({"format": FORMAT, "config": config.model_dump(mode="json")})
+        state = stored.packed(model) if isinstance(model, Int8Model) else model.state_dict()
+        weights = {name: tensor.cpu().contiguous() for name, tensor in state.items()}
+        build = partial(type(plain), config, *custom)
+        if plain is model:
+            fitting(build, weights)
+        else:
+            stored.opened(build, weights)
+    version = FORMAT if plain is model else INT8_FORMAT
+    header = json.dumps({"format": version, "config": config.model_dump(mode="json")})
     write_atomically(path, safetensors.torch.save(weights, {_METADATA_KEY: header} | mark(model)))
 
 
@@ -63,7 +81,7 @@ def load_model(path: PathLike, backbone: nn.Module | None = None) -> nn.Module:
         with open(path, "rb"), safetensors.safe_open(os.fspath(path), "pt") as file:
             metadata = file.metadata() or {}
             with checks.about(str(path)):
-                config, build = _described(metadata)
+                config, build, int8 = _described(metadata)
             weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror or error}") from None
@@ -75,7 +93,7 @@ def load_model(path: PathLike, backbone: nn.Module | None = None) -> nn.Module:
         if backbone is not None and not _has_custom_backbone(config):
             raise Error("its backbone is built in: pass no `backbone`")
         custom = [] if backbone is None else [backbone]
-        model = with_weights(lambda: build(config, *custom), weights)
+        model = (stored.opened if int8 else with_weights)(lambda: build(config, *custom), weights)
     if isinstance(model, Model):
         model.simulator_only = metadata.get(WARNING_KEY) == SIMULATOR_ONLY
     return model
@@ -85,10 +103,10 @@ def _has_custom_backbone(config: Settings) -> bool:
     return isinstance(config, ModelConfig) and config.backbone.name == "custom"
 
 
-def _described(metadata: Mapping[str, str]) -> tuple[Settings, Callable[..., nn.Module]]:
+def _described(metadata: Mapping[str, str]) -> tuple[Settings, Callable[..., nn.Module], bool]:
     try:
         header = json.loads(metadata[_METADATA_KEY])
-        if header["format"] != FORMAT:
+        if header["format"] not in (FORMAT, INT8_FORMAT):
             found = checks.shown(header["format"])
             raise Error(f"its format is {found}, but this fastbev reads {FORMAT}: upgrade it")
         kind = header["config"]["kind"]
@@ -97,4 +115,4 @@ def _described(metadata: Mapping[str, str]) -> tuple[Settings, Callable[..., nn.
     except (KeyError, TypeError, RecursionError, json.JSONDecodeError):
         raise Error("it holds no fastbev configuration") from None
     config, build = KINDS[kind]
-    return config(**header["config"]), build
+    return config(**header["config"]), build, header["format"] == INT8_FORMAT

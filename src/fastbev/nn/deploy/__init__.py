@@ -1,6 +1,13 @@
 """A model as a pipeline runs it: folded graphs between libfastbev's stages."""
 
-from fastbev.nn.deploy.models import PRECISIONS, deploy, float32_copy, true_float32, weights_digest
+from fastbev.nn.deploy.models import (
+    PRECISIONS,
+    deploy,
+    float32_copy,
+    precision_for,
+    true_float32,
+    weights_digest,
+)
 from fastbev.nn.deploy.parts import Deployment, Moment, Network, Reference, Spec
 
 __all__ = [
@@ -12,6 +19,7 @@ __all__ = [
     "Spec",
     "deploy",
     "float32_copy",
+    "precision_for",
     "true_float32",
     "weights_digest",
 ]

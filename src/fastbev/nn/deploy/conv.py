@@ -1,6 +1,7 @@
 """A convolutional model's tensors and stages."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,6 +25,7 @@ from fastbev.nn.deploy.parts import (
     stage,
 )
 from fastbev.nn.detection import decode_boxes
+from fastbev.nn.slim_heads import SlimHeads
 
 _RAYS = ("directions", "origins", "spacing")
 _FLOAT32 = (*_RAYS, "maps", "segmentation")
@@ -53,12 +55,12 @@ def deploy_conv(model: ConvModel, rig: Rig, dtype: torch.dtype) -> Deployment:
         name: Spec(torch.float32 if name in _FLOAT32 else dtype, shape)
         for name, shape in shapes.items()
     }
-    checks = partial(_reference, model), partial(_decode, model)
+    checks = partial(_reference, model), partial(decode_maps, model)
     return Deployment(rig, model.rig, tensors, _stages(model, graphs), graphs, *checks)
 
 
 def _shapes(model: ConvModel, cameras: int) -> dict[str, tuple[int, ...]]:
-    config, ground = model.config, (1, *model.grid.shape[1:])
+    config, ground = model.config, (1, *model.encoder.grid.shape[1:])
 
     def image(stride: int, channels: int) -> tuple[int, ...]:
         return cameras, config.input.height // stride, config.input.width // stride, channels
@@ -75,6 +77,7 @@ def _shapes(model: ConvModel, cameras: int) -> dict[str, tuple[int, ...]]:
         shapes["splatted"] = *ground, model.splat.out_channels
     if model.history_seconds:
         shapes["recalled"] = shapes["history"] = *ground, config.encoder.widths[0]
+    ground = 1, *model.grid.shape[1:]
     shapes["bev"] = *ground, config.encoder.out_width
     shapes["maps"] = *ground, model.detection.predict.used
     if model.map_classes:
@@ -85,7 +88,7 @@ def _shapes(model: ConvModel, cameras: int) -> dict[str, tuple[int, ...]]:
 def _stages(model: ConvModel, graphs: dict[str, Network]) -> list[Stage]:
     stages = [preprocess_stage(model.preprocess.preprocessing, "area")]
     if model.history_seconds:
-        grid = grid_keys(model.grid)
+        grid = grid_keys(model.encoder.grid)
         stages.append(stage("recall", output="recalled", history="history", grid=grid))
     if model.splat is not None:
         stages.append(stage("rays", **{name: name for name in _RAYS}))
@@ -98,15 +101,8 @@ def _stages(model: ConvModel, graphs: dict[str, Network]) -> list[Stage]:
         grid = grid_keys(model.splat.grid, heights=True)
         stages.append(stage("splat", **names, grid=grid, depths=list(model.splat.depths)))
     stages += [graphs[name].stage(name) for name in ("encoder", "heads")]
-    stages.append(
-        stage(
-            "decode",
-            **{name: name for name in graphs["heads"].outputs},
-            head="shared_centres" if model.detection.separate_centreness else "class_centres",
-            upsample=model.detection.upsample,
-            max_boxes=model.config.detections,
-        )
-    )
+    results = {name: name for name in graphs["heads"].outputs}
+    stages.append(stage("decode", **results, **decode_keys(model)))
     return [*stages, stage("remember")] if model.history_seconds else stages
 
 
@@ -139,5 +135,14 @@ def _reference(model: ConvModel, moment: Moment) -> Reference:
     return Reference(tensors, outputs.history)
 
 
-def _decode(model: ConvModel, maps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def decode_keys(model: SlimHeads) -> dict[str, Any]:
+    """The settings of the `decode` stage."""
+    return {
+        "head": "shared_centres" if model.detection.separate_centreness else "class_centres",
+        "upsample": model.detection.upsample,
+        "max_boxes": model.config.detections,
+    }
+
+
+def decode_maps(model: SlimHeads, maps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return decode_boxes(model.detection.finished(planes(maps)), model.grid, model.config.detections)

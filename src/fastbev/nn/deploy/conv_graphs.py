@@ -10,6 +10,7 @@ from fastbev.nn.deploy.folding import folded
 from fastbev.nn.deploy.parts import pixels, planes
 from fastbev.nn.deploy.units import Fixed, Summed, Unit
 from fastbev.nn.rays import Rays
+from fastbev.nn.slim_heads import SlimHeads
 
 
 class ImageGraph(nn.Module):
@@ -77,7 +78,7 @@ class EncoderGraph(nn.Module):
 class HeadsGraph(nn.Module):
     """`bev` to float32 `maps`, and `segmentation` if there are map classes."""
 
-    def __init__(self, model: ConvModel) -> None:
+    def __init__(self, model: SlimHeads) -> None:
         super().__init__()
         self.decoder, self.detection = folded(model.decoder), folded(model.detection)
         self.segmentation = None if model.segmentation is None else folded(model.segmentation)

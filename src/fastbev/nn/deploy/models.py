@@ -14,19 +14,35 @@ from fastbev.nn.bevformer.reduced import ReducedBEVFormer
 from fastbev.nn.conv_model import ConvModel
 from fastbev.nn.deploy.bevformer import deploy_bevformer
 from fastbev.nn.deploy.conv import deploy_conv
-from fastbev.nn.deploy.parts import Deployment
+from fastbev.nn.deploy.parts import Deployment, Quantised
 from fastbev.nn.interface import Model, TrainableModel
 
 PRECISIONS = {"float16": torch.float16, "float32": torch.float32}
 
 
-def deploy(model: Model, rig: Rig | None = None, precision: str = "float32") -> Deployment:
+def precision_for(model: Model, precision: str | None = None) -> str:
+    """By default float16. An INT8 model has one precision, and no other model has that."""
+    if isinstance(model, Quantised):
+        if precision not in (None, "int8"):
+            raise Error(f"precision is {checks.shown(precision)}, but an INT8 model needs int8")
+        return "int8"
+    if precision == "int8":
+        raise Error("precision is int8, which needs an INT8 model: `fastbev slim` makes one")
+    if precision is not None and precision not in PRECISIONS:
+        raise Error(f"precision is {checks.shown(precision)}, expected {' or '.join(PRECISIONS)}")
+    return precision or "float16"
+
+
+def deploy(model: Model, rig: Rig | None = None, precision: str | None = None) -> Deployment:
     """For raw images of `rig`, which by default is the model's own. It is not held to that here.
 
-    The graphs are on the model's device. The references need a `float32_copy`.
+    The graphs are on the model's device. The references need a `float32_copy`. The precision is
+    by default float32, or int8 for an INT8 model.
     """
-    if precision not in PRECISIONS:
-        raise Error(f"precision is {checks.shown(precision)}, expected {' or '.join(PRECISIONS)}")
+    if isinstance(model, Quantised):
+        precision_for(model, precision)
+        return model.deployment(rig)
+    precision = precision_for(model, "float32" if precision is None else precision)
     if rig is None:
         rig = model.config.rig.build() if isinstance(model, TrainableModel) else model.rig
     names = model.input_rig(rig, any_rig=True).names
@@ -39,11 +55,14 @@ def deploy(model: Model, rig: Rig | None = None, precision: str = "float32") -> 
 
 
 def float32_copy(model: Model, device: torch.device | str = "cpu") -> Model:
-    """In evaluation mode."""
+    """In evaluation mode. An INT8 model's has the rounded weights."""
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
     if not isinstance(model, Model):
         raise Error(f"model is of type {type(model).__name__}, expected a Model from open_model")
-    return copy.deepcopy(model).to(device, torch.float32).eval().requires_grad_(False)
+    model = copy.deepcopy(model).to(device, torch.float32).eval().requires_grad_(False)
+    if isinstance(model, Quantised):
+        model.freeze()
+    return model
 
 
 def weights_digest(model: Model) -> str:

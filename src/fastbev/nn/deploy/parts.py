@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from fastbev.geometry import Grid, Rig, poses
 from fastbev.geometry.checks import Floats
+from fastbev.nn.interface import Model
 from fastbev.nn.preprocessing import Preprocessing
 from fastbev.ops import Calibration
 
@@ -81,6 +82,17 @@ class Deployment:
         """Zeros for these tensors, on the CPU."""
         specs = (self.tensors[name] for name in names)
         return tuple(torch.zeros(spec.shape, dtype=spec.dtype) for spec in specs)
+
+
+class Quantised(Model):
+    """A model that is made of its own graphs, as `nn.quant.Int8Model` is."""
+
+    def freeze(self) -> None:
+        """Rounds the weights to those that its file and its graphs hold."""
+        raise NotImplementedError
+
+    def deployment(self, rig: Rig | None) -> Deployment:
+        raise NotImplementedError
 
 
 def stage(kind: str, /, **keys: Any) -> Stage:

@@ -14,6 +14,7 @@ from fastbev.nn.engine import cuda
 from fastbev.nn.engine.cpu import WideProducts
 from fastbev.nn.engine.tuning import Choice, land, tune, work_out_constants
 from fastbev.nn.interface import Model
+from fastbev.nn.reuse import restored
 from fastbev.runtime.engine import Buffer, Graph
 
 
@@ -56,6 +57,7 @@ class TorchEngine:
                 "made from, or export again"
             )
         deployment = deploy(self._model, graph.bundle.rig, graph.bundle.precision)
+        deployment = restored(deployment, graph.bundle)
         network = deployment.graphs.get(graph.name)
         names = () if network is None else (*network.inputs, *network.outputs)
         given = {
