@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fastbev import ops
 from fastbev.errors import Error
 from fastbev.geometry import Grid
-from fastbev.nn.layers import ConvNorm, EnlargedSum, Residual, joined
+from fastbev.nn.layers import ConvNorm, EnlargedSum, Residual, joined, resized
 from fastbev.nn.tensors import expect_shape
 
 _POSITION_CHANNELS = 8
@@ -20,6 +20,7 @@ class BEVEncoder(nn.Module):
 
     It is a U-Net with one of `widths` for each halving of the grid, so that a cell sees far enough
     to follow a moving object or a hidden road. A history holds its own frame alone.
+    With `out_shape`, the features are resized to that (Y, X) at the very end.
     """
 
     def __init__(
@@ -31,9 +32,11 @@ class BEVEncoder(nn.Module):
         blocks: int = 1,
         groups: int = 4,
         history: bool = True,
+        out_shape: tuple[int, int] | None = None,
     ) -> None:
         super().__init__()
         self.grid, self.in_channels, self.takes_history = grid, in_channels, history
+        self.out_shape = out_shape or grid.shape[1:]
 
         def residuals(width: int) -> list[nn.Module]:
             return [Residual(width, 1, groups) for _ in range(blocks)]
@@ -86,8 +89,7 @@ class BEVEncoder(nn.Module):
         merged = levels.pop()
         for up, add in zip(reversed(self.up), self.sums, strict=True):
             merged = add(levels.pop(), up(merged))
-        features: Tensor = self.out(merged)
-        return features
+        return resized(self.out(merged), self.out_shape)
 
 
 def aligned(

@@ -3,7 +3,14 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import Field, PositiveFloat, field_validator, model_validator
+from pydantic import (
+    Field,
+    PositiveFloat,
+    SerializerFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from fastbev.errors import Error
 from fastbev.geometry import Grid, Rig, builtin_rig, checks
@@ -152,12 +159,25 @@ class ConvConfig(ModelConfig):
     project: ProjectConfig | None = ProjectConfig()
     splat: SplatConfig | None = SplatConfig()
     encoder: EncoderConfig = EncoderConfig()
+    encoder_cells: int | None = Field(default=None, ge=8, le=2048)  # if not those of `grid`
     decoder: DecoderConfig = DecoderConfig()
+
+    @property
+    def encoder_grid(self) -> GridConfig:
+        """Of the views, the history and the encoder."""
+        return self.grid.replace(cells=self.encoder_cells or self.grid.cells)
+
+    @model_serializer(mode="wrap")
+    def _stored_form(self, usual: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """An unset `encoder_cells` is left out, so that older training states still match."""
+        return {k: v for k, v in usual(self).items() if (k, v) != ("encoder_cells", None)}
 
     @model_validator(mode="after")
     def _consistent(self) -> "ConvConfig":
         if self.project is None and self.splat is None:
             raise Error("project and splat are both off, expected at least one")
+        with checks.about("encoder_cells"):
+            self.encoder_grid.build()
         encoder, decoder = self.encoder, self.decoder
         for name, groups, widths in (
             ("encoder", encoder.groups, encoder.widths),

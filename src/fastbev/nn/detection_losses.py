@@ -18,12 +18,18 @@ _SPREAD, _PEAK_REACH, _BOX_REACH = (0.5, 1.0), 2.3, 0.7
 _WEIGHTS = {"class": 0.5, "position": 0.5, "size": 0.25, "heading": 0.4, "velocity": 0.15}
 
 
-def detection_losses(maps: DetectionMaps, grid: Grid, targets: Targets) -> dict[str, Tensor]:
-    """CenterNet's focal loss for centres, and near each one the losses of its class and box."""
+def detection_losses(
+    maps: DetectionMaps, grid: Grid, targets: Targets, scores: Tensor | None = None
+) -> dict[str, Tensor]:
+    """CenterNet's focal loss for centres, and near each one the losses of its class and box.
+
+    `scores` (B, K) make the labels soft: each object counts, and should score, by its own.
+    """
     check_targets(targets, len(maps.codes))
     kinds = (maps.centres if maps.classes is None else maps.classes).shape[1]
     codes, known, learned = box_codes.encode(targets, grid, kinds)
-    classes, count = torch.where(learned, targets.classes, 0).long(), learned.sum().clamp(min=1)
+    sureness = learned.float() if scores is None else learned * scores
+    classes, count = torch.where(learned, targets.classes, 0).long(), sureness.sum().clamp(min=1)
     spread = (0.25 * (codes[..., 3:5].mean(-1, keepdim=True)).exp()).clamp(*_SPREAD)
 
     def window(reach: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -34,19 +40,28 @@ def detection_losses(maps: DetectionMaps, grid: Grid, targets: Targets) -> dict[
     cells, _, closeness = window(_PEAK_REACH)
     if maps.classes is None:
         cells = cells + classes[..., None] * maps.codes[0, 0].numel()
-    focal = _centre_loss(maps.centres.flatten(1), cells, closeness, learned)
+    focal = _centre_loss(maps.centres.flatten(1), cells, closeness, sureness)
 
     cells, offsets, closeness = window(_BOX_REACH)
     shares = closeness / closeness.sum(-1, keepdim=True).clamp(min=1e-12) / count
+    shares = shares * sureness[..., None]
     wanted = torch.cat([offsets, codes[:, :, None, 2:].expand(*cells.shape, -1)], dim=-1)
     misses = (at_cells(maps.codes, cells) - wanted).abs() * shares[..., None] * known[:, :, None]
-    parts = torch.split(misses.sum((0, 1, 2)), [3, 3, 2, 2])
-    losses = {n: p.sum() for n, p in zip(list(_WEIGHTS)[1:], parts, strict=True)}
+    surprise = None
     if maps.classes is not None:
         likelihood = at_cells(maps.classes, cells).log_softmax(-1)
         right = likelihood.gather(-1, classes[..., None, None].expand(*cells.shape, 1))
-        losses["class"] = -(right[..., 0] * shares).sum()
-    return {"centre": focal / count} | {n: _WEIGHTS[n] * loss for n, loss in losses.items()}
+        surprise = -(right[..., 0] * shares).sum()
+    return {"centre": focal / count} | box_losses(misses.sum((0, 1, 2)), surprise)
+
+
+def box_losses(misses: Tensor, surprise: Tensor | None) -> dict[str, Tensor]:
+    """Named and weighted, from the mean miss (10,) in each code and any loss of the class."""
+    parts = torch.split(misses, [3, 3, 2, 2])
+    losses = {n: p.sum() for n, p in zip(list(_WEIGHTS)[1:], parts, strict=True)}
+    if surprise is not None:
+        losses["class"] = surprise
+    return {name: _WEIGHTS[name] * loss for name, loss in losses.items()}
 
 
 class GroupedHeads(nn.Module):
@@ -88,12 +103,14 @@ def _window(
     return torch.where(inside, row * columns + column, 0), offsets, inside
 
 
-def _centre_loss(logits: Tensor, cells: Tensor, closeness: Tensor, learned: Tensor) -> Tensor:
+def _centre_loss(logits: Tensor, cells: Tensor, closeness: Tensor, sureness: Tensor) -> Tensor:
     centres = cells[..., cells.shape[2] // 2]
     peaks = torch.zeros_like(logits).scatter_reduce(
         1, cells.flatten(1), closeness.flatten(1), "amax"
     )
-    peaks = peaks.scatter_reduce(1, centres, learned.to(peaks.dtype), "amax")
+    peaks = peaks.scatter_reduce(1, centres, (sureness > 0).to(peaks.dtype), "amax")
     elsewhere = functional.softplus(logits) * (logits.sigmoid() * (1 - peaks).square()).square()
     own = logits.gather(1, centres)
-    return elsewhere.sum() + (functional.softplus(-own) * (-own).sigmoid().square() * learned).sum()
+    missed = functional.softplus(-own) * (-own).sigmoid().square()
+    overrated = functional.softplus(own) * own.sigmoid().square()
+    return elsewhere.sum() + (sureness * (sureness * missed + (1 - sureness) * overrated)).sum()

@@ -75,6 +75,10 @@ class Model(nn.Module):
         """
         raise NotImplementedError
 
+    def predict(self, encoded: Outputs) -> Outputs:
+        """The decoder and heads, on what the trunk's `encode` made of `forward`'s arguments."""
+        raise NotImplementedError
+
     def history_of(self, images: Tensor, calibration: Calibration) -> Tensor:
         """The `history` that a first frame leaves, with no gradient and no needless work."""
         device = images.device.type

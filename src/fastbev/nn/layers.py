@@ -1,5 +1,7 @@
 """Building blocks of the convolutional models. They keep maps channels-last."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -66,6 +68,15 @@ class EnlargedSum(nn.Module):
         with torch.autocast(coarse.device.type, enabled=False):  # which would work in float32
             enlarged: Tensor = functional.interpolate(coarse, fine.shape[2:])
         return fine + enlarged
+
+
+def resized(maps: Tensor, shape: Sequence[int]) -> Tensor:
+    """Maps (B, C, h, w) over the same ground in `shape` cells, bilinearly."""
+    if tuple(map(int, maps.shape[2:])) == tuple(shape):
+        return maps
+    with torch.autocast(maps.device.type, enabled=False):  # which would work in float32
+        result: Tensor = functional.interpolate(maps, tuple(shape), mode="bilinear")
+    return result
 
 
 def joined(*maps: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from fastbev.nn.backbones import load_pretrained, measured_widths
 from fastbev.nn.bevformer import VARIANTS, BEVFormer
 from fastbev.nn.bevformer.imported import ImportedBEVFormer
 from fastbev.nn.bevformer.reduced import ReducedBEVFormer
+from fastbev.nn.bevformer.slim import SlimReducedBEVFormer, SlimReducedConfig
 from fastbev.nn.checkpoint import load_model
 from fastbev.nn.config import ConvConfig, ModelConfig, ReducedBEVFormerConfig
 from fastbev.nn.conv_model import ConvModel
@@ -37,6 +38,8 @@ def build_model(
     model: ConvModel | ReducedBEVFormer
     if isinstance(config, ConvConfig):
         model = ConvModel(config, backbone)
+    elif isinstance(config, SlimReducedConfig):
+        model = SlimReducedBEVFormer(config, backbone)
     else:
         model = ReducedBEVFormer(config, backbone)
     if pretrained and config.backbone.pretrained:

@@ -59,6 +59,18 @@ class ImportedBEVFormer(Model):
         can_bus: Tensor | None = None,
     ) -> Outputs:
         """`can_bus` is (B, 18), from `can_bus_vector`. Without it, only the motion is known."""
+        frame = images, calibration, history, now_from_before, has_history, can_bus
+        return self.predict(self.encode(*frame))
+
+    def encode(
+        self,
+        images: Tensor,
+        calibration: Calibration,
+        history: Tensor | None = None,
+        now_from_before: Tensor | None = None,
+        has_history: Tensor | None = None,
+        can_bus: Tensor | None = None,
+    ) -> Outputs:
         require_calibration(calibration)
         check_frame(images, calibration, calibration.image_shape)
         if can_bus is None:
@@ -66,9 +78,15 @@ class ImportedBEVFormer(Model):
                 raise Error("a history needs now_from_before, the motion since its frame")
             can_bus = _can_bus(len(images), now_from_before, images.device)
         inputs, anchors = self.preprocess(images), self.anchors(calibration, images.device)
-        bev, logits, codes = self.network(inputs, anchors, can_bus, history, has_history)
+        expect_shape("images", inputs, "B", self.config.cameras, 3, *anchors.input_shape)
+        levels = self.network.features(inputs)
+        bev = self.network.encoder(levels, anchors, can_bus, history, has_history)
+        return Outputs(bev, queries.in_grid_layout(bev), {})
+
+    def predict(self, encoded: Outputs) -> Outputs:
+        logits, codes = self.network.decoder(encoded.history)
         heads = {"logits": logits, "codes": queries.codes_in_ego(self.config, codes)}
-        return Outputs(bev, queries.in_grid_layout(bev), heads)
+        return encoded._replace(heads=heads)
 
     def loss(self, outputs: Outputs, targets: Targets) -> dict[str, Tensor]:
         heads = outputs.heads
@@ -105,7 +123,7 @@ class ImportedBEVFormer(Model):
         return rig
 
     def _first_history(self, images: Tensor, calibration: Calibration) -> Tensor:
-        return self.forward(images, calibration).history
+        return self.encode(images, calibration).history
 
 
 def _can_bus(batch: int, now_from_before: Tensor | None, device: torch.device) -> Tensor:

@@ -58,11 +58,24 @@ class ReducedBEVFormer(TrainableModel):
         self.neck = FPN(widths[1:], layout.width)
         self.anchors = queries.LiveAnchors(layout)
         self.encoder = Encoder(layout)
-        self.decoder = Decoder(layout)
+        self._add_heads(layout.width)
+
+    def _add_heads(self, bev_width: int) -> None:
+        self.decoder = Decoder(self.layout)
         layers, shape = len(self.map_classes), self.grid.shape[1:]
-        self.segmentation = MapHead(layout.width, layers, shape) if layers else None
+        self.segmentation = MapHead(bev_width, layers, shape) if layers else None
 
     def forward(
+        self,
+        images: Tensor,
+        calibration: Calibration,
+        history: Tensor | None = None,
+        now_from_before: Tensor | None = None,
+        has_history: Tensor | None = None,
+    ) -> Outputs:
+        return self.predict(self.encode(images, calibration, history, now_from_before, has_history))
+
+    def encode(
         self,
         images: Tensor,
         calibration: Calibration,
@@ -77,12 +90,15 @@ class ReducedBEVFormer(TrainableModel):
             encoded = self._encoded(images, calibration, history, has_history)
         else:
             encoded = self._encoded(images, calibration)
-        logits, codes = self.decoder(encoded)
         bev = queries.in_grid_layout(encoded)
+        return Outputs(bev, bev, {})
+
+    def predict(self, encoded: Outputs) -> Outputs:
+        logits, codes = self.decoder(channels_last(queries.in_model_layout(encoded.bev)))
         heads = {"logits": logits, "codes": queries.codes_in_ego(self.layout, codes)}
         if self.segmentation is not None:
-            heads["segmentation"] = self.segmentation(bev)
-        return Outputs(bev, bev, heads)
+            heads["segmentation"] = self.segmentation(encoded.bev)
+        return encoded._replace(heads=heads)
 
     def loss(self, outputs: Outputs, targets: Targets) -> dict[str, Tensor]:
         heads = outputs.heads

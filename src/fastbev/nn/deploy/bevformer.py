@@ -1,9 +1,11 @@
-"""The tensors and stages of a BEVFormer, imported or reduced."""
+"""The tensors and stages of a BEVFormer, imported or reduced, with its own heads or slim ones."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastbev.geometry import Rig
 from fastbev.nn import box_codes
@@ -12,8 +14,10 @@ from fastbev.nn.bevformer.config import BEVFormerConfig
 from fastbev.nn.bevformer.imported import ImportedBEVFormer
 from fastbev.nn.bevformer.model import BEVFormer
 from fastbev.nn.bevformer.reduced import ReducedBEVFormer
+from fastbev.nn.deploy import conv_graphs
 from fastbev.nn.deploy.bevformer_graphs import EncoderGraph, HeadsGraph, ImageGraph
 from fastbev.nn.deploy.bevformer_lists import LISTS, capacity
+from fastbev.nn.deploy.conv import decode_keys, decode_maps
 from fastbev.nn.deploy.parts import (
     Deployment,
     Moment,
@@ -27,6 +31,7 @@ from fastbev.nn.deploy.parts import (
     recorded,
     stage,
 )
+from fastbev.nn.slim_heads import SlimHeads
 
 AnyBEVFormer = ImportedBEVFormer | ReducedBEVFormer
 
@@ -47,41 +52,53 @@ def deploy_bevformer(model: AnyBEVFormer, rig: Rig, dtype: torch.dtype) -> Deplo
         return tuple(name for name in names if name in tensors)
 
     levels = _level_names(config)
-    map_head = model.segmentation if isinstance(model, ReducedBEVFormer) else None
+    shape = model.grid.shape[1:] if _resizes(model) else None
+    heads, decoding, decode = _heads(model, dtype)
     graphs = {
         "image": Network(ImageGraph(network.backbone, network.neck, dtype), ("images",), levels),
         "encoder": Network(
-            EncoderGraph(network.encoder, dtype),
+            EncoderGraph(network.encoder, dtype, shape),
             present(*levels, *LISTS, "recalled", "has_history", "can_bus"),
-            ("bev",),
+            present("bev", "history"),
         ),
-        "heads": Network(
-            HeadsGraph(network.decoder, map_head, dtype), ("bev",), present("maps", "segmentation")
-        ),
+        "heads": Network(heads, ("bev",), present("maps", "segmentation")),
     }
     for graph in graphs.values():
         graph.module.eval()
     stages = [
-        *_first_stages(model),
+        *_first_stages(model, "history" if "history" in tensors else "bev"),
         stage("anchors", points=_POINTS, per_pixel=list(per_pixel), **{n: n for n in LISTS}),
         *(graph.stage(name) for name, graph in graphs.items()),
-        stage(
-            "decode",
-            **{name: name for name in graphs["heads"].outputs},
-            head="queries",
-            upsample=False,
-            max_boxes=min(model.config.detections, config.queries * len(model.classes)),
-        ),
+        stage("decode", **{name: name for name in graphs["heads"].outputs}, **decoding),
         *([stage("remember")] if model.history_seconds else []),
     ]
     trained_rig = model.rig if isinstance(model, ReducedBEVFormer) else None
-    checks = partial(_reference, model), partial(_decode, model)
+    checks = partial(_reference, model), decode
     return Deployment(rig, trained_rig, tensors, stages, graphs, *checks, {_POINTS: points})
 
 
 def _network(model: AnyBEVFormer) -> BEVFormer | ReducedBEVFormer:
     """What holds the backbone, neck, encoder and decoder."""
     return model.network if isinstance(model, ImportedBEVFormer) else model
+
+
+def _resizes(model: AnyBEVFormer) -> bool:
+    config = _network(model).encoder.config
+    return isinstance(model, SlimHeads) and model.grid.shape[1:] != (config.columns, config.rows)
+
+
+def _heads(
+    model: AnyBEVFormer, dtype: torch.dtype
+) -> tuple[nn.Module, dict[str, Any], Callable[[Tensor], Sequence[Tensor]]]:
+    """The last graph, the keys of the `decode` stage, and the model's own decoding."""
+    if isinstance(model, SlimHeads):
+        graph = conv_graphs.HeadsGraph(model).to(dtype)
+        return graph, decode_keys(model), partial(decode_maps, model)
+    decoder = _network(model).decoder
+    map_head = model.segmentation if isinstance(model, ReducedBEVFormer) else None
+    boxes = min(model.config.detections, decoder.config.queries * len(model.classes))
+    keys = {"head": "queries", "upsample": False, "max_boxes": boxes}
+    return HeadsGraph(decoder, map_head, dtype), keys, partial(_decode, model)
 
 
 def _level_names(config: BEVFormerConfig) -> tuple[str, ...]:
@@ -109,6 +126,12 @@ def _tensors(
     }
     if model.history_seconds:
         tensors |= {"recalled": tensors["bev"], "has_history": Spec(torch.float32, (1,))}
+    if isinstance(model, SlimHeads):
+        ground = 1, *model.grid.shape[1:]
+        if model.history_seconds and _resizes(model):
+            tensors["history"] = tensors["bev"]
+        tensors["bev"] = Spec(dtype, (*ground, config.width))
+        tensors["maps"] = Spec(torch.float32, (*ground, model.detection.predict.used))
     if isinstance(model, ImportedBEVFormer):
         tensors["can_bus"] = Spec(torch.float32, (1, can_bus.LENGTH))
     if layers := len(model.map_classes):
@@ -116,9 +139,9 @@ def _tensors(
     return tensors
 
 
-def _first_stages(model: AnyBEVFormer) -> list[Stage]:
+def _first_stages(model: AnyBEVFormer, history: str) -> list[Stage]:
     settings = _network(model).encoder.config.preprocessing
-    recall = stage("recall", output="recalled", history="bev", flag="has_history")
+    recall = stage("recall", output="recalled", history=history, flag="has_history")
     if isinstance(model, ImportedBEVFormer):
         first = preprocess_stage(settings, "bilinear", scale=settings.scale)
         recall["can_bus"] = "can_bus"
@@ -135,7 +158,8 @@ def _reference(model: AnyBEVFormer, moment: Moment) -> Reference:
         readings = can_bus.CanData(moment.can[:3], moment.can[3:6], moment.can[6:])
         vector = can_bus.can_bus_vector(moment.world_from_ego, moment.world_from_before, readings)
         extras["can_bus"] = torch.from_numpy(vector[None]).to(moment.images.device, torch.float32)
-    with recorded({"images": model.preprocess, "encoder": encoder}) as calls:
+    predict = model.detection.predict if isinstance(model, SlimHeads) else None
+    with recorded({"images": model.preprocess, "encoder": encoder, "predict": predict}) as calls:
         outputs = model(
             moment.images, moment.calibration, moment.history, moment.now_from_before, **extras
         )
@@ -143,14 +167,20 @@ def _reference(model: AnyBEVFormer, moment: Moment) -> Reference:
     heads = outputs.heads
     maps = dict(zip(_level_names(encoder.config), levels, strict=True))
     maps |= {"images": calls["images"].result, "bev": outputs.bev}
+    features = queries.in_grid_layout(calls["encoder"].result)
+    if model.history_seconds and _resizes(model):
+        maps["history"] = features
     if history is not None:
         maps["recalled"] = queries.in_grid_layout(history)
     if model.map_classes:
         maps["segmentation"] = heads["segmentation"]
     tensors = {name: pixels(each.flatten(0, -4)) for name, each in maps.items()} | extras
-    tensors["maps"] = torch.cat([heads["logits"][-1:], heads["codes"][-1:]], dim=-1)
+    if isinstance(model, SlimHeads):
+        tensors["maps"] = pixels(model.detection.scaled(calls["predict"].result))
+    else:
+        tensors["maps"] = torch.cat([heads["logits"][-1:], heads["codes"][-1:]], dim=-1)
     if model.history_seconds:
-        tensors.setdefault("recalled", torch.zeros_like(tensors["bev"]))
+        tensors.setdefault("recalled", torch.zeros_like(pixels(features)))
         tensors["has_history"] = outputs.bev.new_full((1,), history is not None)
     if ((anchors.positions - 0.5).abs() - 0.5).abs().min() > _TIE:
         tensors["counts"] = anchors.seen[0].sum(0).float()

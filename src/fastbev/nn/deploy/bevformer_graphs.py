@@ -14,6 +14,7 @@ from fastbev.nn.deploy.folding import folded
 from fastbev.nn.deploy.parts import pixels, planes
 from fastbev.nn.fpn import FPN
 from fastbev.nn.grid_sampling import Listed, Rebatch
+from fastbev.nn.layers import resized
 
 Part = TypeVar("Part", Encoder, Decoder)
 
@@ -34,14 +35,17 @@ class ImageGraph(nn.Module):
 class EncoderGraph(nn.Module):
     """The levels, the anchors' lists, then any history, its flag and `can_bus`, to `bev`.
 
-    The history is an earlier `bev`. Both are laid out as the grid is.
+    The history is an earlier `bev`. Both are laid out as the grid is. With `shape`, `bev` is
+    resized to it, and the history, which is not, is a second result if there is to be one.
     """
 
-    def __init__(self, encoder: Encoder, dtype: torch.dtype) -> None:
+    def __init__(
+        self, encoder: Encoder, dtype: torch.dtype, shape: tuple[int, int] | None = None
+    ) -> None:
         super().__init__()
-        self.encoder = _standard(encoder, dtype)
+        self.encoder, self.shape = _standard(encoder, dtype), shape
 
-    def forward(self, *inputs: Tensor) -> tuple[Tensor]:
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         count = self.encoder.config.levels
         levels = [planes(level)[None] for level in inputs[:count]]
         listed, positions, slots, counts, *temporal = inputs[count:]
@@ -52,7 +56,11 @@ class EncoderGraph(nn.Module):
             history, has_history = queries.in_model_layout(planes(recalled)), flag > 0.5
             readings = given[0] if given else readings
         bev = self.encoder.encode(levels, anchors, readings, history, has_history)
-        return (pixels(queries.in_grid_layout(bev)),)
+        bev = queries.in_grid_layout(bev)
+        if self.shape is None:
+            return (pixels(bev),)
+        result = pixels(resized(bev, self.shape))
+        return (result, pixels(bev)) if temporal else (result,)
 
 
 class HeadsGraph(nn.Module):

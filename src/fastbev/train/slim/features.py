@@ -1,0 +1,53 @@
+"""Running a model on a batch, and finding the cells of its features that matter."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fastbev.geometry import Grid
+from fastbev.nn.bevformer.imported import ImportedBEVFormer
+from fastbev.nn.interface import Decoded, Model, Outputs
+from fastbev.train.batches import Batch
+
+_REACH = 1.0  # metres from a centre, as a standard deviation
+
+
+def run_on(batch: Batch, model: Model, part: Callable[..., Outputs] | None = None) -> Outputs:
+    """The model, or its `encode`, on the batch's present frames, given their history."""
+    now, before, extras = batch.now, batch.before, {}
+    if isinstance(model, ImportedBEVFormer):
+        now, before = batch.whole or (now, before)
+        extras["can_bus"] = batch.can_bus
+    part = part or model
+    if before is None:
+        return part(*now, **extras)
+    history = model.history_of(*before)
+    return part(*now, history, batch.now_from_before, batch.has_history, **extras)
+
+
+def bev_width(model: Model) -> int:
+    """The channels of `Outputs.bev`."""
+    config = model.config
+    if config.kind == "conv":
+        return int(config.encoder.out_width)
+    return int(getattr(config, "transformer", config).width)
+
+
+def near_objects(found: Decoded, grid: Grid, shape: tuple[int, ...]) -> Tensor:
+    """(B, Y, X) over the grid's extent: about 1 at a sure detection, and 0 far from any."""
+
+    def along(axis: int, extent: tuple[float, float], cells: int) -> Tensor:
+        cell = (extent[1] - extent[0]) / cells
+        centres = (torch.arange(cells, device=found.boxes.device) + 0.5) * cell + extent[0]
+        apart = (centres - found.boxes[..., axis, None]) / max(_REACH, cell / 2)
+        return (-0.5 * apart.square()).exp()
+
+    rows = along(1, grid.y, shape[0]) * found.scores[..., None].square()
+    return (rows.mT @ along(0, grid.x, shape[1])).clamp(max=1)
+
+
+def cell_weights(found: Decoded, grid: Grid, shape: tuple[int, ...]) -> Tensor:
+    """(B, Y, X) that sum to 1: half spread evenly, and half round the objects, which are rare."""
+    near = near_objects(found, grid, shape) + 1e-9
+    return (near / near.sum() + 1 / near.numel()) / 2
