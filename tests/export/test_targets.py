@@ -1,21 +1,17 @@
 """fastbev's own models, exported for each target."""
 
-import io
 import json
-import zipfile
 
-import onnx
 import pytest
 import torch
 from export import kinds
 from ops.conftest import one_torch_thread  # noqa: F401
 
-from fastbev import Bundle, Error
+from fastbev import Error
 from fastbev.cli import main
 from fastbev.export import bundle_bytes, export_bundle, export_onnx, lint_bundle
 from fastbev.export.lint import TARGETS, Unfit
 from fastbev.export.targeted import bundle_for
-from fastbev.nn.checkpoint import save_model
 
 pytestmark = pytest.mark.usefixtures("one_torch_thread")
 
@@ -42,7 +38,8 @@ def test_our_graphs_pass_for_the_oldest_and_newest_jetpack(kind, precision):
 
 def test_a_float16_bundle_for_the_dla_verifies_and_names_what_the_gpu_runs(tmp_path):
     model, rig = kinds.conv(**RELU)
-    assert export_bundle(model, path := tmp_path / "dla.bev", rig=rig, target="dla").ok
+    path = tmp_path / "dla.bev"
+    assert export_bundle(model, path, rig=rig, target="dla").ok
     report = lint_bundle(path.read_bytes(), "dla")
     assert report.ok
     on_gpu = {(each.graph, name) for each in report.on_gpu for name in each.nodes.values()}
@@ -72,7 +69,8 @@ def test_findings_stop_the_command_and_keep_the_old_file(tmp_path, capsys):
 
 def test_the_single_graph_is_linted_too(tmp_path):
     model, rig = kinds.conv()
-    assert export_onnx(model, path := tmp_path / "whole.onnx", rig=rig, target="5.1")
+    path = tmp_path / "whole.onnx"
+    assert export_onnx(model, path, rig=rig, target="5.1")
     old = path.read_bytes()
     with pytest.raises(Error, match="for the DLA, write a bundle"):
         export_onnx(model, path, rig=rig, target="dla")

@@ -16,13 +16,14 @@ from fastbev.export.lint.targets import Target
 from fastbev.export.lint.tensorrt import boundary_faults, tensorrt_faults
 from fastbev.geometry import checks
 
-RULES = tuple(
-    """opset operator type gelu grid-sample top-k scatter resize pad pooling geometry precision
-    integer-operator signed zero-point scale activation-scale weight-scale bias shared-scale
-    rounding dla-static dla-qdq dla-operator dla-type dla-rank dla-size dla-kernel dla-stride
-    dla-padding dla-deconvolution dla-pooling dla-resize dla-concat dla-batch dla-broadcast
-    dla-clip""".split()
-)
+RULES = (
+    "opset", "operator", "type", "gelu", "grid-sample", "top-k", "scatter", "resize", "pad",
+    "pooling", "geometry", "precision", "integer-operator", "signed", "zero-point", "scale",
+    "activation-scale", "weight-scale", "bias", "shared-scale", "rounding", "dla-static",
+    "dla-qdq", "dla-operator", "dla-type", "dla-rank", "dla-size", "dla-kernel", "dla-stride",
+    "dla-padding", "dla-deconvolution", "dla-pooling", "dla-resize", "dla-concat", "dla-batch",
+    "dla-broadcast", "dla-clip",
+)  # fmt: skip
 
 
 def lint(
@@ -42,7 +43,7 @@ def lint(
     if precision not in (None, "float32", "float16", "int8"):
         raise Error(f"precision is {checks.shown(precision)}, expected float32, float16 or int8")
     whole = Graph.of(read_model(graph))
-    findings = [Finding(name, *place, *fault) for *place, fault in _outline_faults(whole, wanted)]
+    findings = [Finding(name, at, role, *fault) for at, role, fault in _outline_faults(whole, wanted)]
     faults: list[tuple[NodeProto, Fault]] = []
     for part in whole.with_inner():
         for node in part.proto.node:

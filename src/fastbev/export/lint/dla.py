@@ -10,8 +10,10 @@ from fastbev.export.lint.graph import CONVOLUTIONS, Graph, Shape, attribute, ope
 ELEMENTWISE = ("Add", "Sub", "Mul", "Max", "Min", "Sum")
 ACTIVATIONS = ("Relu", "LeakyRelu", "PRelu", "Sigmoid", "Tanh", "Clip")
 
-_OTHERS = """Abs AveragePool BatchNormalization Concat Identity LRN MaxPool Reshape Resize Slice
-    Softmax Split Transpose""".split()
+_OTHERS = (
+    "Abs", "AveragePool", "BatchNormalization", "Concat", "Identity", "LRN", "MaxPool", "Reshape",
+    "Resize", "Slice", "Softmax", "Split", "Transpose",
+)  # fmt: skip
 _RELU = "use ReLU: in a fastbev model, set `decoder.activation: relu`, then train or slim again"
 _INSTEAD = {
     "Erf": _RELU,

@@ -52,10 +52,9 @@ def _number_faults(graph: Graph, node: NodeProto) -> Iterator[Fault]:
         yield Fault("activation-scale", problem, "quantise it per tensor")
     elif scale.size > 1 and attribute(node, "axis") is None:
         yield Fault("weight-scale", "`axis` is left out", "write out the output channels' axis")
-    if node.op_type == _DEQUANTISE and source not in graph.values:
-        if graph.written_by(source, "Cast"):
-            problem = "its input was rounded by other operators, whose ties may not go to even"
-            yield Fault("rounding", problem, "use QuantizeLinear")
+    if node.op_type == _DEQUANTISE and graph.variables(node) and graph.written_by(source, "Cast"):
+        problem = "its input was rounded by other operators, whose ties may not go to even"
+        yield Fault("rounding", problem, "use QuantizeLinear")
 
 
 def _layer_faults(graph: Graph, node: NodeProto, precision: str | None) -> Iterator[Fault]:
@@ -72,6 +71,7 @@ def _layer_faults(graph: Graph, node: NodeProto, precision: str | None) -> Itera
                 problem = "its weights have no scale for each output channel"
                 yield Fault("weight-scale", problem, f"quantise them along axis {axis}")
     elif precision in ("float16", "int8") and node.op_type in CONVOLUTIONS:
-        if graph.kind(node.input[0]) == TensorProto.FLOAT and node.input[0] not in graph.values:
+        kinds = set(map(graph.kind, graph.variables(node)))
+        if TensorProto.FLOAT in kinds:
             problem = f"it is float32 in a graph for {precision}; TensorRT 11 has no flag for that"
             yield Fault("precision", problem, "cast it to float16 or quantise it, in the graph")

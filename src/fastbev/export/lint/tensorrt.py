@@ -32,11 +32,19 @@ _INSTEAD = {
     "DeformConv": "sample with GridSample, then convolve",
 }
 _TYPES_FROM = {
-    **dict.fromkeys("float32 float16 double int8 uint8 int32 int64 bool".split(), (8, 5)),
-    **dict.fromkeys("bfloat16 float8e4m3fn int4".split(), (10, 3)),
+    **dict.fromkeys(
+        ["float32", "float16", "double", "int8", "uint8", "int32", "int64", "bool"], (8, 5)
+    ),
+    **dict.fromkeys(["bfloat16", "float8e4m3fn", "int4"], (10, 3)),
     "float4e2m1": (10, 16),
 }
-_CENTRES = "half_pixel pytorch_half_pixel tf_half_pixel_for_nn asymmetric align_corners".split()
+_CENTRES = [
+    "half_pixel",
+    "pytorch_half_pixel",
+    "tf_half_pixel_for_nn",
+    "asymmetric",
+    "align_corners",
+]
 _MOST_K = 3839
 _WIDEST_POSE = 4
 
