@@ -1,14 +1,14 @@
 """Running a model on a batch, and finding the cells of its features that matter."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from fastbev.geometry import Grid
-from fastbev.nn.bevformer.imported import ImportedBEVFormer
 from fastbev.nn.interface import Decoded, Model, Outputs
 from fastbev.train.batches import Batch
+from fastbev.train.following import is_published
 
 _REACH = 1.0  # metres from a centre, as a standard deviation
 
@@ -16,7 +16,7 @@ _REACH = 1.0  # metres from a centre, as a standard deviation
 def run_on(batch: Batch, model: Model, part: Callable[..., Outputs] | None = None) -> Outputs:
     """The model, or its `encode`, on the batch's present frames, given their history."""
     now, before, extras = batch.now, batch.before, {}
-    if isinstance(model, ImportedBEVFormer):
+    if is_published(model):
         now, before = batch.whole or (now, before)
         extras["can_bus"] = batch.can_bus
     part = part or model
@@ -34,7 +34,7 @@ def bev_width(model: Model) -> int:
     return int(getattr(config, "transformer", config).width)
 
 
-def near_objects(found: Decoded, grid: Grid, shape: tuple[int, ...]) -> Tensor:
+def near_objects(found: Decoded, grid: Grid, shape: Sequence[int]) -> Tensor:
     """(B, Y, X) over the grid's extent: about 1 at a sure detection, and 0 far from any."""
 
     def along(axis: int, extent: tuple[float, float], cells: int) -> Tensor:
@@ -47,7 +47,7 @@ def near_objects(found: Decoded, grid: Grid, shape: tuple[int, ...]) -> Tensor:
     return (rows.mT @ along(0, grid.x, shape[1])).clamp(max=1)
 
 
-def cell_weights(found: Decoded, grid: Grid, shape: tuple[int, ...]) -> Tensor:
+def cell_weights(found: Decoded, grid: Grid, shape: Sequence[int]) -> Tensor:
     """(B, Y, X) that sum to 1: half spread evenly, and half round the objects, which are rare."""
     near = near_objects(found, grid, shape) + 1e-9
     return (near / near.sum() + 1 / near.numel()) / 2

@@ -100,7 +100,7 @@ def bases(covariance: Tensor, count: int, groups: int) -> Tensor:
         row[own] = torch.linalg.solve_triangular(lower.T, best, upper=True)[:, 0]
         explained = best.T @ whitened
         left -= explained.T @ explained
-    return rows / rows.norm(dim=1, keepdim=True)
+    return torch.nn.functional.normalize(rows)
 
 
 def best_channels(covariance: Tensor, count: int, candidates: int | None = None) -> Tensor:

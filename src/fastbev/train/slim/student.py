@@ -107,7 +107,8 @@ def _decoder(teacher: Model, channels: int, width: int) -> DecoderConfig:
 
 
 def _with_new_heads(teacher: Model, cells: int, width: int) -> SlimHeads:
-    settings = dict(teacher.config) | {"decoder": _decoder(teacher, bev_width(teacher), width)}
+    settings: dict[str, Any] = dict(teacher.config)
+    settings["decoder"] = _decoder(teacher, bev_width(teacher), width)
     del settings["kind"]
     if isinstance(teacher, ImportedBEVFormer):
         return SlimImportedBEVFormer(SlimImportedConfig(**settings | {"cells": cells}))
