@@ -14,7 +14,7 @@ from fastbev.errors import Error
 from fastbev.geometry import Rig
 from fastbev.metrics import report
 from fastbev.metrics.tally import Scored
-from fastbev.runtime import Bundle
+from fastbev.runtime import Bundle, OnnxEngine
 from fastbev.runtime.scoring import score_stored
 
 
@@ -115,7 +115,8 @@ def _of_bundle(
     from fastbev.train.bundle_scoring import score_bundle  # imports torch
 
     source, frames, more = _opened(where, bundle.trained_rig, device, compiled)
-    score = partial(score_bundle, bundle, source, device.value, engine=engine, **more)
+    chosen = None if isinstance(engine, OnnxEngine) else engine  # so that drives run in parallel
+    score = partial(score_bundle, bundle, source, device.value, engine=chosen, **more)
     return _Job(score, source, frames, simulator_only)
 
 

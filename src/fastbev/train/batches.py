@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from fastbev import simulate
-from fastbev.data import Dataset, Frame
+from fastbev.data import UNKNOWN, Dataset, Frame, Labels
+from fastbev.data.frame import Segmentation
 from fastbev.data.source import Source, renumbering, require_among
 from fastbev.errors import Error
 from fastbev.geometry import Grid, Rig, checks
@@ -22,7 +23,7 @@ from fastbev.geometry.poses import inverse
 from fastbev.nn.interface import Model, Targets
 from fastbev.ops import Calibration
 from fastbev.train.augmentation import ImageChange, changed_boxes, draw_new_from_old
-from fastbev.train.following import history_choice
+from fastbev.train.following import can_bus_of, history_choice, is_published
 from fastbev.train.recipe import BevAugmentation, Recipe
 from fastbev.train.replay import Tensors
 
@@ -38,6 +39,10 @@ class Batch(NamedTuple):
     now_from_before: Tensor
     has_history: Tensor
     targets: tuple[Targets, ...]  # for each grid
+    labelled: Tensor | None = None  # (B,) bool: whose boxes are known, where some may not be
+    # For a published BEVFormer: its (B, 18) readings, and `now` and `before` as whole images.
+    can_bus: Tensor | None = None
+    whole: tuple[Shot, Shot | None] | None = None
 
 
 class Batches(Protocol):
@@ -126,17 +131,31 @@ class SimulatorBatches:
 
 
 class DatasetBatches(torch.utils.data.Dataset[Tensors | Error]):
-    """Every frame once in each shuffled pass, read and augmented on the host."""
+    """Every frame once in each shuffled pass, read and augmented on the host.
+
+    With `needs_labels` false, what the data does not say is marked as unknown, not refused.
+    `rig` replaces the model's.
+    """
 
     def __init__(
-        self, model: Model, source: Source, dataset: Dataset, recipe: Recipe, share: Share
+        self,
+        model: Model,
+        source: Source,
+        dataset: Dataset,
+        recipe: Recipe,
+        share: Share,
+        needs_labels: bool = True,
+        rig: Rig | None = None,
     ) -> None:
         self._source, self._dataset, self._recipe, self._share = source, dataset, recipe, share
-        self._rig, self._age = model.rig, model.history_seconds
+        self._rig, self._age = rig or model.rig, model.history_seconds
+        self._needs_labels, self._reads_can = needs_labels, is_published(model)
+        # Labels that lack a class would teach that it is never there.
+        self._has_classes = set(model.classes) <= set(dataset.classes)
         self._points = model.grid.points()[0, ..., :2]
         self._classes = renumbering(dataset.classes, model.classes)
-        self._layers = [dataset.map_classes.index(name) for name in model.map_classes]
-        self._calibration = Calibration.of(model.rig)
+        self._layers = renumbering(model.map_classes, dataset.map_classes)[:-1]
+        self._calibration = Calibration.of(self._rig)
 
     def draws(self, first_step: int) -> Iterator[Tensors]:
         steps, workers = range(first_step, 2**62), self._recipe.machine.workers
@@ -163,7 +182,8 @@ class DatasetBatches(torch.utils.data.Dataset[Tensors | Error]):
 
         before = shot("before") if self._age else None
         targets = Targets(*(draw.get(name) for name in Targets._fields))  # type: ignore[arg-type]
-        return Batch(shot("now"), before, draw["now_from_before"], draw["has_history"], (targets,))
+        motion = draw["now_from_before"], draw["has_history"]
+        return Batch(shot("now"), before, *motion, (targets,), *map(draw.get, _OPTIONAL))
 
     def _sample(self, place: int) -> Tensors:
         seed, augmentation = self._recipe.seed, self._recipe.augmentation
@@ -182,15 +202,23 @@ class DatasetBatches(torch.utils.data.Dataset[Tensors | Error]):
                 bool(earlier) and random.random() >= augmentation.without_history
             ),
         }
-        if self._layers:
-            layers = self._dataset.segmentation(index, self._points @ back[:2, :2].T)
-            arrays["segmentation"] = layers[self._layers]
+        if len(self._layers):
+            arrays["segmentation"] = self._segmentation(index, self._points @ back[:2, :2].T)
         sample = {name: torch.from_numpy(array) for name, array in arrays.items()}
         sample |= self._objects(frame, forth)
+        if self._reads_can:
+            before = earlier.world_from_ego[None] if earlier and arrays["has_history"] else None
+            sample["can_bus"] = can_bus_of(frame.world_from_ego[None], before, frame.can_bus)[0]
         shots = {"now": self._shot(frame, changes, forth)}
         if self._age:
             shots["before"] = self._shot(earlier, changes, forth) if earlier else shots["now"]
         return sample | {f"{when}.{k}": v for when, shot in shots.items() for k, v in shot.items()}
+
+    def _segmentation(self, index: int, points: checks.Floats) -> Segmentation:
+        layers = np.full((len(self._layers), *points.shape[:-1]), UNKNOWN, np.uint8)
+        if (known := self._layers >= 0).any():
+            layers[known] = self._dataset.segmentation(index, points)[self._layers[known]]
+        return layers
 
     def _earlier(self, index: int, frame: Frame) -> Frame | None:
         candidates: list[Frame] = []
@@ -205,6 +233,10 @@ class DatasetBatches(torch.utils.data.Dataset[Tensors | Error]):
 
     def _objects(self, frame: Frame, new_from_old: checks.Floats) -> Tensors:
         limit, labels = self._recipe.max_objects, frame.labels
+        known = {}
+        if not self._needs_labels:
+            known["labelled"] = torch.tensor(labels is not None and self._has_classes)
+            labels = labels if known["labelled"] else _NO_OBJECTS
         with checks.about(self._source.subject(frame.name)):
             if labels is None:
                 raise Error(
@@ -219,7 +251,7 @@ class DatasetBatches(torch.utils.data.Dataset[Tensors | Error]):
         boxes[: len(kept)] = changed_boxes(old, torch.from_numpy(new_from_old[None]))[0]
         classes[: len(kept)] = torch.from_numpy(self._classes[labels.classes[kept]])
         observed[: len(kept)] = torch.from_numpy(labels.observed[kept])
-        return {"boxes": boxes, "classes": classes, "observed": observed}
+        return {"boxes": boxes, "classes": classes, "observed": observed} | known
 
     def _shot(
         self, frame: Frame, changes: Sequence[ImageChange], new_from_old: checks.Floats
@@ -242,6 +274,8 @@ class DatasetBatches(torch.utils.data.Dataset[Tensors | Error]):
 
 
 _CALIBRATION_ARRAYS = "matrices", "intrinsics", "optics", "masks"
+_OPTIONAL = "labelled", "can_bus"
+_NO_OBJECTS = Labels(np.zeros((0, 9)), np.zeros(0, np.int64), np.zeros(0, bool))
 
 
 def _between(world_from_now: Tensor, world_from_before: Tensor) -> Tensor:

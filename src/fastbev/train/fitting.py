@@ -1,21 +1,11 @@
-"""The training loop, on Lightning Fabric."""
+"""Training a model from a recipe."""
 
 import contextlib
-import fcntl
 import json
-import signal
-import sys
-import threading
-import time
-from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
 
 import torch
 from lightning.fabric import Fabric
-from lightning.fabric.loggers.tensorboard import TensorBoardLogger
-from rich.console import Console
 
 from fastbev import files
 from fastbev.data.source import Source
@@ -29,29 +19,14 @@ from fastbev.nn.models import build_model, open_model
 from fastbev.nn.presets import config_from
 from fastbev.train import provenance
 from fastbev.train.batches import Share, batches_for
+from fastbev.train.loop import STATE, Loop, Outcome, alone_in
 from fastbev.train.objective import Objective
-from fastbev.train.optimiser import Optimiser, rate_at
 from fastbev.train.recipe import Recipe
-from fastbev.train.replay import Replay, Tensors
 from fastbev.train.scoring import Compiled, score
 from fastbev.train.sources import is_traffic_log, open_source, torch_device
-from fastbev.train.state import Position, restore_state, save_state
 
-STATE, MODEL, SCORES = "state.safetensors", "model.safetensors", "scores.json"
-_LOCK = ".lock"
-_PRINT_SECONDS = 5.0
+MODEL, SCORES = "model.safetensors", "scores.json"
 _MAY_CHANGE = {"machine", "validation", "validations", "validation_frames"}
-
-
-@dataclass(frozen=True)
-class Outcome:
-    finished: bool  # false after a signal to stop
-    steps: int
-    seconds: float  # spent on steps, without the warm-up, saving and validation
-    frames_per_second: float | None  # of this call's timed steps, in all processes
-    losses: dict[str, float]  # of the last step
-    scores: dict[str, Any] | None  # the report of the last validation
-    is_first_process: bool
 
 
 def fit(
@@ -69,10 +44,9 @@ def fit(
     torch.manual_seed(recipe.seed)
     model = starting_model(recipe, source, resuming=Path(folder, STATE).exists())
     _claim(Path(folder))
-    with _alone_in(Path(folder)) if fabric.is_global_zero else contextlib.nullcontext():
+    with alone_in(Path(folder)) if fabric.is_global_zero else contextlib.nullcontext():
         fabric.launch()
-        with _tuning(recipe.machine.tune_convolutions), _stop_on_signal() as stop:
-            return _Run(recipe, Path(folder), fabric, source, model).train(stop)
+        return _Run(recipe, Path(folder), fabric, source, model).train()
 
 
 def _training_source(recipe: Recipe, device: torch.device) -> Source:
@@ -117,194 +91,28 @@ def _claim(folder: Path) -> None:
         raise Error(f"cannot make the folder {folder}: {error.strerror}") from None
 
 
-@contextlib.contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
-    """The lock ends with this process, however that ends, and its workers do not inherit it."""
-    with open(folder / _LOCK, "ab") as file:
-        try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            raise Error(f"another run is training in {folder}: stop it, or change -o") from None
-        yield
-
-
-@contextlib.contextmanager
-def _tuning(wanted: bool) -> Iterator[None]:
-    usual, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, wanted
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.benchmark = usual
-
-
-@contextlib.contextmanager
-def _stop_on_signal() -> Iterator[threading.Event]:
-    """The first SIGINT or SIGTERM only sets the event. A second acts as usual."""
-    stop = threading.Event()
-    may_handle = threading.current_thread() is threading.main_thread()
-    usual = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM) if may_handle}
-
-    def restore() -> None:
-        for number, handler in usual.items():
-            signal.signal(number, handler)
-
-    def ask(*_: object) -> None:
-        stop.set()
-        restore()
-
-    for number in usual:
-        signal.signal(number, ask)
-    try:
-        yield stop
-    finally:
-        restore()
-
-
-class _Run:
+class _Run(Loop):
     def __init__(
         self, recipe: Recipe, folder: Path, fabric: Fabric, source: Source, model: Model
     ) -> None:
-        self.recipe, self.folder, self.fabric = recipe, folder, fabric
-        device, machine = fabric.device, recipe.machine
-        self.model = model.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
-        self.batches = batches_for(
-            model, source, recipe, device, Share(fabric.global_rank, fabric.world_size)
-        )
+        self.model, device = model, fabric.device
+        share = Share(fabric.global_rank, fabric.world_size)
+        batches = batches_for(model, source, recipe, device, share)
         self.validation = recipe.validation and open_source(recipe.validation, model.rig, device)
         if self.validation:
             Tally(model, self.validation)  # so that a mistake shows now, not at the end
         self.simulator_only = source.simulated and (
             not recipe.start_from or provenance.knows_only_the_simulator(recipe.start_from)
         )
-        self.optimiser = Optimiser(model, recipe.optimiser)
-        self.settings = recipe.model_dump(mode="json", exclude=_MAY_CHANGE) | {
+        settings = recipe.model_dump(mode="json", exclude=_MAY_CHANGE) | {
             "processes": fabric.world_size,
             "built": model.config.model_dump(mode="json"),
         }
-        self.position = self._restore()
+        objective = Objective(model, recipe.machine.bfloat16(device))
+        super().__init__(objective, objective, batches, recipe, folder, fabric, settings)
 
-        objective: Any = Objective(model, machine.bfloat16(device))
-        if machine.compiles("model", device):
-            objective.compile(backend=machine.compile_backend, dynamic=False)
-        several = fabric.world_size > 1
-        self.objective = fabric.strategy.setup_module(objective) if several else objective
-        self.replay = Replay(self._step, device, machine.cuda_graph and not several)
-        self.logger = TensorBoardLogger(folder, "", "", default_hp_metric=False)
-        self.console = Console(file=sys.stderr, quiet=not fabric.is_global_zero, highlight=False)
-        self.losses: dict[str, float] = {}
-        self.scores: dict[str, Any] | None = None
-        self.timed = Position()
-
-    @property
-    def progress(self) -> float:
-        return self.recipe.progress(self.position.steps, self.position.seconds)
-
-    @property
-    def speed(self) -> float | None:
-        frames = self.timed.steps * self.recipe.batch * self.fabric.world_size
-        return frames / self.timed.seconds if self.timed.seconds else None
-
-    def train(self, stop: threading.Event) -> Outcome:
-        recipe, position = self.recipe, self.position
-        if position.steps:
-            self.console.print(f"resuming at step {position.steps}")
-        draws = self.batches.draws(position.steps)
-        saved_at = printed_at = position.seconds
-        validated, stopping = int(self.progress * recipe.validations), False
-        while self.progress < 1 and not stopping:
-            started, warm = time.perf_counter(), self.replay.warm
-            try:
-                draw = next(draws)
-            except Error:
-                self._save()  # so that the run goes on from here once the data is mended
-                raise
-            # For dropout, which then repeats after a resume too.
-            torch.manual_seed(hash((recipe.seed, position.steps, self.fabric.global_rank)) % 2**63)
-            self.optimiser.schedule(self.progress)
-            results = self.replay(draw)
-            position.steps += 1
-            if position.steps % recipe.machine.log_steps == 0 or not self.losses:
-                self._log(results)
-            seconds, stopping = self._agreed(time.perf_counter() - started, stop.is_set())
-            if warm:
-                position.seconds += seconds
-                self.timed = Position(self.timed.steps + 1, self.timed.seconds + seconds)
-            else:
-                self.console.print(f"step {position.steps} warmed up in {seconds:.1f} s")
-
-            ending = stopping or self.progress == 1
-            if ending or position.seconds - printed_at >= _PRINT_SECONDS:
-                self._log(results)
-                self._print()
-                printed_at = position.seconds
-            if ending or position.seconds - saved_at >= recipe.machine.save_seconds:
-                self._save()
-                saved_at = position.seconds
-            if not ending and int(self.progress * recipe.validations) > validated:
-                validated = int(self.progress * recipe.validations)
-                self._save()  # so that a fault in the validation data costs no step
-                self._validate()
-        if self.fabric.is_global_zero and position.steps:
-            provenance.save_trained(self.model, self.folder / MODEL, self.simulator_only)
-        if self.progress == 1:
-            self._validate()
-        self.logger.finalize("success")
-        self.fabric.barrier()
-        return Outcome(
-            self.progress == 1,
-            position.steps,
-            position.seconds,
-            self.speed,
-            self.losses,
-            self.scores,
-            self.fabric.is_global_zero,
-        )
-
-    def _step(self, draw: Tensors) -> Tensors:
-        losses = self.objective(self.batches.batch(draw))
-        norm = self.optimiser.step(losses["total"])
-        return {f"loss/{name}": loss.detach() for name, loss in losses.items()} | {"gradient": norm}
-
-    def _agreed(self, seconds: float, stop: bool) -> tuple[float, bool]:
-        """So that every process follows one schedule, and stops at one step."""
-        if self.fabric.world_size == 1:
-            return seconds, stop
-        own = torch.tensor([seconds, stop], device=self.fabric.device)
-        seconds, stops = cast(torch.Tensor, self.fabric.all_reduce(own, reduce_op="max")).tolist()
-        return seconds, stops > 0
-
-    def _tensors(self) -> Tensors:
-        weights = {f"model.{name}": tensor for name, tensor in self.model.state_dict().items()}
-        return weights | dict(self.optimiser.state())
-
-    def _restore(self) -> Position:
-        if not (self.folder / STATE).exists():
-            return Position()
-        return restore_state(self.folder / STATE, self._tensors(), self.settings)
-
-    def _save(self) -> None:
-        if self.fabric.is_global_zero and self.position.steps:
-            save_state(self.folder / STATE, self._tensors(), self.position, self.settings)
-
-    def _log(self, results: Tensors) -> None:
-        results = results | {"skipped_steps": self.optimiser.skipped}
-        values = dict(zip(results, torch.stack(list(results.values())).tolist(), strict=True))
-        if values["skipped_steps"] > max(10, self.timed.steps / 10):
-            raise Error(
-                f"training diverged: by step {self.position.steps}, "
-                f"{values['skipped_steps']:.0f} gradients were not finite. Lower optimiser.rate"
-            )
-        self.losses = {k.removeprefix("loss/"): v for k, v in values.items() if "loss/" in k}
-        values["rate"] = rate_at(self.recipe.optimiser, self.progress)
-        self.logger.log_metrics(
-            values | {"frames_per_second": self.speed or 0}, self.position.steps
-        )
-
-    def _print(self) -> None:
-        losses = " ".join(f"{name} {value:.3f}" for name, value in self.losses.items())
-        speed = f"{self.speed:.1f} frames/s" if self.speed else "warming up"
-        line = f"{self.progress:4.0%}  step {self.position.steps}  {speed}  {losses}"
-        self.console.print(line, soft_wrap=True)
+    def _keep(self) -> None:
+        provenance.save_trained(self.model, self.folder / MODEL, self.simulator_only)
 
     def _validate(self) -> None:
         if not (self.validation and self.fabric.is_global_zero):

@@ -41,6 +41,11 @@ def history_choice(stamps_ns: Sequence[int], now_ns: int, seconds: float) -> int
     return misses.index(min(misses)) if near else None
 
 
+def is_published(model: Model) -> bool:
+    """Whether it is an imported BEVFormer, slimmed or not, which reads the CAN bus."""
+    return isinstance(getattr(model, "outline", model), ImportedBEVFormer)
+
+
 class Follower:
     """Call it with moments in time order. A change of drives forgets the histories."""
 
@@ -63,8 +68,9 @@ class Follower:
             motion = np.linalg.inv(moment.world_from_ego) @ before.world_from_ego
             extras["history"] = before.history
             extras["now_from_before"] = torch.tensor(motion, dtype=torch.float32, device=device)
-        if isinstance(model, ImportedBEVFormer):
-            extras["can_bus"] = _can_bus(moment, before).to(device)
+        if is_published(model):
+            poses = None if before is None else before.world_from_ego
+            extras["can_bus"] = can_bus_of(moment.world_from_ego, poses, moment.can_bus).to(device)
         outputs = model(moment.images, moment.calibration, **extras)
         self._drives = moment.drives
         self._earlier = [*kept, _Earlier(now, moment.world_from_ego, outputs.history)]
@@ -74,11 +80,12 @@ class Follower:
         return Prediction(boxes, scores, classes, marked, before is not None)
 
 
-def _can_bus(moment: Moment, before: _Earlier | None) -> Tensor:
-    known = np.zeros(9) if moment.can_bus is None else moment.can_bus
+def can_bus_of(world_from_ego: Floats, before: Floats | None, can_bus: Floats | None) -> Tensor:
+    """(B, 18), from the (B, 4, 4) poses of now and of the history, and a Frame's readings."""
+    known = np.zeros(9) if can_bus is None else can_bus
     readings = CanData(known[:3], known[3:6], known[6:])
     vectors = [
-        can_bus_vector(pose, None if before is None else before.world_from_ego[index], readings)
-        for index, pose in enumerate(moment.world_from_ego)
+        can_bus_vector(pose, None if before is None else before[index], readings)
+        for index, pose in enumerate(world_from_ego)
     ]
     return torch.tensor(np.array(vectors), dtype=torch.float32)

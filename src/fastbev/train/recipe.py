@@ -124,25 +124,25 @@ def load_recipe(path: files.PathLike, changes: Sequence[str] = ()) -> Recipe:
             raise Error(f"its format is {checks.shown(found)}, but this fastbev reads {FORMAT}")
         _anchor_paths(values, Path(path).parent)
         for change in changes:
-            _apply(values, change)
+            apply_change(values, change)
         _anchor_paths(values, Path())
         return Recipe(**values)
 
 
-def _apply(values: dict[str, Any], change: str) -> None:
+def apply_change(values: dict[str, Any], change: str) -> None:
     key, equals, text = change.partition("=")
     with checks.about(f"the change {checks.shown(change)}"):
         if not equals:
             raise Error("expected KEY=VALUE")
         *parents, name = key.strip().split(".")
-        if name in ("steps", "seconds") and not parents:
-            values.update(steps=None, seconds=None)
         for parent in parents:
             if parent == "model" and isinstance(values.get(parent), str):
                 values[parent] = {"preset": values[parent]}
             if not isinstance(values.get(parent), dict):
                 values[parent] = {}
             values = values[parent]
+        if name in ("steps", "seconds") and (not parents or name in values):
+            values.update(steps=None, seconds=None)
         values[name] = plain_yaml.parse(text)
 
 

@@ -69,7 +69,7 @@ def score(
     if source.dataset is None:
         scenes = simulated_scenes(model, device, frames or SIMULATED_FRAMES, [model.grid], compiled)
     else:
-        scenes = _stored_scenes(model, source, source.dataset, device, frames, any_rig)
+        scenes = stored_scenes(model, source, source.dataset, device, frames, any_rig)
     for moment, truths in scenes:
         if blank:
             moment = moment._replace(images=torch.full_like(moment.images, 128))
@@ -87,7 +87,7 @@ def moment_of(model: Model, frame: Frame, device: torch.device, any_rig: bool = 
     return Moment((frame.drive,), frame.stamp_ns, images, calibration, poses, frame.can_bus)
 
 
-def _stored_scenes(
+def stored_scenes(
     model: Model,
     source: Source,
     dataset: Dataset,

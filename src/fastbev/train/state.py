@@ -50,7 +50,7 @@ def restore_state(
             if header["format"] != FORMAT:
                 raise Error(f"its format is {checks.shown(header['format'])}, expected {FORMAT}")
             now = json.loads(json.dumps(settings))
-            if difference := next(_differences(header["settings"], now, ""), None):
+            if difference := next(differences(header["settings"], now), None):
                 raise Error(f"it is from another run ({difference}): choose another folder")
             for name, tensor in tensors.items():
                 if (saved := file.get_tensor(name)).shape != tensor.shape:
@@ -63,9 +63,9 @@ def restore_state(
         raise Error(f"{path} is damaged, or not the state of a training run") from None
 
 
-def _differences(saved: object, now: object, key: str) -> Iterator[str]:
+def differences(saved: object, now: object, key: str = "") -> Iterator[str]:
     if isinstance(saved, dict) and isinstance(now, dict):
         for name in now:
-            yield from _differences(saved.get(name), now[name], f"{key}.{name}".lstrip("."))
+            yield from differences(saved.get(name), now[name], f"{key}.{name}".lstrip("."))
     elif saved != now:
         yield f"{key} was {checks.shown(saved)}, and is now {checks.shown(now)}"
