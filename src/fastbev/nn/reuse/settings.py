@@ -8,14 +8,17 @@ from fastbev.nn.settings import Settings
 
 
 class ReuseSettings(Settings):
-    tile: int = Field(10, ge=1, le=64)  # cells along a side
-    batch: int = Field(8, ge=1, le=256)  # tiles in one run of the tile graph
-    object_threshold: float = Field(0.3, gt=0)
-    map_threshold: float = Field(0.6, gt=0)
-    max_age: float = Field(0.5, gt=0, le=10)  # seconds
-    max_drift: float = Field(0.25, gt=0)  # metres
+    tile: int = Field(6, ge=1, le=64)  # cells along a side
+    batch: int = Field(16, ge=1, le=256)  # tiles in one run of the tile graph
+    object_threshold: float = Field(0.25, gt=0)
+    map_threshold: float = Field(0.5, gt=0)
+    max_age: float = Field(0.75, gt=0, le=10)  # seconds
+    max_drift: float = Field(0.3, gt=0)  # metres
     drift_score: float = Field(0.1, gt=0, lt=1)
-    doubt: tuple[float, float] = (0.1, 0.45)
+    doubt: tuple[float, float] = (0.1, 0.6)
+    steady_share: float = Field(0.75, ge=0, le=1)
+    steady_reach: float = Field(0.35, ge=0)  # metres
+    steady_speed: float = Field(1.0, ge=0)  # m/s
 
     @model_validator(mode="after")
     def _ordered(self) -> "ReuseSettings":
@@ -31,4 +34,5 @@ class ReuseSettings(Settings):
             "max_drift": self.max_drift,
             "drift_score": self.drift_score,
             "doubt": list(self.doubt),
+            "steady": [self.steady_share, self.steady_reach, self.steady_speed],
         }
