@@ -35,14 +35,14 @@ def imported_like_small():
 
 
 def reduced(**changes):
-    return _stirred(lambda: ReducedBEVFormer(REDUCED.updated(changes)))
+    return stirred(lambda: ReducedBEVFormer(REDUCED.updated(changes)))
 
 
 def conv(**changes):
-    return _stirred(lambda: ConvModel(CONV.updated(changes)))
+    return stirred(lambda: ConvModel(CONV.updated(changes)))
 
 
-def _stirred(build):
+def stirred(build):
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(3)
         model = build().eval()

@@ -7,6 +7,7 @@ import onnx.parser
 import pytest
 from export import kinds
 from export.tensorrt_build import faults
+from nn.int8 import calibrated, float_model, reuse_for
 from ops.conftest import one_torch_thread  # noqa: F401
 
 from fastbev.export import bundle_bytes
@@ -55,6 +56,21 @@ def test_tensorrt_builds_the_graphs(tmp_path, kind, precision):
     graphs["whole"] = (tmp_path / "whole.onnx").read_bytes()
     assert len(graphs) == 4
     assert faults(graphs, tmp_path) == {}
+
+
+@pytest.mark.parametrize("kind", ["conv", "resnet", "reduced"])
+def test_tensorrt_builds_the_int8_graphs_and_their_tiles(tmp_path, kind):
+    model = calibrated(kind, share=0.1)
+    adapt = reuse_for(model) if kind == "conv" else None
+    bundle = Bundle.from_bytes(bundle_bytes(model, rig=model.rig, references=False, adapt=adapt))
+    names = ["image", "encoder", "heads", *(["probe", "tiles"] if adapt else [])]
+    assert faults({name: bundle.entry(f"{name}.onnx") for name in names}, tmp_path) == {}
+
+
+def test_tensorrt_builds_the_float_tile_graph(tmp_path):
+    model = float_model("conv")
+    data = bundle_bytes(model, rig=model.rig, references=False, adapt=reuse_for(model))
+    assert faults({"tiles": Bundle.from_bytes(data).entry("tiles.onnx")}, tmp_path) == {}
 
 
 def test_graphs_that_tensorrt_cannot_take_are_refused(tmp_path):

@@ -8,17 +8,17 @@ import torch
 from fastbev.errors import Error
 from fastbev.export.entries import Entries, rig_keys
 from fastbev.export.graphs import onnx_bytes
-from fastbev.export.references import decoded_noise, reference_frames
+from fastbev.export.references import allowances, decoded_noise, reference_frames
 from fastbev.geometry import Rig, checks
 from fastbev.nn.checkpoint import mark
 from fastbev.nn.deploy import Deployment, deploy, float32_copy, precision_for, weights_digest
-from fastbev.nn.deploy.parts import grid_keys
+from fastbev.nn.deploy.parts import Quantised, grid_keys
 from fastbev.nn.interface import Model
 from fastbev.ops.install import backends
 
 FORMAT = 1
 # docs/export.md and docs/int8.md have the errors of sound exports.
-TOLERANCES = {"float32": 5e-4, "float16": 5e-2, "int8": 0.25}
+TOLERANCES = {"float32": 5e-4, "float16": 5e-2, "int8": 5e-2}
 
 Adapt = Callable[[Deployment], Deployment]
 
@@ -56,9 +56,15 @@ def bundle_bytes(
             examples = deployment.blanks(inputs)
             entries[f"{name}.onnx"] = onnx_bytes(module.cpu(), examples, inputs, outputs)
     if references:
+        frames = reference_frames(model, deployment, entries)
+        if isinstance(model, Quantised):
+            other, jostled = deploy(model.jostled(), rig), Entries()
+            reference_frames(model, other if adapt is None else adapt(other), jostled)
+            allowed = allowances(frames, entries, jostled, TOLERANCES[precision])
+            frames = [frame | {"allowances": allowed} for frame in frames]
         manifest["verification"] = {
             "tolerance": TOLERANCES[precision],
-            "frames": reference_frames(model, deployment, entries),
+            "frames": frames,
             "decoded": decoded_noise(deployment, entries),
         }
     return entries.zipped(manifest)

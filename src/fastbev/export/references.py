@@ -23,6 +23,7 @@ _SEED, _SECONDS = 3, (4.0, 4.5)  # of the simulator's drive
 _LOWEST_CAMERA = 0.3  # metres; the simulator draws nothing from under the ground
 _CAN = np.array([0.6, -0.3, 9.8, 0.01, -0.02, 0.2, 6.0, 0.1, 0.0])
 _START_NS, _GAP_NS = 10**9, 60 * 10**9
+_MARGIN, _MOST_ALLOWED = 2.5, 18  # a tensor of zeros is still caught
 
 
 class _Frame(NamedTuple):
@@ -70,6 +71,23 @@ def reference_frames(
             keys["ego_from_camera"] = [pose_numbers(c.ego_from_camera) for c in cameras]
         described.append(keys)
     return described
+
+
+def allowances(
+    frames: list[dict[str, Any]], entries: Entries, jostled: Entries, tolerance: float
+) -> dict[str, float]:
+    """How many times the tolerance each tensor of an INT8 model needs.
+
+    An engine's last bits flip some roundings, and those flip others. `jostled` holds the same
+    frames from a model that was disturbed in that way.
+    """
+    needed: dict[str, float] = {}
+    for frame in frames:
+        for name, entry in frame["sketches"].items():
+            pair = (np.frombuffer(each[entry], "<f4") for each in (jostled, entries))
+            error = sketches.error(*(each.reshape(sketches.SIDE, -1) for each in pair))
+            needed[name] = max(needed.get(name, 0), _MARGIN * error / tolerance)
+    return {name: round(min(each, _MOST_ALLOWED), 1) for name, each in needed.items() if each > 1}
 
 
 def decoded_noise(deployment: Deployment, entries: Entries) -> dict[str, str]:

@@ -26,6 +26,15 @@ def sketch(tensor: NDArray[np.generic]) -> NDArray[np.float32]:
     return (sums[0::2] - sums[1::2]).reshape(SIDE, SIDE).astype(np.float32)
 
 
+def error(found: NDArray[np.float32], expected: NDArray[np.float32]) -> float:
+    """Of the worst row, between two sketches."""
+    sizes, misses = (np.linalg.norm(each, axis=1) for each in (expected, found - expected))
+    if not sizes.any():
+        return math.inf if misses.any() else 0.0
+    quiet = math.sqrt(np.square(sizes[sizes > 0]).mean()) / 4
+    return float((misses / np.maximum(sizes, quiet)).max())
+
+
 def raw_image(small: NDArray[np.uint8], camera: int, height: int, width: int) -> NDArray[np.uint8]:
     rows = np.arange(height) * small.shape[0] // height
     columns = np.arange(width) * small.shape[1] // width

@@ -21,6 +21,7 @@ from fastbev.files import PathLike, write_atomically
 from fastbev.geometry import Rig, pose
 from fastbev.nn.checkpoint import mark
 from fastbev.nn.deploy import Deployment, Moment, deploy, float32_copy, precision_for
+from fastbev.nn.deploy.parts import Quantised
 from fastbev.nn.engine.cpu import WideProducts
 from fastbev.nn.interface import Model
 from fastbev.ops import Calibration
@@ -56,6 +57,8 @@ def export_onnx(
             "the single graph gathers between its convolutions: for the DLA, write a bundle"
         )
     model = float32_copy(model)
+    if isinstance(model, Quantised):
+        raise Error("an INT8 model is not written as one graph: export a .bev, which holds each")
     precision = precision_for(model, precision)
     deployment = deploy(model, rig, precision)
     model.input_rig(deployment.rig, any_rig)

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 import safetensors
 import safetensors.torch
@@ -50,7 +51,7 @@ def save_model(model: nn.Module, path: PathLike) -> None:
     """
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper renames the weights
     config = getattr(model, "config", None)
-    plain = model.outline if isinstance(model, Int8Model) else model
+    plain: Any = model.outline if isinstance(model, Int8Model) else model
     if not isinstance(config, Settings) or (type(config), type(plain)) not in KINDS.values():
         raise Error(f"cannot save this {type(model).__name__}: expected a whole fastbev model")
     custom = [plain.backbone] if _has_custom_backbone(config) else []

@@ -91,6 +91,10 @@ class Quantised(Model):
         """Rounds the weights to those that its file and its graphs hold."""
         raise NotImplementedError
 
+    def jostled(self) -> "Quantised":
+        """A copy whose features are off in their last bits, as an engine's are."""
+        raise NotImplementedError
+
     def deployment(self, rig: Rig | None) -> Deployment:
         raise NotImplementedError
 

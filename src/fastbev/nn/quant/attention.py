@@ -52,7 +52,7 @@ class Int8BEVFormer(Int8Model):
         return history
 
     def _parts(self, plain: Deployment) -> Parts:
-        """The float deployment gives the encoder and the trunk's references. It needs some heads."""
+        """The float deployment gives the encoder and the trunk's references, with blank heads."""
         whole, device = copy.deepcopy(self.trunk), next(self.parameters()).device
         for name in HEAD_PARTS:
             if (part := getattr(self.outline, name)) is not None:

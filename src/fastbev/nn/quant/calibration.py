@@ -14,7 +14,7 @@ from fastbev.nn.quant.rounding import Quantiser, scale_for
 _PER_OCTAVE, _OCTAVES = 16, 40
 _BINS = _PER_OCTAVE * _OCTAVES
 # Clipping errors share a sign and add up, and a few batches do not show the rarest values.
-_CLIPPING_COST = 16.0
+_CLIPPING_COST = 3.0
 
 
 def calibrate(model: Int8Model, batches: Sequence[Frames]) -> None:

@@ -69,7 +69,7 @@ class Int8ConvModel(Int8Model):
             rays = feature_rays(calibration, shape, inputs[0], ideal)
             for each in rays.directions, rays.origins, rays.spacing[..., None]:
                 inputs.append(each.expand(*cameras, -1, -1, -1).flatten(0, 1))
-        maps = [planes(each).unflatten(0, cameras) for each in self.image(*inputs)]
+        maps = [torch.unflatten(planes(each), 0, cameras) for each in self.image(*inputs)]
         views = []
         if project is not None:
             views.append(ops.project(maps[0], ops.LivePlan(calibration, project.grid)))

@@ -105,9 +105,15 @@ class Int8Model(Quantised):
     @torch.no_grad()
     def freeze(self) -> None:
         for unit in filter(_is_int8, self.layers.values()):
-            unit.weight.copy_(unit.rounded_weight())
+            unit.weight.copy_(unit.rounded_weight() + 0.0)  # INT8 has no negative zero
         for tensor in self.halves().values():
             tensor.copy_(tensor.half())
+
+    def jostled(self: Same) -> Same:
+        model = copy.deepcopy(self)
+        for unit in model.layers.values():
+            unit.register_forward_pre_hook(_jostle)
+        return model
 
     def deployment(self, rig: Rig | None) -> Deployment:
         self.require_calibrated()
@@ -140,6 +146,12 @@ class Int8Model(Quantised):
 
 def _is_int8(part: nn.Module) -> bool:
     return isinstance(part, Int8Unit) and part.int8
+
+
+def _jostle(_: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """By a little more than float16 rounds, and the same every time."""
+    maps, *others = arguments
+    return maps * (1 + 1e-3 * (1e4 * maps).sin()), *others
 
 
 class _Halved(nn.Module):

@@ -14,7 +14,7 @@ from fastbev.nn.quant.rounding import Quantiser
 from fastbev.nn.quant.units import Int8Unit
 from fastbev.ops import Calibration
 
-# Is given the quantisers that read one map, the map, and the gradient that each of them passes.
+# Is given a quantiser, the map that it reads, and the gradient that passes through it.
 Observer = Callable[[Quantiser, Tensor, Tensor], None]
 
 _SEGMENTATION_WEIGHT = 0.1  # of a cell against an object's, since there are so many more
@@ -42,11 +42,13 @@ def probe(
     """Runs the model in floating point. Gives the quantisers, grouped by the map that they read."""
     if not isinstance(model, Int8Model):
         raise Error(f"model is of type {type(model).__name__}, expected one from quantise")
-    units, readers = list(model.layers.values()), {}
+    if not batches:
+        raise Error("there are no batches, expected at least one")
+    units = list(model.layers.values())
     device = units[0].weight.device
     generator = torch.Generator(device).manual_seed(0)
     mixed = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    with _in_float(units), torch.enable_grad():  # type: ignore[no-untyped-call]
+    with _in_float(units), torch.enable_grad():
         for batch in batches:
             readers = dict[int, tuple[Tensor, list[Quantiser]]]()
             with torch.autocast(device.type, torch.bfloat16, mixed, cache_enabled=False):
@@ -61,8 +63,6 @@ def probe(
             for unit, gradient in zip(units, gradients, strict=True):
                 if observe_weight is not None and gradient is not None:
                     observe_weight(unit, gradient)
-    if not readers:
-        raise Error("there are no batches, expected at least one")
     return [group for _, group in readers.values()]
 
 

@@ -1,4 +1,4 @@
-"""An INT8 model's weights in a file: INT8 where they are rounded, and float16 where they are not."""
+"""An INT8 model's weights in a file: INT8 where they are rounded, and otherwise float16."""
 
 from collections.abc import Callable, Mapping
 

@@ -39,7 +39,7 @@ class Int8Unit(Unit):
             input = self.source(input)
             if residual is not None and self.shortcut is not None:
                 residual = self.shortcut(residual)
-        settings = self.stride, self.padding, self.dilation, self.groups
+        settings: Any = self.stride, self.padding, self.dilation, self.groups
         maps = functional.conv2d(input, self._weight(), self.bias, *settings)
         maps = finished(maps, residual, self.relu)
         return _as(maps, torch.float32) if self.deployed else maps

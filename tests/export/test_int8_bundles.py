@@ -1,0 +1,135 @@
+"""Bundles of precision int8: the form of their graphs, their engines, and their verification."""
+
+import functools
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from export.test_sabotage import blamed
+from nn.int8 import KINDS, calibrated, float_model, reuse_for
+from onnx import numpy_helper
+from ops.conftest import one_torch_thread  # noqa: F401
+
+from fastbev import Bundle, Error
+from fastbev.export import bundle_bytes, export_bundle, export_onnx
+from fastbev.export.graphs import onnx_bytes
+from fastbev.nn.checkpoint import save_model
+from fastbev.nn.engine import TorchEngine
+from fastbev.nn.models import open_model
+from fastbev.nn.quant.rounding import Quantiser
+
+pytestmark = pytest.mark.usefixtures("one_torch_thread")
+
+
+def raw_rig(model):
+    return model.rig.map(lambda camera: camera.resize(288, 96))
+
+
+@functools.cache
+def exported(kind):
+    model = calibrated(kind, share=0.1)
+    return bundle_bytes(model, rig=raw_rig(model))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_onnx_runtime_agrees(kind):
+    bundle = Bundle.from_bytes(exported(kind))
+    found = bundle.verify()
+    assert found.ok, found.message
+    assert bundle.precision == "int8"
+
+
+@pytest.mark.parametrize("kind", ["conv", "reduced"])
+def test_pytorch_runs_the_bundle_from_the_models_file(tmp_path, device, kind):
+    save_model(calibrated(kind, share=0.1), tmp_path / "int8.safetensors")
+    engine = TorchEngine(open_model(tmp_path / "int8.safetensors"), search_seconds=0)
+    found = Bundle.from_bytes(exported(kind)).verify(engine, device, cuda_graph=device == "cuda")
+    assert found.ok, found.message
+
+
+def test_a_bundle_with_reuse_is_written_and_its_tiles_agree(tmp_path):
+    model = calibrated("conv", share=0.1)
+    assert export_bundle(model, tmp_path / "a.bev", rig=model.rig, adapt=reuse_for(model)).ok
+    assert b"QuantizeLinear" in Bundle.open(tmp_path / "a.bev").entry("tiles.onnx")
+
+
+def test_the_graph_rounds_as_the_module_does():
+    class Rounding(Quantiser):
+        def forward(self, maps):
+            return (super().forward(maps),)
+
+    module, values = Rounding("cpu"), torch.tensor([0.25, 0.75, 1.25, 100, -100])
+    module.scale.fill_(0.5)
+    session = onnxruntime.InferenceSession(onnx_bytes(module, [values], ["x"], ["y"]))
+    assert (session.run(None, {"x": values.numpy()})[0] / 0.5).tolist() == [0, 2, 2, 127, -128]
+
+
+@pytest.mark.parametrize("name", ["image", "encoder", "heads"])
+def test_the_graphs_have_the_form_that_tensorrt_fuses(name):
+    model = onnx.load_from_string(Bundle.from_bytes(exported("conv")).entry(f"{name}.onnx"))
+    onnx.checker.check_model(model, full_check=True)
+    nodes = model.graph.node
+    makers = {node.output[0]: node for node in nodes}
+    constants = {each.name: numpy_helper.to_array(each) for each in model.graph.initializer}
+    for node in (node for node in nodes if node.op_type == "Constant"):
+        constants[node.output[0]] = numpy_helper.to_array(node.attribute[0].t)
+
+    def made_by(node):
+        return [makers[each].op_type if each in makers else None for each in node.input]
+
+    for node in nodes:
+        if node.op_type.endswith("Linear"):
+            scale, zero = (constants[each] for each in node.input[1:])
+            assert (scale.dtype, zero.dtype, scale.shape) == (np.float32, np.int8, zero.shape)
+            assert (scale > 0).all()
+            assert not zero.any()
+            if node.input[0] in constants:
+                assert constants[node.input[0]].dtype == np.int8
+                assert [(each.name, each.i) for each in node.attribute] == [("axis", 0)]
+            else:
+                assert scale.ndim == 0
+        elif node.op_type == "Conv" and node.input[1] in constants:
+            assert constants[node.input[1]].dtype == np.float16
+        elif node.op_type == "Conv":
+            assert made_by(node)[:2] == ["DequantizeLinear"] * 2
+        elif node.op_type == "Add" and "DequantizeLinear" in made_by(node):
+            assert made_by(node) == ["Conv", "DequantizeLinear"]
+    quantised = [node.input[0] for node in nodes if node.op_type == "QuantizeLinear"]
+    assert len(quantised) == len(set(quantised)) > 0
+
+
+@pytest.mark.parametrize(
+    ("stage", "change"),
+    [
+        ("preprocess", lambda keys: keys.update(filter="bilinear", scale=1 / 3)),
+        ("recall", lambda keys: keys.pop("grid")),
+        ("project", lambda keys: keys["grid"].update(x0=keys["grid"]["x0"] + 0.5)),
+        ("splat", lambda keys: keys["grid"].update(y0=keys["grid"]["y0"] + 0.5)),
+        ("decode", lambda keys: keys.update(upsample=False)),
+    ],
+)
+def test_a_wrong_setting_is_blamed_on_its_stage(stage, change):
+    assert blamed(exported("conv"), lambda stages, _: change(stages[stage])) == stage
+
+
+@pytest.mark.parametrize("stage", ["image", "encoder", "heads"])
+def test_a_wrong_scale_is_blamed_on_its_graph(stage):
+    def double(_, entries):
+        model = onnx.load_from_string(entries[f"{stage}.onnx"])
+        node = next(n for n in model.graph.node if n.attribute and "Linear" in n.op_type)
+        scales = next(each for each in model.graph.initializer if each.name == node.input[1])
+        scales.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(scales) * 2, scales.name))
+        entries[f"{stage}.onnx"] = model.SerializeToString()
+
+    assert blamed(exported("conv"), double) == stage
+
+
+def test_precisions_and_forms_that_a_model_lacks_are_refused(tmp_path):
+    with pytest.raises(Error, match="an INT8 model needs int8"):
+        bundle_bytes(calibrated("conv"), "float32")
+    with pytest.raises(Error, match="needs an INT8 model"):
+        bundle_bytes(float_model("conv"), "int8")
+    with pytest.raises(Error, match="not written as one graph"):
+        export_onnx(calibrated("conv"), tmp_path / "whole.onnx")
