@@ -155,9 +155,10 @@ GPU_WORKERS ?= 6
 
 .PHONY: test-gpu gpu-build gpu-native gpu-memory gpu-pytest gpu-bench $(GPU_SANITIZERS)
 
+# Processes take turns on a GPU, so the runs that wait for it most often go one at a time.
 test-gpu: gpu-build
-	$(MAKE) --jobs --keep-going --output-sync gpu-native gpu-pytest $(GPU_SANITIZERS)
-	$(MAKE) gpu-memory
+	$(MAKE) --jobs=1 --keep-going gpu-native gpu-memory gpu-memcheck gpu-initcheck
+	$(MAKE) --jobs --keep-going --output-sync gpu-pytest gpu-racecheck
 
 gpu-build: $(GPU)/.built
 
