@@ -1,4 +1,4 @@
-"""Makes what `fastbev demo` ships: a model in half precision, its bundle, and an unseen drive."""
+"""Makes what `fastbev demo` ships: a slimming run's students, their bundle, and an unseen drive."""
 
 import argparse
 import shutil
@@ -10,10 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from fastbev import Error, Grid, data, simulate
+from fastbev.cli.engines import DEMO_INT8_MODEL
 from fastbev.data.folder_writer import FolderWriter
 from fastbev.export import export_bundle
-from fastbev.nn.models import open_model
-from fastbev.train import provenance
+from fastbev.nn.models import DEMO_MODEL, open_model
+from fastbev.nn.reuse import Reuse
+from fastbev.runtime.bundle import DEMO_BUNDLE
+from fastbev.train.slim.folder import FLOAT_MODEL, INT8_MODEL, REUSE, Folder
 
 MAX_MODEL_BYTES, MAX_BUNDLE_BYTES, MAX_DRIVE_BYTES = 5_000_000, 6_000_000, 3_000_000
 MAP_GRID = Grid((-50, 50), (-50, 50), 2 / 3)
@@ -21,7 +24,7 @@ MAP_GRID = Grid((-50, 50), (-50, 50), 2 / 3)
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path, help="from `fastbev train recipes/demo.yaml`")
+    parser.add_argument("folder", type=Path, help="of a finished `fastbev slim`")
     parser.add_argument("-o", "--output", type=Path, default=Path("src/fastbev/demo"))
     parser.add_argument("--drive", type=int, default=0, help="counted from the first scoring seed")
     parser.add_argument("--frames", type=int, default=40)
@@ -29,9 +32,11 @@ def main() -> None:
     parser.add_argument("--quality", type=int, default=85, help="of the WebP images")
     options = parser.parse_args()
 
-    model = open_model(options.model)
-    if not provenance.knows_only_the_simulator(options.model):
-        raise Error(f"{options.model} was not trained on the simulator alone")
+    run = Folder(options.folder)
+    model = open_model(run.path / INT8_MODEL)
+    if not model.simulator_only:
+        raise Error(f"the student in {run.path} was not trained on the simulator alone")
+    reuse = Reuse.from_bytes((run.path / REUSE).read_bytes()) if run.read("reuse")["on"] else None
     old_drive = options.output / "drive"
     if old_drive.exists():
         data.open_dataset(old_drive)  # refuses a folder that is something else
@@ -40,12 +45,12 @@ def main() -> None:
     drive = simulate.SimulatedDrives(simulator, seeds, rate=options.rate, frames=options.frames)
 
     with tempfile.TemporaryDirectory() as temporary:
-        weights, folder = Path(temporary, "model.safetensors"), Path(temporary, "drive")
-        provenance.save_trained(model, weights, simulator_only=True, half=True)
-        check_size("the model", weights.stat().st_size, MAX_MODEL_BYTES)
-        # From the rounded weights, so that the shipped checkpoint can be the bundle's engine.
-        bundle = Path(temporary, "model.bev")
-        export_bundle(open_model(weights), bundle, "float16", model.rig)
+        bundle, folder = Path(temporary, DEMO_BUNDLE.name), Path(temporary, "drive")
+        # The INT8 model's file is what the PyTorch engine runs the bundle from.
+        weights = {FLOAT_MODEL: DEMO_MODEL.name, INT8_MODEL: DEMO_INT8_MODEL.name}
+        for name in weights:
+            check_size(name, (run.path / name).stat().st_size, MAX_MODEL_BYTES)
+        export_bundle(model, bundle, rig=model.rig, adapt=reuse)  # for the drive's small images
         check_size("the bundle", bundle.stat().st_size, MAX_BUNDLE_BYTES)
         write_drive(folder, drive, options.quality)
         size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
@@ -53,8 +58,9 @@ def main() -> None:
         options.output.mkdir(parents=True, exist_ok=True)
         shutil.rmtree(old_drive, ignore_errors=True)
         shutil.move(folder, old_drive)
-        for file in (weights, bundle):
-            shutil.move(file, options.output / file.name)
+        shutil.move(bundle, options.output / bundle.name)
+        for name, shipped in weights.items():
+            shutil.copyfile(run.path / name, options.output / shipped)
 
 
 def write_drive(folder: Path, drive: data.Dataset, quality: int) -> None:

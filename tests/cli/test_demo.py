@@ -7,6 +7,7 @@ import cv2
 import pytest
 
 from fastbev.cli import demo
+from fastbev.cli.engines import demo_checkpoint
 from fastbev.nn.models import DEMO_MODEL
 
 
@@ -57,7 +58,10 @@ def test_the_shipped_model_sees_and_needs_the_images(run):
 
 def test_the_shipped_bundle_scores_as_its_checkpoint(run, device):
     options = demo.DRIVE, "--resamples", 0, "--json", "--device", device
-    ours, theirs = (json.loads(run("eval", name, *options).out) for name in ("demo", DEMO_MODEL))
+    names = "demo", DEMO_MODEL if (own := demo_checkpoint()) == "demo" else own
+    ours, theirs = (json.loads(run("eval", name, *options).out) for name in names)
+    # In INT8, engines round to different steps, and reuse may cost up to 1% more.
+    tolerance = 0.002 if own == "demo" else 0.02
     assert (ours["frames_with_history"], ours["notes"]) == (37, theirs["notes"])
     for key in ("mAP", "IoU"):
-        assert ours[key] == pytest.approx(theirs[key], abs=0.002)
+        assert ours[key] == pytest.approx(theirs[key], abs=tolerance)

@@ -14,6 +14,7 @@ from nn.deployable import RIG, model_of
 
 import fastbev
 from fastbev import Bundle, Error, Rig
+from fastbev.cli.engines import demo_checkpoint
 from fastbev.export import TOLERANCES, bundle_bytes, export_bundle, verified
 from fastbev.export.graphs import onnx_bytes
 from fastbev.geometry import Fisheye
@@ -202,5 +203,5 @@ def test_the_command_refuses_in_one_line(run, arguments, message):
 
 def test_the_shipped_bundle_is_of_the_shipped_model():
     bundle = Bundle.open("demo")
-    assert bundle.manifest["about"]["weights"] == weights_digest(open_model("demo"))
+    assert bundle.manifest["about"]["weights"] == weights_digest(open_model(demo_checkpoint()))
     assert "knows only the simulator" in bundle.warning

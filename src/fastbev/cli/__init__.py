@@ -18,6 +18,7 @@ from fastbev.cli import (
     profile,
     run,
     simulate,
+    slim,
     train,
     verify,
     view,
@@ -39,6 +40,7 @@ app.command()(train.train)
 app.command("eval")(eval.eval_)
 app.command()(simulate.simulate)
 app.command()(profile.profile)
+app.command()(slim.slim)
 app.command()(export.export)
 app.command()(verify.verify)
 app.command()(run.run)

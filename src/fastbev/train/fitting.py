@@ -21,7 +21,7 @@ from fastbev.train import provenance
 from fastbev.train.batches import Share, batches_for
 from fastbev.train.loop import STATE, Loop, Outcome, alone_in
 from fastbev.train.objective import Objective
-from fastbev.train.recipe import Recipe
+from fastbev.train.recipe import Borrowing, Recipe
 from fastbev.train.scoring import Compiled, score
 from fastbev.train.sources import is_traffic_log, open_source, torch_device
 
@@ -78,7 +78,19 @@ def starting_model(recipe: Recipe, source: Source, resuming: bool) -> Model:
         settings = names | {"rig": source.dataset[0].mounted_rig} | settings
     with checks.about("model"):
         config = config_from(settings)
-    return build_model(config, pretrained=not resuming)
+    model = build_model(config, pretrained=not resuming)
+    if recipe.borrow and not resuming:
+        _borrow(model, recipe.borrow)
+    return model
+
+
+def _borrow(model: Model, borrowing: Borrowing) -> None:
+    places, offered = model.state_dict(), open_model(borrowing.model).state_dict()
+    fit = {k: v for k, v in offered.items() if k in places and places[k].shape == v.shape}
+    for stage in borrowing.stages:
+        if not (weights := {k: v for k, v in fit.items() if k.startswith(f"{stage}.")}):
+            raise Error(f"{borrowing.model} has no weights that fit a stage {checks.shown(stage)}")
+        model.load_state_dict(weights, strict=False)
 
 
 def _claim(folder: Path) -> None:
@@ -101,8 +113,9 @@ class _Run(Loop):
         self.validation = recipe.validation and open_source(recipe.validation, model.rig, device)
         if self.validation:
             Tally(model, self.validation)  # so that a mistake shows now, not at the end
+        origin = recipe.borrow.model if recipe.borrow else recipe.start_from
         self.simulator_only = source.simulated and (
-            not recipe.start_from or provenance.knows_only_the_simulator(recipe.start_from)
+            not origin or provenance.knows_only_the_simulator(origin)
         )
         settings = recipe.model_dump(mode="json", exclude=_MAY_CHANGE) | {
             "processes": fabric.world_size,

@@ -81,9 +81,17 @@ class Machine(Settings):
         )
 
 
+class Borrowing(Settings):
+    """The weights of these stages, wherever their shapes fit, come from another model."""
+
+    model: str
+    stages: tuple[str, ...] = Field(min_length=1)
+
+
 class Recipe(Settings):
     model: str | dict[str, Any] = "tiny"
     start_from: str | None = None  # a model file, whose configuration then replaces `model`
+    borrow: Borrowing | None = None
     data: DataSettings
     validation: DataSettings | None = None
     validations: int = Field(default=1, ge=1, le=1000)  # evenly spread, the last at the end
@@ -101,6 +109,8 @@ class Recipe(Settings):
     def _consistent(self) -> "Recipe":
         if (self.steps is None) == (self.seconds is None):
             raise Error("give the budget as either steps or seconds")
+        if self.start_from and self.borrow:
+            raise Error("give either start_from or borrow")
         if self.data.path == SIMULATOR and self.augmentation.image != ImageAugmentation():
             raise Error("augmentation.image is for stored images: the simulator never repeats one")
         return self
@@ -161,6 +171,7 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
         for prefix in maps if isinstance(maps, dict) else ():
             anchor(maps, prefix)
     anchor(values, "start_from", ("demo",))
+    anchor(values.get("borrow"), "model", ("demo",))
     if isinstance(model := values.get("model"), dict):
         anchor(model, "rig")
         backbone = model.get("backbone")
