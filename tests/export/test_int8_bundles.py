@@ -8,13 +8,14 @@ import onnxruntime
 import pytest
 import torch
 from export.test_sabotage import blamed
-from nn.int8 import KINDS, calibrated, float_model, reuse_for
+from nn.int8 import calibrated, float_model, reuse_for
 from onnx import numpy_helper
 from ops.conftest import one_torch_thread  # noqa: F401
 
 from fastbev import Bundle, Error
 from fastbev.export import bundle_bytes, export_bundle, export_onnx
 from fastbev.export.graphs import onnx_bytes
+from fastbev.export.qdq import with_float_weights
 from fastbev.nn.checkpoint import save_model
 from fastbev.nn.engine import TorchEngine
 from fastbev.nn.models import open_model
@@ -33,7 +34,7 @@ def exported(kind):
     return bundle_bytes(model, rig=raw_rig(model))
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["conv", "coarse", "reduced"])
 def test_onnx_runtime_agrees(kind):
     bundle = Bundle.from_bytes(exported(kind))
     found = bundle.verify()
@@ -118,12 +119,22 @@ def test_a_wrong_setting_is_blamed_on_its_stage(stage, change):
 def test_a_wrong_scale_is_blamed_on_its_graph(stage):
     def double(_, entries):
         model = onnx.load_from_string(entries[f"{stage}.onnx"])
-        node = next(n for n in model.graph.node if n.attribute and "Linear" in n.op_type)
+        *_, node = (n for n in model.graph.node if n.attribute and "Linear" in n.op_type)
         scales = next(each for each in model.graph.initializer if each.name == node.input[1])
         scales.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(scales) * 2, scales.name))
         entries[f"{stage}.onnx"] = model.SerializeToString()
 
     assert blamed(exported("conv"), double) == stage
+
+
+def test_the_form_for_tensorrt_8_has_no_int8_weights_and_the_same_results():
+    graph = Bundle.from_bytes(exported("conv")).entry("heads.onnx")
+    older, bev = with_float_weights(graph), np.random.default_rng(0).random((1, 18, 24, 32))
+    weights = [each for each in onnx.load_from_string(older).graph.initializer if each.dims[1:]]
+    assert onnx.TensorProto.INT8 not in [each.data_type for each in weights]
+    feed = {"bev": bev.astype(np.float16)}
+    found, wanted = (onnxruntime.InferenceSession(g).run(None, feed)[0] for g in (older, graph))
+    np.testing.assert_allclose(found, wanted, atol=1e-5)
 
 
 def test_precisions_and_forms_that_a_model_lacks_are_refused(tmp_path):
