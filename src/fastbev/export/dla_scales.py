@@ -42,10 +42,6 @@ def complete_scales(draft: Draft) -> None:
     def keeps_range(node: NodeProto) -> bool:
         return node.op_type in _KEEP_RANGE or node.op_type == "Resize"
 
-    def reach(name: str) -> float | None:
-        constant = graph.values.get(name)
-        return scales.get(name) if constant is None else float(abs(constant).max()) / _LEVELS
-
     count = -1
     while count != (count := len(scales)):
         for node in reversed(graph.live):
@@ -56,13 +52,26 @@ def complete_scales(draft: Draft) -> None:
             if node.op_type in (*_KEEP_RANGE, "Concat"):
                 scales |= dict.fromkeys(missing, scale)
             elif node.op_type == "Add" and len(missing) == 1:
-                # Past the ranges of the sum and the other term together, the sum is clipped anyway.
-                other = reach(node.input[node.input[0] == missing[0]])
-                assert other is not None
-                scales[missing[0]] = scale + other
+                scales[missing[0]] = _term_scale(draft, node, missing[0])
         for node in filter(keeps_range, graph.live):
             if node.input[0] in scales:
                 scales.setdefault(node.output[0], scales[node.input[0]])
+
+
+def _term_scale(draft: Draft, add: NodeProto, term: str) -> float:
+    """The finest at which a term is clipped only where its sum would be too."""
+    graph, total = draft.graph, draft.scales[add.output[0]]
+    other = next(name for name in add.input if name != term)
+    if other in graph.values:
+        return total + float(abs(graph.values[other]).max()) / _LEVELS
+    source = other
+    while (step := graph.written_by(source, "MaxPool", "Resize", "Slice")) is not None:
+        source = step.input[0]
+    readers = graph.readers[add.output[0]]
+    rectified = graph.read_once(add.output[0]) and readers[0].op_type == "Relu"
+    if rectified and graph.written_by(source, "Relu"):
+        return max(total, draft.scales[other])
+    return total + draft.scales[other]
 
 
 def cache_text(scales: Mapping[str, float]) -> str:

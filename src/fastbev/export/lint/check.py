@@ -43,7 +43,9 @@ def lint(
     if precision not in (None, "float32", "float16", "int8"):
         raise Error(f"precision is {checks.shown(precision)}, expected float32, float16 or int8")
     whole = Graph.of(read_model(graph))
-    findings = [Finding(name, at, role, *fault) for at, role, fault in _outline_faults(whole, wanted)]
+    findings = [
+        Finding(name, at, role, *fault) for at, role, fault in _outline_faults(whole, wanted)
+    ]
     faults: list[tuple[NodeProto, Fault]] = []
     for part in whole.with_inner():
         for node in part.proto.node:
