@@ -151,39 +151,40 @@ CASES = [
         graph("y = ConvInteger(x, k)", "int8[1,4,8,8] x", k=_WEIGHT["k"]),
         graph(_CONV, **_WEIGHT),
     ),
-    _filled("signed", "5.1", _QDQ, {"z": np.uint8(0)}, {}, **_INT8),
-    _filled("zero-point", "5.1", _QDQ, {"z": I8(3)}, {}, **_INT8),
-    _filled("zero-point", "5.1", _QDQ.replace(", z", "@"), "", ", z", **_INT8),
-    _filled("scale", "5.1", _CONV, {"s": np.array([1, 0, 1, 1], F32)}, {}, "w", **_WEIGHT),
-    _filled("scale", "5.1", _QDQ, {"s": F32("nan")}, {}, **_INT8),
+    _newer("int8-weights", "6.0", "6.2", graph(_CONV, **_WEIGHT), "w"),
+    _filled("signed", "6.2", _QDQ, {"z": np.uint8(0)}, {}, **_INT8),
+    _filled("zero-point", "6.2", _QDQ, {"z": I8(3)}, {}, **_INT8),
+    _filled("zero-point", "6.2", _QDQ.replace(", z", "@"), "", ", z", **_INT8),
+    _filled("scale", "6.2", _CONV, {"s": np.array([1, 0, 1, 1], F32)}, {}, "w", **_WEIGHT),
+    _filled("scale", "6.2", _QDQ, {"s": F32("nan")}, {}, **_INT8),
     _filled(
         "scale",
-        "5.1",
+        "6.2",
         "t = ReduceMax <keepdims = 0> (@) " + _QDQ.replace("s,", "t,"),
         "x",
         "s",
         **_INT8,
     ),
-    _filled("activation-scale", "5.1", _QDQ, {"s": _WEIGHT["s"], "z": _WEIGHT["z"]}, {}, **_INT8),
+    _filled("activation-scale", "6.2", _QDQ, {"s": _WEIGHT["s"], "z": _WEIGHT["z"]}, {}, **_INT8),
     _filled(
-        "weight-scale", "5.1", _CONV.replace("<axis = 0>", "@"), "", "<axis = 0>", "w", **_WEIGHT
+        "weight-scale", "6.2", _CONV.replace("<axis = 0>", "@"), "", "<axis = 0>", "w", **_WEIGHT
     ),
-    _filled("weight-scale", "5.1", _CONV.replace("0", "@"), "1", "0", **_WEIGHT),
-    _filled("weight-scale", "5.1", _CONV, _INT8, {}, **_WEIGHT),
+    _filled("weight-scale", "6.2", _CONV.replace("0", "@"), "1", "0", **_WEIGHT),
+    _filled("weight-scale", "6.2", _CONV, _INT8, {}, **_WEIGHT),
     _filled(
         "bias",
-        "5.1",
+        "6.2",
         "b = DequantizeLinear <axis = 0> (z, s, z) " + _CONV.replace("w)", "w, @)"),
         "b",
         "s",
         **_WEIGHT,
     ),
     _filled(
-        "shared-scale", "5.1", _JOINED + "Add(a, b)", {"t": F32(0.25)}, {"t": F32(0.5)}, **_INT8
+        "shared-scale", "6.2", _JOINED + "Add(a, b)", {"t": F32(0.25)}, {"t": F32(0.5)}, **_INT8
     ),
     _filled(
         "shared-scale",
-        "5.1",
+        "6.2",
         _JOINED + "Concat <axis = 1> (a, b)",
         {"t": F32(1)},
         {"t": F32(0.5)},
@@ -191,7 +192,7 @@ CASES = [
     ),
     _filled(
         "rounding",
-        "5.1",
+        "6.2",
         "a = Floor(x) q = @ y = DequantizeLinear(q, s, z)",
         "Cast <to = 3> (a)",
         "QuantizeLinear(a, s, z)",

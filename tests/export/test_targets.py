@@ -60,7 +60,10 @@ def int8_bundle():
 
 @pytest.mark.parametrize("target", JETPACKS)
 def test_int8_and_tile_graphs_pass_for_every_jetpack(int8_bundle, target):
-    assert bundle_for(int8_bundle, target) == int8_bundle
+    data = bundle_for(int8_bundle, target)  # which raises for any finding
+    assert (data == int8_bundle) == (target in ("jetpack-6.2", "jetpack-7.2"))
+    if target == "jetpack-5.1":
+        assert Bundle.from_bytes(data).verify().ok
 
 
 def test_an_int8_bundle_for_the_dla_has_its_scales_in_caches(int8_bundle, tmp_path, capsys):

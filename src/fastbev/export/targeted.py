@@ -11,6 +11,7 @@ from fastbev.export.dla import dla_form
 from fastbev.export.dla_scales import as_cached
 from fastbev.export.entries import Entries
 from fastbev.export.lint import Report, Target, lint
+from fastbev.export.qdq import with_float_weights
 from fastbev.files import PathLike, write_atomically
 from fastbev.runtime import Bundle, Verification
 
@@ -27,11 +28,16 @@ def lint_bundle(data: bytes, target: str) -> Report:
 
 
 def bundle_for(data: bytes, target: str) -> bytes:
-    """The bundle in the target's form, which for a JetPack is as it is. Raises Unfit."""
-    if not Target.named(target).dla:
+    """The bundle in the target's form, which for a JetPack is mostly as it is. Raises Unfit."""
+    wanted = Target.named(target)
+    manifest, entries = _opened(data)
+    if not wanted.dla:
+        if manifest["precision"] == "int8" and wanted.tensorrt < (10, 0):
+            for name, graph in _graphs(entries).items():
+                entries[name + _GRAPH] = with_float_weights(graph)
+            data = entries.zipped(manifest)
         lint_bundle(data, target).require_ok()
         return data
-    manifest, entries = _opened(data)
     if manifest["precision"] == "float32":
         raise Error("the DLA has no float32: export in float16 or int8")
     stand_ins, layers = {}, {}

@@ -19,10 +19,10 @@ from fastbev.geometry import checks
 RULES = (
     "opset", "operator", "type", "gelu", "grid-sample", "top-k", "scatter", "resize", "pad",
     "pooling", "geometry", "precision", "integer-operator", "signed", "zero-point", "scale",
-    "activation-scale", "weight-scale", "bias", "shared-scale", "rounding", "dla-static",
-    "dla-qdq", "dla-operator", "dla-type", "dla-rank", "dla-size", "dla-kernel", "dla-stride",
-    "dla-padding", "dla-deconvolution", "dla-pooling", "dla-resize", "dla-concat", "dla-batch",
-    "dla-broadcast", "dla-clip",
+    "activation-scale", "weight-scale", "int8-weights", "bias", "shared-scale", "rounding",
+    "dla-static", "dla-qdq", "dla-operator", "dla-type", "dla-rank", "dla-size", "dla-kernel",
+    "dla-stride", "dla-padding", "dla-deconvolution", "dla-pooling", "dla-resize", "dla-concat",
+    "dla-batch", "dla-broadcast", "dla-clip",
 )  # fmt: skip
 
 

@@ -91,6 +91,9 @@ def _attribute_faults(graph: Graph, node: NodeProto, target: Target) -> Iterator
     match node.op_type:
         case "Gelu":
             yield Fault("gelu", "opset 17 has no Gelu", "write it with Erf")
+        case "DequantizeLinear" if old and _stores_int8(graph, node):
+            remedy = "store float weights, and put QuantizeLinear before DequantizeLinear"
+            yield Fault("int8-weights", f"{target.version} may refuse stored INT8", remedy)
         case "GridSample":
             yield from _grid_sample_faults(graph, node)
         case "TopK" if len(node.input) > 1:
@@ -115,6 +118,10 @@ def _attribute_faults(graph: Graph, node: NodeProto, target: Target) -> Iterator
         case "MatMul" | "Gemm" | "Einsum" if _moves_points(graph, node):
             problem = "a float32 product with a matrix of a pose's size is rounded by TF32"
             yield Fault("geometry", problem, "write it with Mul and Add")
+
+
+def _stores_int8(graph: Graph, node: NodeProto) -> bool:
+    return node.input[0] in graph.values and not graph.written_by(node.input[0], *QDQ)
 
 
 def _grid_sample_faults(graph: Graph, node: NodeProto) -> Iterator[Fault]:
