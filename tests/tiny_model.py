@@ -43,6 +43,23 @@ def bundle_bytes():
     return export.bundle_bytes(model(), "float32", RIG)
 
 
+@cache
+def reusing_bundle_bytes():
+    """No change passes its thresholds, so it computes only what comes into view."""
+    from fastbev.export import bundle as export
+    from fastbev.nn.reuse import Probe, Reuse, ReuseSettings
+
+    rules = {"object_threshold": 1, "map_threshold": 1, "drift_score": 0.99, "doubt": (1, 1)}
+    probe = Probe(SMALL["encoder"]["out_width"], len(model().map_classes)).requires_grad_(False)
+    reuse = Reuse(probe, ReuseSettings(tile=4, batch=2, **rules))
+    return export.bundle_bytes(model(), "float32", RIG, adapt=reuse)
+
+
+def standing_frames(count):
+    """Of a vehicle that waits, too close together for any to be another's history."""
+    return [(frame(index)[0], np.eye(4), index * STEP_NS // 10) for index in range(count)]
+
+
 def frame(index, rig=RIG):
     """Images, pose and stamp of a drive along x at 4 m/s."""
     rng = np.random.default_rng(index)

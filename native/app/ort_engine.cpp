@@ -72,6 +72,8 @@ class OrtEngine::Session : public Engine::Loaded {
     const OrtApi& api = ort();
     const auto options = created(api.ReleaseSessionOptions, api.CreateSessionOptions);
     ort_check(api.DisablePerSessionThreads(options.get()));
+    // Its own INT8 kernels saturate on processors without VNNI, so Q/DQ pairs stay as they are.
+    ort_check(api.AddSessionConfigEntry(options.get(), "session.disable_quant_qdq", "1"));
     engine.provider_.add_to(options.get(), graph);
     probe_.emplace(options.get());
     session_ = created(api.ReleaseSession, api.CreateSessionFromArray, engine.environment_.get(),

@@ -32,6 +32,7 @@ class Flight {
       try {
         const Result result = pipeline_.collect();
         ++(result.degraded ? degraded : good);
+        work += result.work_share;
         write(format_.line(frame, result));
       } catch (const Error& error) {
         report_failure(frame, error);
@@ -40,6 +41,7 @@ class Flight {
   }
 
   long long good = 0, degraded = 0, failed = 0;
+  double work = 0;
 
  private:
   void report_failure(const Frame& frame, const Error& error) {
@@ -93,6 +95,7 @@ int run(const Arguments& arguments) {
     throw;
   }
   drain();
+  if (const auto used = flight.good + flight.degraded) setup.print_work_share(flight.work / used);
   std::fprintf(stderr, "%s: %lld frames ok, %lld degraded, %lld failed\n",
                stop_asked() ? "stopped" : "done", flight.good, flight.degraded, flight.failed);
   return flight.failed == 0 ? 0 : 1;
@@ -107,7 +110,7 @@ Command run_command() {
                            {"--drive", "NAME", "the name that each line carries"},
                            {"--frames", "N", "stop after so many"}};
   return {"run", "Turns the cameras' frames, or the bundle's reference frames, into JSON Lines.",
-          source_options() + options + provider_options(), run};
+          source_options() + options + reuse_options() + provider_options(), run};
 }
 
 }  // namespace fastbev::app

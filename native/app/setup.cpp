@@ -1,5 +1,7 @@
 #include "setup.hpp"
 
+#include <algorithm>
+
 namespace fastbev::app {
 
 Setup::Setup(const Arguments& arguments)
@@ -9,6 +11,19 @@ Setup::Setup(const Arguments& arguments)
       options(pipeline_options(engine.provider().device())) {
   if (options.device != FASTBEV_HOST) options.stream = stream_.emplace(options.device).get();
   options.cuda_graph = engine.provider().cuda_graph();
+  options.reuse = arguments.has("--no-reuse") ? FASTBEV_REUSE_OFF : FASTBEV_REUSE_ON;
+}
+
+Options reuse_options() {
+  return {{"--no-reuse", nullptr, "run the whole decoder and heads on every frame"}};
+}
+
+void Setup::print_work_share(double mean) const {
+  const auto is_reuse = [](const char* kind) { return std::string_view(kind) == "reuse"; };
+  if (options.reuse == FASTBEV_REUSE_ON &&
+      std::any_of(info.stage_kinds, info.stage_kinds + info.stage_count, is_reuse)) {
+    std::fprintf(stderr, "reuse left %.1f%% of the work in decoder and heads\n", 100 * mean);
+  }
 }
 
 void Setup::print_placements() const {

@@ -4,6 +4,8 @@
 
 namespace fastbev::app {
 
+Options reuse_options();
+
 // What every command starts from: the bundle, the engine, and a stream on its device.
 class Setup {
  public:
@@ -12,6 +14,8 @@ class Setup {
   // Both tell where the graphs ran, so they follow a run. The first prints to standard error.
   void print_placements() const;
   std::string placements_json() const;
+  // To standard error, if reuse is on.
+  void print_work_share(double mean) const;
 
   const Bundle bundle;
   const fastbev_bundle_info info;

@@ -30,6 +30,7 @@ struct Times {
   Series frame{"frame", {}};
   std::vector<Series> stages;
   size_t arena_bytes = 0;
+  double work_share = 0;
 };
 
 Times measure(Setup& setup, const Arguments& arguments) {
@@ -56,10 +57,13 @@ Times measure(Setup& setup, const Arguments& arguments) {
     if (result.degraded) throw std::runtime_error(std::string("cannot time it: ") + result.message);
     if (n < 0) continue;
     times.frame.sorted.push_back(spent.count());
+    times.work_share += result.work_share;
     const float* milliseconds = result.stage_milliseconds;
     for (Series& stage : times.stages) stage.sorted.push_back(*milliseconds++);
   }
   if (times.frame.sorted.empty()) throw std::runtime_error("no frame came after the warm-up");
+  times.work_share /= double(times.frame.sorted.size());
+  setup.print_work_share(times.work_share);
   std::sort(times.frame.sorted.begin(), times.frame.sorted.end());
   for (Series& stage : times.stages) std::sort(stage.sorted.begin(), stage.sorted.end());
   return times;
@@ -72,6 +76,7 @@ std::string as_json(const Setup& setup, const Times& times) {
                       {"frames", std::to_string(times.frame.sorted.size())},
                       {"frame", times.frame.json()},
                       {"stages", json_object(stages)},
+                      {"work_share", json_number(times.work_share)},
                       {"providers", setup.placements_json()},
                       {"precision", json_text(setup.info.precision)},
                       {"arena_bytes", std::to_string(times.arena_bytes)},
@@ -101,7 +106,7 @@ Command time_command() {
                            {"--warm-up", "N", "how many to run first; default 5"},
                            {"--json", nullptr, "print JSON"}};
   return {"time", "Gives the median, 99th percentile and maximum of the frame and of each stage.",
-          options + source_options() + provider_options(), time_frames};
+          options + source_options() + reuse_options() + provider_options(), time_frames};
 }
 
 }  // namespace fastbev::app

@@ -32,7 +32,7 @@ typedef struct fastbev_bundle_info {
   fastbev_rig rig;        /* of the raw images, unless a pipeline is given another */
   fastbev_grid grid;      /* of the segmentation and the sight */
   const char* const* stages;
-  const char* const* stage_kinds; /* "graph" for a stage that the engine runs */
+  const char* const* stage_kinds; /* "graph" or "reuse" for a stage that the engine runs */
   int32_t stage_count;
   int32_t reference_count;
 } fastbev_bundle_info;
@@ -88,6 +88,13 @@ typedef struct fastbev_engine {
 
 typedef struct fastbev_pipeline fastbev_pipeline;
 
+/* How a bundle with a stage of the kind "reuse" runs its decoder and heads. */
+enum {
+  FASTBEV_REUSE_ON = 0,       /* on the tiles that changed, or whole when that is cheaper */
+  FASTBEV_REUSE_OFF = 1,      /* whole; the tile graph is not loaded */
+  FASTBEV_REUSE_ALL_TILES = 2 /* on every tile, as a test; other bundles refuse this */
+};
+
 /* Zero it, set the device, and then what else you need. */
 typedef struct fastbev_pipeline_options {
   int32_t device;
@@ -99,6 +106,9 @@ typedef struct fastbev_pipeline_options {
   int32_t timers;         /* non-zero: time each stage */
   int32_t cuda_graph;     /* non-zero: replay captured stages; needs a stream that is not null */
   int32_t device_images;  /* non-zero: no image will be on the host, so keep no room for uploads */
+  int32_t reuse;
+  double reuse_threshold_scale; /* on the bundle's thresholds of change; 0 for 1 */
+  double reuse_max_age;         /* seconds; 0 for the bundle's */
 } fastbev_pipeline_options;
 
 typedef struct fastbev_frame {
@@ -139,7 +149,9 @@ typedef struct fastbev_result {
   uint64_t cameras;            /* bit i is set if image i was used */
   uint32_t events;
   double history_age; /* seconds; 0 if there was none, and velocities then mean little */
-  const float* stage_milliseconds; /* for each of the bundle's stages; null without timers */
+  const float* stage_milliseconds;    /* for each of the bundle's stages; null without timers */
+  int32_t tiles_computed, tile_count; /* both 0 if the bundle has no reuse */
+  double work_share; /* the multiply-adds run in decoder and heads, over those of the full graph */
 } fastbev_result;
 
 /* Lays out all memory, loads the graphs and runs them once, so that the first frame is as quick as
@@ -153,7 +165,8 @@ FASTBEV_API void fastbev_pipeline_close(fastbev_pipeline* pipeline);
 
 /* Queues a frame, with no allocation and no wait; on the host it does the work. Two frames may be
  * in flight, and the second's upload from pinned memory then overlaps the first's work. An upload
- * from ordinary memory may wait. After any status but FASTBEV_OK there is nothing to collect. */
+ * from ordinary memory may wait, and a frame that reuses waits once, for the count of its tiles.
+ * After any status but FASTBEV_OK there is nothing to collect. */
 FASTBEV_API fastbev_status fastbev_pipeline_submit(fastbev_pipeline* pipeline,
                                                    const fastbev_frame* frame);
 
@@ -167,7 +180,7 @@ FASTBEV_API fastbev_status fastbev_pipeline_step(fastbev_pipeline* pipeline,
                                                  const fastbev_frame* frame,
                                                  fastbev_result* result);
 
-/* Forgets the history: the next frame gets the result of a fresh pipeline. */
+/* Forgets the history and reused results: the next frame gets the result of a fresh pipeline. */
 FASTBEV_API fastbev_status fastbev_pipeline_reset(fastbev_pipeline* pipeline);
 
 /* New calibration from the next frame on, for the same cameras in the same order, of the same
@@ -193,7 +206,8 @@ typedef struct fastbev_verification {
 } fastbev_verification;
 
 /* Replays the reference frames through a pipeline of its own, which takes the device, stream and
- * cuda_graph of the options. FASTBEV_MISMATCH, with the stage named, if one differs. */
+ * cuda_graph of the options. A tile graph is held to the full one. FASTBEV_MISMATCH, with the stage
+ * named, if one differs. */
 FASTBEV_API fastbev_status fastbev_bundle_verify(const fastbev_bundle* bundle,
                                                  const fastbev_engine* engine,
                                                  const fastbev_pipeline_options* options,

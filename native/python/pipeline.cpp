@@ -1,5 +1,6 @@
 // Bundles and pipelines. fastbev.Pipeline sees to it that one thread at a time comes here.
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/unique_ptr.h>
 
 #include <cstring>
@@ -61,7 +62,7 @@ class Pipeline {
  public:
   Pipeline(const Bundle& bundle, nb::handle graphs, nb::handle rig, int device, uintptr_t stream,
            bool any_rig, float min_score, int history_frames, bool timers, bool cuda_graph,
-           bool device_images)
+           bool device_images, const std::tuple<int32_t, double, double>& reuse)
       : engine_(graphs), device_(device), stream_(pointer(stream)) {
     const fastbev_bundle_info info = info_of(bundle);
     cells_ = size_t(info.grid.rows) * size_t(info.grid.columns);
@@ -69,9 +70,12 @@ class Pipeline {
     stages_ = size_t(info.stage_count);
     std::optional<Cameras> cameras;
     if (!rig.is_none()) cameras.emplace(rig);
-    const fastbev_pipeline_options options{device,  stream_,    cameras ? &cameras->rig : nullptr,
-                                           any_rig, min_score,  history_frames,
-                                           timers,  cuda_graph, device_images};
+    const auto [mode, threshold_scale, max_age] = reuse;
+    const fastbev_pipeline_options options{
+        device,  stream_,         cameras ? &cameras->rig : nullptr,
+        any_rig, min_score,       history_frames,
+        timers,  cuda_graph,      device_images,
+        mode,    threshold_scale, max_age};
     engine_.call(fastbev_pipeline_open, bundle.handle, engine_.get(), &options, &pipeline_.handle);
   }
 
@@ -136,7 +140,8 @@ class Pipeline {
                           copy_of(result.scores, count), copy_of(result.labels, count),
                           copy_of(result.segmentation, layers_ * cells_),
                           copy_of(result.sight, cells_), result.cameras, result.events,
-                          result.history_age, copy_of(result.stage_milliseconds, stages_));
+                          result.history_age, copy_of(result.stage_milliseconds, stages_),
+                          result.tiles_computed, result.tile_count, result.work_share);
   }
 
   PythonEngine engine_;
@@ -194,9 +199,9 @@ void bind_pipelines(nb::module_& module) {
 
   nb::class_<Pipeline>(module, "Pipeline")
       .def(nb::init<const Bundle&, nb::handle, nb::handle, int, uintptr_t, bool, float, int, bool,
-                    bool, bool>(),
+                    bool, bool, const std::tuple<int32_t, double, double>&>(),
            nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-           nb::arg(), nb::arg(), nb::arg(), nb::arg())
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
       .def("submit", &Pipeline::submit)
       .def("collect", &Pipeline::collect)
       .def("step", &Pipeline::step)

@@ -30,7 +30,9 @@ Values pattern(const Port& port, uint32_t seed) {
 
 // The mock engine stands in for PyTorch.
 Toy with_references(Toy toy) {
-  Drive drive(toy);
+  fastbev_pipeline_options options{};
+  options.reuse = FASTBEV_REUSE_OFF;
+  Drive drive(toy, options);
   for (int frame = 0; frame < kToyReferences; ++frame) {
     Shot shot(toy.scene, frame * 0.5);
     for (uint32_t n = 0; n < 3; ++n) shot.fill(n, reference_image(toy, frame, n));
@@ -157,4 +159,25 @@ TEST(verifying_names_the_stage_whose_settings_differ) {
     Verified(Toy(change.toy).edit(change.from, change.to))
         .expect_different(change.stage, change.name);
   }
+}
+
+// The mock's tile graph has nothing in common with its full one.
+TEST(verify_holds_a_tile_graph_to_the_full_graph) {
+  const Toy toy = with_references(reuse_toy());
+  const Verified verified(toy);
+  verified.expect_different(3, "differs from its full graph");
+  EXPECT(verified.report.errors[2] < 1e-6 && verified.report.errors[4] < 1e-6);
+}
+
+HOST_TEST(an_allowance_divides_the_error_of_its_tensor) {
+  Toy toy = with_references(lifting_toy());
+  MockEngine engine;
+  engine.writes_too_much = "heads";
+  const double plain = Verified(toy, engine).report.errors[7];
+  for (const char* stamp : {"'stamp_ns':0", "'stamp_ns':500000000"}) {
+    toy.edit(stamp, text("'allowances':{'maps':4,'segmentation':4},", stamp));
+  }
+  EXPECT(plain > 0.05);
+  EXPECT_NEAR(Verified(toy, engine).report.errors[7], plain / 4, 1e-9);
+  EXPECT_REFUSED(try_bundle(toy.edit("'maps':4", "'maps':19").bytes()), FASTBEV_BAD_FORMAT);
 }

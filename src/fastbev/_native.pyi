@@ -135,6 +135,7 @@ class Pipeline:
         timers: bool,
         cuda_graph: bool,
         device_images: bool,
+        reuse: tuple[int, float, float],
         /,
     ) -> None: ...
     def submit(self, frame: tuple[Any, ...], /) -> None: ...

@@ -5,7 +5,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from tiny_model import RIG, frame
+from tiny_model import RIG, frame, reusing_bundle_bytes, standing_frames
 
 import fastbev
 from fastbev.data import open_dataset
@@ -39,6 +39,19 @@ def assert_as_in_python(lines, bundle, steps, rig=None):
 
 def plain(frames):
     return [(*step, {}) for step in frames]
+
+
+def test_reuse_is_as_in_python_and_can_be_turned_off(app):
+    (path := app.folder / "reusing.bev").write_bytes(reusing_bundle_bytes())
+    frames = standing_frames(4)
+    command = ["run", path, "--min-score", 0, *app.record(frames)]
+    lines = app.lines(*command)
+    assert_as_in_python(lines, path, plain(frames))
+    assert "reuse left 25.0% of the work" in app(*command).stderr
+    whole = app.lines(*command, "--no-reuse")
+    assert whole[0] == lines[0]
+    assert whole[1] != lines[1]
+    assert app("verify", path).returncode == 0
 
 
 def test_the_demo_drive_agrees_with_fastbev_run(app, run):

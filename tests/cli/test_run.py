@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -72,6 +73,19 @@ def test_json_lines_hold_what_a_pipeline_finds_on_each_drive(run, stored):
     assert 0 < sum(report["stage_ms"].values()) <= report["frame_ms"]
 
 
+def test_reuse_is_summarised_and_can_be_turned_off(run):
+    Path("model.bev").write_bytes(tiny_model.reusing_bundle_bytes())
+    writer = data.FolderWriter("data", image_suffix=".png")
+    for index, (images, pose, stamp) in enumerate(tiny_model.standing_frames(4)):
+        writer.add(data.Frame(f"f{index}", "a", stamp, RIG, pose, images))
+    on, off = (json.loads(lines(run, "--json", *more)[0].out) for more in ([], ["--no-reuse"]))
+    assert on["reuse"]
+    assert on["work_share"] == 0.25
+    assert not off["reuse"]
+    assert off["work_share"] == 1
+    assert "25.0% of the work in decoder and heads" in lines(run)[0].out
+
+
 def test_a_missing_image_degrades_and_a_frame_with_none_fails(run, stored):
     stored[0].images.paths["front"].unlink()
     result, records = lines(run)
@@ -127,12 +141,13 @@ def test_an_info_file_runs_with_any_rig(run, refusal, shared):
 
 
 @pytest.mark.parametrize("name", ["out.jsonl", "out.json", "out.mp4"])
-def test_an_interrupted_run_leaves_the_old_file(run, stored, monkeypatch, name):
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_run_leaves_the_old_file(run, stored, monkeypatch, name, stop):
     usual = fastbev.Pipeline.step
 
     def step(pipeline, images, pose, stamp, **more):
         if stamp > stored[0].stamp_ns:
-            raise KeyboardInterrupt
+            signal.raise_signal(stop)
         return usual(pipeline, images, pose, stamp, **more)
 
     Path(name).write_text("old")

@@ -5,11 +5,13 @@
 
 #include "bundle/onnx.hpp"
 #include "core/tensor.hpp"
+#include "ops/reuse.hpp"
 
 namespace fastbev::detail {
 namespace {
 
-constexpr size_t kMaxTensors = 256, kMaxName = 64;
+constexpr size_t kMaxTensors = 256, kMaxName = 64, kMaxSignature = 32;
+constexpr int64_t kMaxTileSide = 1024, kMaxReuseCells = 1 << 24;
 constexpr int32_t kFloating = -1;
 
 const std::string& plain_name(const Json& json, const std::string& name) {
@@ -52,7 +54,8 @@ class StageReader {
     written_.clear();
     stage.details = details(json);
     for (const TensorId id : written_) ready_[id] = true;
-    stage.written = written_;
+    const auto* reusing = std::get_if<ReuseSpec>(&stage.details);
+    stage.written = reusing ? reusing->whole.outputs : written_;
     return stage;
   }
 
@@ -64,7 +67,7 @@ class StageReader {
   decltype(StageSpec::details) details(const Json& json) {
     // In the variant's order.
     switch (json["kind"].choice({"preprocess", "recall", "rays", "anchors", "graph", "project",
-                                 "splat", "decode", "remember"})) {
+                                 "splat", "decode", "reuse", "remember"})) {
       case 0:
         return preprocess(json);
       case 1:
@@ -81,6 +84,8 @@ class StageReader {
         return splat(json);
       case 7:
         return decode(json);
+      case 8:
+        return reuse(json);
       default:
         return RememberSpec{};
     }
@@ -136,29 +141,46 @@ class StageReader {
     spec.slots = write(json["slots"], FASTBEV_INT32, {cameras, kAnySize});
     spec.counts = write(json["counts"], FASTBEV_FLOAT32, {size(spec.slots, 1)});
     json["per_pixel"].numbers(spec.per_pixel, 2);
-    const std::string_view points = archive_.entry(json["points"].text());
-    const size_t count = size_t(size(spec.slots, 1)) * size(spec.positions, 2) * 3;
-    if (points.size() % sizeof(float) != 0 || points.size() / sizeof(float) != count) {
-      json["points"].refuse("has %zu bytes, expected %zu floats", points.size(), count);
-    }
-    spec.points.resize(count);
-    std::memcpy(spec.points.data(), points.data(), points.size());
+    spec.points = floats(json["points"], size_t(size(spec.slots, 1)) * size(spec.positions, 2) * 3);
     return spec;
   }
 
-  GraphSpec graph(const Json& json) {
-    const std::string& entry = json["graph"].text();
+  std::vector<float> floats(const Json& entry, size_t count) const {
+    const std::string_view bytes = archive_.entry(entry.text());
+    if (bytes.size() % sizeof(float) != 0 || bytes.size() / sizeof(float) != count) {
+      entry.refuse("has %zu bytes, expected %zu floats", bytes.size(), count);
+    }
+    std::vector<float> values(count);
+    std::memcpy(values.data(), bytes.data(), bytes.size());
+    return values;
+  }
+
+  // The stage itself writes the inputs of a tile graph.
+  GraphSpec graph(const Json& json, bool of_tiles = false) {
+    const std::string prefix = of_tiles ? "tile_" : "";
+    const std::string& entry = json[prefix + "graph"].text();
     GraphSpec spec{archive_.entry(entry), {}, {}};
     const GraphPorts ports = checked_onnx(spec.onnx, entry.c_str());
-    for (const Json& name : json["inputs"].items(ports.inputs.size(), ports.inputs.size())) {
+    for (const Json& name : listed(json[prefix + "inputs"], entry, ports.inputs)) {
       const GraphPort& port = port_of(name, ports.inputs, spec.inputs);
-      spec.inputs.push_back(read(name, port.dtype, port.shape));
+      spec.inputs.push_back(of_tiles ? write(name, port.dtype, port.shape)
+                                     : read(name, port.dtype, port.shape));
     }
-    for (const Json& name : json["outputs"].items(ports.outputs.size(), ports.outputs.size())) {
+    for (const Json& name : listed(json[prefix + "outputs"], entry, ports.outputs)) {
       const GraphPort& port = port_of(name, ports.outputs, spec.outputs);
       spec.outputs.push_back(write(name, port.dtype, port.shape));
     }
     return spec;
+  }
+
+  static const std::vector<Json>& listed(const Json& names, const std::string& entry,
+                                         const std::vector<GraphPort>& ports) {
+    const std::vector<Json>& items = names.items(0, kMaxTensors);
+    if (items.size() != ports.size()) {
+      names.refuse("lists %zu, but the graph %s has %zu", items.size(), entry.c_str(),
+                   ports.size());
+    }
+    return items;
   }
 
   const GraphPort& port_of(const Json& name, const std::vector<GraphPort>& ports,
@@ -214,6 +236,78 @@ class StageReader {
       spare->refuse("is given, but there are no map classes");
     }
     return spec;
+  }
+
+  ReuseSpec reuse(const Json& json) {
+    const int64_t rows = outline_.grid.rows(), columns = outline_.grid.columns();
+    if (rows * columns > kMaxReuseCells) json.refuse("is on a grid past its limit of 2^24 cells");
+    ReuseSpec spec{};
+    spec.whole = graph(json);
+    spec.tiles = graph(json, true);
+    read(json["inputs"].items(1, 1)[0], kFloating, {1, rows, columns, kAnySize});
+    read_tiling(json, spec);
+    spec.signature = read(json["signature"], FASTBEV_FLOAT32, {1, rows, columns, kAnySize});
+    const auto channels = size_t(size(spec.signature, 3));
+    if (channels > kMaxSignature) {
+      json["signature"].refuse("has %zu channels, past the limit of %zu", channels, kMaxSignature);
+    }
+    for (const Json& threshold : json["thresholds"].items(channels, channels)) {
+      spec.thresholds.push_back(threshold.number(0, 1e6));
+    }
+    const Json* mask = json.find("mask");
+    spec.mask = mask ? floats(*mask, rows * columns) : std::vector<float>(rows * columns, 1);
+    if (!std::all_of(spec.mask.begin(), spec.mask.end(), [](float x) { return is_finite(x); })) {
+      json["mask"].refuse("holds a number that is not finite");
+    }
+    spec.max_age = json["max_age"].number(0, kMaxReuseSeconds);
+    spec.max_drift = json["max_drift"].number(0, 1e6);
+    spec.drift_score = json["drift_score"].number(0, 1);
+    if (const Json* doubt = json.find("doubt")) {
+      spec.doubt[0] = doubt->items(2, 2)[0].number(0, 1);
+      spec.doubt[1] = doubt->items(2, 2)[1].number(spec.doubt[0], 1);
+    }
+    if (const Json* steady = json.find("steady")) {
+      const std::vector<Json>& numbers = steady->items(3, 3);
+      spec.steady_share = numbers[0].number(0, 1);
+      spec.steady_metres = numbers[1].number(0, 1e6);
+      spec.steady_speed = numbers[2].number(0, 1e6);
+    }
+    spec.batch_cost = json["batch_cost"].number(1e-6, 1e6);
+    return spec;
+  }
+
+  void read_tiling(const Json& json, ReuseSpec& spec) const {
+    const size_t count = outline_.map_classes > 0 ? 2 : 1;
+    const std::vector<Json>& outputs = json["outputs"].items(count, count);
+    const std::vector<Json>& tile_inputs = json["tile_inputs"].items(2, 2);
+    const std::vector<Json>& tile_outputs = json["tile_outputs"].items(count, count);
+    const TensorSpec& bev = tensor(spec.whole.inputs[0]);
+    const TensorId gathered = spec.tiles.inputs[0], made = spec.tiles.outputs[0];
+    const Shape any_map(4, kAnySize);
+    require(tile_inputs[0], gathered, bev.dtype, any_map);
+    require(tile_outputs[0], made, FASTBEV_FLOAT32, any_map);
+    const int64_t batch = size(made, 0), side = size(made, 1), wide = size(gathered, 1);
+    if (side < 2 || wide < side || (wide - side) % 2 != 0 || wide > kMaxTileSide) {
+      tile_inputs[0].refuse("is %" PRId64 " cells wide for tiles of %" PRId64
+                            ": expected tiles of 2 or more, an equal halo on both sides, and at "
+                            "most %" PRId64 " in all",
+                            wide, side, kMaxTileSide);
+    }
+    if (bev.shape[3] > INT16_MAX) json["inputs"].refuse("has more than %d channels", INT16_MAX);
+    if (ceil_div(bev.shape[1], side) * ceil_div(bev.shape[2], side) > kMaxReuseTiles) {
+      tile_outputs[0].refuse("cuts the grid into more tiles than the limit of %d", kMaxReuseTiles);
+    }
+    require(tile_inputs[0], gathered, bev.dtype, {batch, wide, wide, bev.shape[3]});
+    require(tile_inputs[1], spec.tiles.inputs[1], bev.dtype, {batch, wide, wide, 2});
+    for (size_t i = 0; i < count; ++i) {
+      const TensorId whole = spec.whole.outputs[i];
+      require(outputs[i], whole, FASTBEV_FLOAT32, {1, bev.shape[1], bev.shape[2], kAnySize});
+      require(tile_outputs[i], spec.tiles.outputs[i], FASTBEV_FLOAT32,
+              {batch, side, side, size(whole, 3)});
+    }
+    spec.batch = int32_t(batch);
+    spec.side = int32_t(side);
+    spec.halo = int32_t(wide - side) / 2;
   }
 
   TensorId features(const Json& name) const {
@@ -302,6 +396,18 @@ Program::Program(const Json& manifest, const Archive& archive, const Outline& ou
   if (count("recall") != outline.has_history || count("remember") != outline.has_history ||
       (outline.has_history && stages.back().kind != "remember")) {
     listed.refuse("must recall once and remember at the end just if there is a history");
+  }
+  if (const ReuseSpec* reuse = find<ReuseSpec>()) {
+    const DecodeSpec& decode = *find<DecodeSpec>();
+    const std::vector<TensorId>& outputs = reuse->whole.outputs;
+    if (count("reuse") > 1 || decode.head == FASTBEV_HEAD_QUERIES || decode.maps != outputs[0] ||
+        (outputs.size() > 1 && decode.segmentation != outputs[1])) {
+      listed.refuse(
+          "may reuse once, and only the maps of centres and segmentation that they decode");
+    }
+    for (const StageSpec& stage : stages) {
+      if (stage.name == kTileGraphName) listed.refuse("have one with the tile graph's name, tiles");
+    }
   }
   for (TensorId id = 0; id < TensorId(tensors.size()); ++id) {
     if (!reader.ready(id)) listed.refuse("never write the tensor %s", tensors[id].name.c_str());

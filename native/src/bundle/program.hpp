@@ -48,6 +48,20 @@ struct GraphSpec {
   std::vector<TensorId> inputs, outputs;
 };
 
+constexpr const char* kTileGraphName = "tiles";
+constexpr double kMaxReuseSeconds = 60;
+
+struct ReuseSpec {
+  GraphSpec whole, tiles;
+  TensorId signature;
+  int32_t batch, side, halo;
+  std::vector<double> thresholds;
+  std::vector<float> mask;  // ones if the manifest has none
+  double max_age, max_drift, drift_score, batch_cost;
+  double doubt[2] = {1, 1};
+  double steady_share = 0, steady_metres = 0, steady_speed = 0;
+};
+
 struct ProjectSpec {
   TensorId input, output;
   OwnedGrid grid;
@@ -71,9 +85,9 @@ struct RememberSpec {};
 struct StageSpec {
   std::string name, kind;
   std::variant<PreprocessSpec, RecallSpec, RaysSpec, AnchorsSpec, GraphSpec, ProjectSpec, SplatSpec,
-               DecodeSpec, RememberSpec>
+               DecodeSpec, ReuseSpec, RememberSpec>
       details;
-  std::vector<TensorId> written;
+  std::vector<TensorId> written;  // without tiles, which a frame may leave as they were
 };
 
 // What the stages must agree with.
@@ -89,13 +103,19 @@ struct Program {
 
   TensorId find_tensor(std::string_view name) const;
 
-  // The first stage of a kind, or null. There is always one to preprocess and one to decode.
+  // The first stage of a kind, or -1. There is always one to preprocess and one to decode.
+  template <class Spec>
+  int index_of() const {
+    for (size_t i = 0; i < stages.size(); ++i) {
+      if (std::holds_alternative<Spec>(stages[i].details)) return int(i);
+    }
+    return -1;
+  }
+
   template <class Spec>
   const Spec* find() const {
-    for (const StageSpec& stage : stages) {
-      if (const auto* spec = std::get_if<Spec>(&stage.details)) return spec;
-    }
-    return nullptr;
+    const int index = index_of<Spec>();
+    return index < 0 ? nullptr : &std::get<Spec>(stages[index].details);
   }
 
   std::vector<TensorSpec> tensors;

@@ -7,7 +7,7 @@ namespace fastbev::detail {
 namespace {
 
 constexpr size_t kMaxFrames = 16;
-constexpr double kMaxTolerance = 0.25;
+constexpr double kMaxTolerance = 0.25, kMaxAllowance = 18;
 
 std::vector<float> floats(const Json& name, const Archive& archive, size_t row, size_t least_rows,
                           size_t most_rows) {
@@ -56,6 +56,10 @@ ReferenceFrame frame_of(const Json& json, const Archive& archive, const Program&
     const TensorId id = program.find_tensor(name.key());
     if (id == kNoTensor) name.refuse("is not a tensor");
     frame.sketches.emplace_back(id, Sketch(name, archive));
+    const Json* allowances = json.find("allowances");
+    if (const Json* own = allowances ? allowances->find(name.key()) : nullptr) {
+      frame.sketches.back().second.allowance = own->number(1, kMaxAllowance);
+    }
   }
   return frame;
 }
@@ -99,7 +103,7 @@ double Sketch::error_against(const Sketch& expected) const {
     if (used == 0) return INFINITY;
     worst = greater(worst, misses[row] / greater(squares[row], least));
   }
-  return std::sqrt(worst);
+  return std::sqrt(worst) / expected.allowance;
 }
 
 void SmallImage::enlarge(const fastbev_camera& camera, int index, uint8_t* to) const {
@@ -124,7 +128,7 @@ References::References(const Json& json, const Archive& archive, const Program& 
     frames.push_back(frame_of(frame, archive, program, cameras));
   }
   for (const StageSpec& stage : program.stages) {
-    if (stage.kind == "graph" && !is_sketched(stage, frames.front())) {
+    if ((stage.kind == "graph" || stage.kind == "reuse") && !is_sketched(stage, frames.front())) {
       json["frames"].refuse("have no sketch of what the stage %s writes", stage.name.c_str());
     }
   }

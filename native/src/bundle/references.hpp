@@ -25,6 +25,8 @@ class Sketch {
   // Relative, and infinite if a value is not finite.
   double error_against(const Sketch& expected) const;
 
+  double allowance = 1;  // by which errors against this sketch are divided
+
  private:
   std::array<double, kSketchSide * kSketchSide> sums_{};
 };

@@ -55,4 +55,13 @@ FASTBEV_INLINE int lowest_bit(uint64_t bits) {
 #endif
 }
 
+// `bits` is not 0.
+FASTBEV_INLINE int highest_bit(uint32_t bits) {
+#ifdef __CUDA_ARCH__
+  return 31 - __clz(int(bits));
+#else
+  return 31 - __builtin_clz(bits);
+#endif
+}
+
 }  // namespace fastbev::detail

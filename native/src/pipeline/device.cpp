@@ -36,6 +36,16 @@ Handle Device::new_event() const {
   return event;
 }
 
+Handle Device::capture(void (*work)(const void* context), const void* context) const {
+  Handle graph(nullptr, [](void* old) { guarded([&] { FASTBEV_ON_CUDA(destroy_graph(old)); }); });
+  FASTBEV_ON_CUDA(graph.reset(cuda::capture(queue(), work, context)));
+  return graph;
+}
+
+void Device::replay(const Handle& graph) const {
+  FASTBEV_ON_CUDA(cuda::replay(queue(), graph.get()));
+}
+
 Selected::Selected(const Device& device) {
   if (!device.is_host()) FASTBEV_ON_CUDA(previous_ = select_device(device.index));
 }

@@ -31,6 +31,14 @@ struct Device {
   void copy_block(void* to, const void* from, size_t size) const;  // between blocks of an arena
   void synchronize() const;
   Handle new_event() const;
+
+  // A CUDA graph of what `work` queues.
+  template <class Work>
+  Handle capture(const Work& work) const {
+    return capture([](const void* context) { (*static_cast<const Work*>(context))(); }, &work);
+  }
+  Handle capture(void (*work)(const void* context), const void* context) const;
+  void replay(const Handle& graph) const;
 };
 
 // Makes a CUDA device current, for the engine too.

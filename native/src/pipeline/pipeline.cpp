@@ -1,6 +1,7 @@
 #include "pipeline/pipeline.hpp"
 
 #include <cstring>
+#include <utility>
 
 namespace fastbev::detail {
 namespace {
@@ -26,6 +27,19 @@ std::vector<Block> history_blocks(const Program& program, int count, Arena& aren
     block = arena.on_device(program.tensors[program.find<RecallSpec>()->history].bytes());
   }
   return blocks;
+}
+
+ReuseOptions reuse_options(const Bundle& bundle, const fastbev_pipeline_options& options) {
+  const double scale = options.reuse_threshold_scale, age = options.reuse_max_age;
+  FASTBEV_REQUIRE(options.reuse >= FASTBEV_REUSE_ON && options.reuse <= FASTBEV_REUSE_ALL_TILES,
+                  "unknown reuse %d", options.reuse);
+  FASTBEV_REQUIRE(options.reuse != FASTBEV_REUSE_ALL_TILES || bundle.program.find<ReuseSpec>(),
+                  "the bundle has no tile graph to run on all tiles");
+  FASTBEV_REQUIRE(scale >= 0 && scale <= 1e6, "reuse_threshold_scale is %g, expected 0 to 1e6",
+                  scale);
+  FASTBEV_REQUIRE(age >= 0 && age <= kMaxReuseSeconds, "reuse_max_age is %g, expected 0 to %g", age,
+                  kMaxReuseSeconds);
+  return {options.reuse, scale == 0 ? 1 : scale, age};
 }
 
 bool same_cameras(const Viewpoint& a, const Viewpoint& b, double tolerance) {
@@ -57,9 +71,19 @@ Pipeline::Pipeline(std::shared_ptr<const Bundle> bundle, const fastbev_engine& e
       uploads_(*bundle_, opened_, device_, arena_, options.device_images == 0),
       calibration_(*bundle_, opened_, device_, arena_),
       findings_(*bundle_, device_, arena_),
-      surroundings_{*bundle_, opened_,    device_,      engine_,   arena_,
-                    tensors_, histories_, calibration_, findings_, options.min_score},
-      schedule_(surroundings_, options.timers != 0) {
+      surroundings_{*bundle_,
+                    opened_,
+                    device_,
+                    engine_,
+                    arena_,
+                    tensors_,
+                    histories_,
+                    calibration_,
+                    findings_,
+                    options.min_score,
+                    reuse_options(*bundle_, options)},
+      schedule_(surroundings_, options.timers != 0),
+      reuse_(options.reuse) {
   try {
     for (Ticket& ticket : tickets_) ticket.done = device_.new_event();
     warm_up(options.cuda_graph != 0);
@@ -78,12 +102,14 @@ void Pipeline::warm_up(bool capture) {
   const fastbev_image none[FASTBEV_MAX_CAMERAS] = {};
   Turn turn;
   if (!histories_.empty()) turn = {0, 0, 0, 0, kStill};
-  Moment moment{0, none, mounted_, true, true, kStill, turn, nullptr, false};
+  Moment moment{0, none, mounted_, true, true, kStill, turn, nullptr, false, reuse_};
   for (const bool planned : {true, false}) {
     if (!planned && device_.is_host()) break;
     moment.planned = planned;
     moment.slot = 0;
     queue(moment);
+    device_.synchronize();
+    if (planned) schedule_.rehearse(moment, capture);
     device_.synchronize();
     for (; capture && moment.slot < kSlots; ++moment.slot) schedule_.capture(moment);
   }
@@ -103,6 +129,7 @@ void Pipeline::submit(const fastbev_frame& frame) {
     fail(FASTBEV_OUT_OF_ORDER, "%d frames are in flight already: collect one first", kSlots);
   }
   const Range range(device_, "fastbev frame");
+  const bool reusable = std::exchange(reusable_, false);  // until this frame has got through
   Intake intake(frame, mounted_, device_, uploads_.takes_host_images());
   const Viewpoint& viewpoint = intake.viewpoint;
   const Instant now{submitted_ + 1, frame.stamp_ns, intake.world_from_ego.value_or(kStill),
@@ -113,17 +140,23 @@ void Pipeline::submit(const fastbev_frame& frame) {
   const bool planned = mounted_.mounting->fingerprint == opened_.fingerprint &&
                        same_cameras(viewpoint, mounted_, 1e-9);
   const bool moved = viewpoint.revision != last_.revision || !same_cameras(viewpoint, last_, 0);
+  // Velocities that were found with no history mean little.
+  const bool has_history = turn.recalled != kNoPlace;
+  const bool continues = reusable && turn.unbroken && (had_history_ || !has_history) &&
+                         viewpoint.revision == last_.revision && viewpoint.cameras == last_.cameras;
   Ticket& ticket = tickets_[slot];
   try {
     uploads_.bring(intake.images, slot, frame.ready);
     queue({slot, intake.images, viewpoint, moved, planned, now.world_from_ego, turn, intake.can,
-           frame.negative_quaternion != 0});
+           frame.negative_quaternion != 0, reuse_, frame.stamp_ns, continues});
     if (!device_.is_host()) FASTBEV_ON_CUDA(record(device_.queue(), ticket.done.get()));
   } catch (...) {
     drain();  // so that the caller may reuse the images
     throw;
   }
   if (intake.world_from_ego) timeline_.commit(now, turn);
+  reusable_ = intake.world_from_ego.has_value();
+  had_history_ = has_history;
   ticket.stamp_ns = frame.stamp_ns;
   ticket.cameras = intake.images_used;
   ticket.history_age = turn.age;
@@ -140,6 +173,7 @@ const char* Pipeline::collect(fastbev_result& result) {
   fastbev_result found{};
   if (!findings_.read(slot, found)) {
     timeline_.forget_from(collected_);
+    reusable_ = false;
     fail(FASTBEV_ENGINE_ERROR,
          "the network gave numbers that are not finite: verify the bundle with this engine");
   }
@@ -147,9 +181,15 @@ const char* Pipeline::collect(fastbev_result& result) {
   found.cameras = ticket.cameras;
   found.events = ticket.faults.events;
   found.history_age = ticket.history_age;
-  found.stage_milliseconds = schedule_.milliseconds(slot);
+  found.work_share = 1;
+  schedule_.report(slot, found);
   result = found;
   return ticket.faults.text;
+}
+
+void Pipeline::reset() {
+  timeline_.reset();
+  reusable_ = false;
 }
 
 void Pipeline::set_rig(const fastbev_rig& rig) {
@@ -161,16 +201,20 @@ void Pipeline::set_rig(const fastbev_rig& rig) {
   remounted_ = std::move(next);
 }
 
-fastbev_result Pipeline::decode_again() {
-  const std::vector<StageSpec>& stages = bundle_->program.stages;
-  const Moment moment{0, nullptr, mounted_, false, true, kStill, {}, nullptr, false};
+template <class Spec>
+void Pipeline::run_again(int32_t reuse) {
+  const Moment moment{0, nullptr, mounted_, false, true, kStill, {}, nullptr, false, reuse};
   findings_.update_sight(mounted_, moment.slot);
-  for (size_t i = 0; i < stages.size(); ++i) {
-    if (std::holds_alternative<DecodeSpec>(stages[i].details)) schedule_.run_only(int(i), moment);
-  }
+  schedule_.run_only(bundle_->program.index_of<Spec>(), moment);
   device_.synchronize();
+}
+
+void Pipeline::run_tiles_again() { run_again<ReuseSpec>(FASTBEV_REUSE_ALL_TILES); }
+
+fastbev_result Pipeline::decode_again() {
+  run_again<DecodeSpec>(reuse_);
   fastbev_result result{};
-  findings_.read(moment.slot, result);
+  findings_.read(0, result);
   return result;
 }
 

@@ -21,10 +21,13 @@ class Pipeline {
   void submit(const fastbev_frame& frame);
   // Returns what a usable result lacks, or an empty text.
   const char* collect(fastbev_result& result);
-  void reset() { timeline_.reset(); }
+  void reset();
   void set_rig(const fastbev_rig& rig);
 
-  // Decodes what the tensors hold now, with no frame in flight.
+  // For verifying, with no frame in flight. Later frames run the full graph in place of tiles.
+  void stop_reusing() { reuse_ = FASTBEV_REUSE_OFF; }
+  // Both work on what the tensors hold now.
+  void run_tiles_again();
   fastbev_result decode_again();
 
   const Device& device() const { return device_; }
@@ -42,6 +45,8 @@ class Pipeline {
 
   void warm_up(bool capture);
   void queue(const Moment& moment);
+  template <class Spec>
+  void run_again(int32_t reuse);
   void drain() noexcept;
   Viewpoint mounted(const Mounting& mounting, uint64_t revision) const;
 
@@ -63,6 +68,8 @@ class Pipeline {
   Schedule schedule_;
   Ticket tickets_[kSlots];
   uint64_t submitted_ = 0, collected_ = 0;
+  int32_t reuse_;
+  bool reusable_ = false, had_history_ = false;  // of the last frame
 };
 
 }  // namespace fastbev::detail

@@ -32,9 +32,9 @@ void Schedule::check(const Viewpoint& viewpoint) const {
 void Schedule::run(const Moment& moment) {
   mark(moment.slot, 0);
   for (const Passage& passage : passages_) {
-    if (void* const graph = passage.graphs[moment.slot][moment.planned].get()) {
+    if (const Handle& graph = passage.graphs[moment.slot][moment.planned]) {
       const Range range(in_.device, "captured stages");
-      FASTBEV_ON_CUDA(replay(in_.device.queue(), graph));
+      in_.device.replay(graph);
     } else {
       run_passage(passage, moment);
     }
@@ -52,15 +52,18 @@ void Schedule::run_passage(const Passage& passage, const Moment& moment) {
 void Schedule::capture(const Moment& moment) {
   for (Passage& passage : passages_) {
     if (!stages_[passage.first]->steady()) continue;
-    const auto work = [&] { run_passage(passage, moment); };
-    void* graph = nullptr;
-    FASTBEV_ON_CUDA(graph = cuda::capture(
-                        in_.device.queue(),
-                        [](const void* context) { (*static_cast<decltype(work)*>(context))(); },
-                        &work));
-    passage.graphs[moment.slot][moment.planned] = {
-        graph, [](void* old) { guarded([&] { FASTBEV_ON_CUDA(destroy_graph(old)); }); }};
+    passage.graphs[moment.slot][moment.planned] =
+        in_.device.capture([&] { run_passage(passage, moment); });
   }
+}
+
+void Schedule::rehearse(const Moment& moment, bool capture) {
+  for (const StagePointer& stage : stages_) stage->rehearse(moment, capture);
+}
+
+void Schedule::report(int slot, fastbev_result& result) {
+  for (const StagePointer& stage : stages_) stage->report(slot, result);
+  result.stage_milliseconds = milliseconds(slot);
 }
 
 void Schedule::mark(int slot, int boundary) {

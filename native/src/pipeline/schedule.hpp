@@ -15,9 +15,10 @@ class Schedule {
   void run_only(int stage, const Moment& moment) { stages_[stage]->run(moment); }
   // Later frames of the same `slot` and `planned` replay what this one would run.
   void capture(const Moment& moment);
+  void rehearse(const Moment& moment, bool capture);
 
-  // Once the slot's frame is done. Null without timers.
-  const float* milliseconds(int slot);
+  // Once the slot's frame is done.
+  void report(int slot, fastbev_result& result);
 
  private:
   struct Passage {
@@ -27,6 +28,7 @@ class Schedule {
 
   void run_passage(const Passage& passage, const Moment& moment);
   void mark(int slot, int boundary);
+  const float* milliseconds(int slot);  // null without timers
 
   const Surroundings& in_;
   std::vector<StagePointer> stages_;

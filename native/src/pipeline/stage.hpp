@@ -27,6 +27,15 @@ struct Moment {
   Turn turn;
   const double* can;
   bool negative_quaternion;
+  int32_t reuse;
+  int64_t stamp_ns = 0;
+  bool continues = false;  // earlier frames' results still hold, where nothing has changed
+};
+
+struct ReuseOptions {
+  int32_t mode;
+  double threshold_scale;
+  double max_age;  // 0 for the bundle's
 };
 
 class Stage {
@@ -40,6 +49,10 @@ class Stage {
   // Fails if the stage could not serve this calibration.
   virtual void check(const Viewpoint&) const {}
   virtual void run(const Moment&) = 0;
+  // After the first run: does what only later ones would, and captures what it can by itself.
+  virtual void rehearse(const Moment&, bool /*capture*/) {}
+  // Adds to the result of the frame in a slot.
+  virtual void report(int /*slot*/, fastbev_result&) const {}
   // Whether `run` queues the same work for every frame of the same `slot` and `planned`.
   virtual bool steady() const { return true; }
 };
@@ -58,6 +71,7 @@ struct Surroundings {
   const LiveCalibration& calibration;
   const Findings& findings;
   float min_score;
+  ReuseOptions reuse;
 
   const TensorSpec& spec(TensorId id) const { return bundle.program.tensors[id]; }
 
@@ -103,6 +117,7 @@ StagePointer make_stage(const Surroundings& in, const GraphSpec& spec, const cha
 StagePointer make_stage(const Surroundings& in, const ProjectSpec& spec, const char* name);
 StagePointer make_stage(const Surroundings& in, const SplatSpec& spec, const char* name);
 StagePointer make_stage(const Surroundings& in, const DecodeSpec& spec, const char* name);
+StagePointer make_stage(const Surroundings& in, const ReuseSpec& spec, const char* name);
 StagePointer make_stage(const Surroundings& in, const RememberSpec& spec, const char* name);
 
 }  // namespace fastbev::detail

@@ -14,7 +14,7 @@ constexpr double kSlackMetres = 1, kMaxSpeed = 100, kMaxAcceleration = 15;
 constexpr double kSlackRadians = 5 * M_PI / 180, kMaxTurnRate = M_PI;
 
 double seconds_between(const Instant& before, const Instant& now) {
-  return double(uint64_t(now.stamp_ns) - uint64_t(before.stamp_ns)) / 1e9;
+  return detail::seconds_between(before.stamp_ns, now.stamp_ns);
 }
 
 Ray<double> travel(const Instant& before, const Instant& now) {
@@ -28,7 +28,7 @@ uint32_t Timeline::breaks(const Instant& now) const {
   if (!last_) return 0;
   if (now.stamp_ns <= last_->stamp_ns) return FASTBEV_EVENT_TIME_BACKWARD;
   const double step = seconds_between(*last_, now);
-  if (step > (1 + kAgeTolerance) * seconds_) return FASTBEV_EVENT_TIME_GAP;
+  if (!kept_.empty() && step > (1 + kAgeTolerance) * seconds_) return FASTBEV_EVENT_TIME_GAP;
 
   const Pose motion = relative(now.world_from_ego, last_->world_from_ego);
   const Ray<double> moved = travel(*last_, now);
@@ -49,8 +49,10 @@ uint32_t Timeline::breaks(const Instant& now) const {
 
 Turn Timeline::consider(const Instant& now) const {
   Turn turn;
+  const uint32_t events = breaks(now);
+  turn.unbroken = events == 0;
   if (kept_.empty()) return turn;
-  turn.events = breaks(now);
+  turn.events = events;
   turn.kept = 0;
   if (turn.events != 0) return turn;
 
@@ -80,7 +82,7 @@ Turn Timeline::consider(const Instant& now) const {
 }
 
 void Timeline::commit(const Instant& now, const Turn& turn) {
-  if (turn.events != 0) reset();
+  if (!turn.unbroken) reset();
   if (turn.kept != kNoPlace) kept_[turn.kept] = now;
   before_last_ = last_;
   last_ = now;

@@ -15,6 +15,10 @@ struct Instant {
   uint64_t cameras;
 };
 
+inline double seconds_between(int64_t before_ns, int64_t now_ns) {
+  return double(uint64_t(now_ns) - uint64_t(before_ns)) / 1e9;
+}
+
 constexpr int kNoPlace = -1;
 
 // Places index the ring of kept histories.
@@ -23,6 +27,7 @@ struct Turn {
   int recalled = kNoPlace, kept = kNoPlace;
   double age = 0;
   Pose world_from_before{};
+  bool unbroken = false;  // no gap or jump, which is an event only if there is a history to drop
 };
 
 class Timeline {

@@ -32,11 +32,26 @@ class Verifier {
     if (spoiled && report_.first_different < 0) throw Failure(*spoiled);
   }
 
+  // Against what the full graph made of the last frame.
+  void check_tiles() {
+    const int stage = in_.bundle.program.index_of<ReuseSpec>();
+    if (stage < 0) return;
+    const std::vector<TensorId>& outputs = in_.bundle.program.stages[stage].written;
+    std::vector<Sketch> whole;
+    for (const TensorId id : outputs) {
+      whole.push_back(sketch_of(id));
+      in_.device.clear(in_.tensors[id].data(), in_.tensors[id].size());
+    }
+    pipeline_.run_tiles_again();
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      const std::string subject = "from the tile graph, its tensor " + in_.spec(outputs[i]).name;
+      note(stage, sketch_of(outputs[i]).error_against(whole[i]), subject.c_str(), "its full graph");
+    }
+  }
+
   void check_decoding() {
-    const std::vector<StageSpec>& stages = in_.bundle.program.stages;
-    const auto is_decode = [](const StageSpec& stage) { return stage.kind == "decode"; };
-    const int stage = int(std::find_if(stages.begin(), stages.end(), is_decode) - stages.begin());
-    const auto& spec = std::get<DecodeSpec>(stages[stage].details);
+    const int stage = in_.bundle.program.index_of<DecodeSpec>();
+    const DecodeSpec& spec = *in_.bundle.program.find<DecodeSpec>();
     fill_with_noise(spec.maps, kMapsSeed);
     if (spec.segmentation != kNoTensor) fill_with_noise(spec.segmentation, kSegmentationSeed);
     const fastbev_result result = pipeline_.decode_again();
@@ -139,20 +154,19 @@ class Verifier {
     return 1 - double(paired) / greater(count, result.box_count);
   }
 
-  void note(int stage, double error, const char* subject) {
+  void note(int stage, double error, const char* subject, const char* standard = "PyTorch") {
     report_.errors[stage] = greater(report_.errors[stage], error);
     if (error <= report_.tolerance || report_.first_different >= 0) return;
     report_.first_different = stage;
     const char* name = in_.bundle.program.stages[stage].name.c_str();
     if (std::isfinite(error)) {
-      std::snprintf(
-          verdict_, sizeof verdict_,
-          "the stage %s differs from PyTorch: %s is off by %.3g, past the tolerance of %g", name,
-          subject, error, report_.tolerance);
+      std::snprintf(verdict_, sizeof verdict_,
+                    "the stage %s differs from %s: %s is off by %.3g, past the tolerance of %g",
+                    name, standard, subject, error, report_.tolerance);
     } else {
       std::snprintf(verdict_, sizeof verdict_,
-                    "the stage %s differs from PyTorch: %s is not finite, or should be all zeros",
-                    name, subject);
+                    "the stage %s differs from %s: %s is not finite, or should be all zeros", name,
+                    standard, subject);
     }
   }
 
@@ -167,9 +181,11 @@ class Verifier {
 void verify(Pipeline& pipeline, fastbev_verification& verification) {
   const References& references = pipeline.surroundings().bundle.references;
   Verifier verifier(pipeline, verification);
+  pipeline.stop_reusing();
   for (size_t i = 0; i < references.frames.size(); ++i) {
     verifier.check_frame(references.frames[i], int(i));
   }
+  verifier.check_tiles();
   verifier.check_decoding();
   verifier.conclude();
 }

@@ -10,6 +10,10 @@ namespace {
 
 int64_t size_of(const fastbev_tensor& tensor) { return tensor.shape[0] * tensor.strides[0]; }
 
+size_t bytes_of(const fastbev_tensor& tensor) {
+  return size_of(tensor) * fastbev::element_bytes(tensor.dtype);
+}
+
 fastbev_tensor column(void* data, const fastbev_tensor& like, int64_t size) {
   return {data, like.dtype, like.device, 2, {size, 1}, {1, 1}};
 }
@@ -52,7 +56,7 @@ class Mixture {
     const fastbev_tensor& joined = joined_->tensor();
     auto* next = static_cast<char*>(joined.data);
     for (const fastbev_tensor& input : inputs_) {
-      const size_t size = size_of(input) * fastbev::element_bytes(input.dtype);
+      const size_t size = bytes_of(input);
       if (device() == FASTBEV_HOST) {
         std::memcpy(next, input.data, size);
       } else {
@@ -71,14 +75,30 @@ class Mixture {
   std::vector<fastbev_tensor> inputs_;
   std::vector<Array> indices_, weights_;
   std::unique_ptr<Array> joined_;
-  Scratch scratch_{1 << 16};
+  Scratch scratch_{1 << 20};
 };
 
 struct Loaded {
   std::string name;
   fastbev_stream stream;
   std::vector<std::unique_ptr<Mixture>> outputs;
+  std::vector<fastbev_tensor> given, made;
 };
+
+void run_script(const MockEngine& engine, const Loaded& graph) {
+  if (device() != FASTBEV_HOST) EXPECT_OK(fastbev_stream_synchronize(device(), graph.stream));
+  std::vector<Values> inputs;
+  for (const fastbev_tensor& input : graph.given) {
+    const Array array = list(input.dtype, size_of(input));
+    copy(array.tensor().data, input.data, bytes_of(input));
+    inputs.push_back(array.values());
+  }
+  const std::vector<Values> outputs = engine.script(graph.name, inputs);
+  for (size_t i = 0; i < graph.made.size(); ++i) {
+    const fastbev_tensor& to = graph.made[i];
+    copy(to.data, list(to.dtype, size_of(to), outputs.at(i)).tensor().data, bytes_of(to));
+  }
+}
 
 template <class Action>
 int32_t reported(char* message, Action action) {
@@ -96,9 +116,13 @@ int32_t load(void* context, const fastbev_graph* graph, void** loaded, char* mes
     auto& engine = *static_cast<MockEngine*>(context);
     if (engine.fails_to_load == graph->name) throw std::runtime_error("100% out of tactics");
     EXPECT(graph->device == device() && graph->onnx_size > 0);
-    auto made = std::make_unique<Loaded>(Loaded{graph->name, graph->stream, {}});
+    auto made = std::make_unique<Loaded>(Loaded{graph->name, graph->stream, {}, {}, {}});
+    for (int32_t i = 0; i < graph->input_count; ++i) made->given.push_back(graph->inputs[i].tensor);
     for (int32_t i = 0; i < graph->output_count; ++i) {
       const fastbev_binding& output = graph->outputs[i];
+      made->made.push_back(output.tensor);
+      const auto feeds = [&](const auto& input) { return input.dtype == output.tensor.dtype; };
+      if (std::none_of(made->given.begin(), made->given.end(), feeds)) continue;
       made->outputs.push_back(std::make_unique<Mixture>(*graph, output.tensor, output.name[0]));
     }
     *loaded = made.release();
@@ -116,6 +140,7 @@ int32_t run(void* context, void* loaded, char* message) {
     const auto result = fails || engine.writes_nan == graph.name ? Mixture::kNan
                         : engine.writes_too_much == graph.name   ? Mixture::kTooMuch
                                                                  : Mixture::kRight;
+    if (engine.script && result == Mixture::kRight) return run_script(engine, graph);
     for (const auto& output : graph.outputs) output->run(result, graph.stream);
     if (fails) throw std::runtime_error("100% overheated");
   });

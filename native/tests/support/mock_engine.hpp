@@ -2,8 +2,8 @@
 // fixed sparse mixture of every element of the inputs that have its type.
 #pragma once
 
+#include "array.hpp"
 #include "fastbev_pipeline.h"
-#include "harness.hpp"
 
 namespace test {
 
@@ -13,6 +13,10 @@ struct MockEngine {
   // Each names a graph, and may change between frames that are not replayed from a capture.
   std::string fails_to_load, fails_to_run;
   std::string writes_nan, writes_too_much;
+
+  // If set, it stands in for the mixtures, on the host: from a graph's name and the values of its
+  // inputs to those of its outputs.
+  std::function<std::vector<Values>(const std::string&, const std::vector<Values>&)> script;
 
   int loaded = 0;  // at present
   int runs = 0;

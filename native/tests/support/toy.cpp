@@ -79,7 +79,10 @@ std::string reference_json(Toy& toy, int frame) {
               "],'sketches':{", joined(toy.tensors, sketched), "}}");
 }
 
-void write_entries(Toy& toy, const char* map_classes, const std::string& stages) {
+void write_entries(Toy& toy, const char* map_classes, std::string stages) {
+  const bool history = stages.find("recall") != stages.npos;
+  stages = history ? stages + "{'name':'remember','kind':'remember'}"
+                   : stages.substr(0, stages.size() - 1);
   toy.write_graphs();
   toy.entries["decoded_boxes.bin"] = float32_bytes(Values(FASTBEV_BOX_VALUES + 2, 1));
   const bool mapped = *map_classes != 0;
@@ -89,10 +92,10 @@ void write_entries(Toy& toy, const char* map_classes, const std::string& stages)
   toy.entries["manifest.json"] = requoted(
       text("{'format':1,'precision':'", toy.tensors[0].dtype == kFloat ? "float32" : "float16",
            "','classes':['car','person'],'map_classes':[", map_classes, "],", grid_json(toy.scene),
-           ",'rig':", rig_json(toy.scene), ",'history_seconds':", kHistorySeconds, ",'tensors':{",
-           joined(toy.tensors, tensor_json), "},'stages':[", stages,
-           "{'name':'remember','kind':'remember'}],", "'verification':{'tolerance':0.01,'frames':[",
-           frames, "],'decoded':{'boxes':'decoded_boxes.bin'",
+           ",'rig':", rig_json(toy.scene), ",'history_seconds':", history * kHistorySeconds,
+           ",'tensors':{", joined(toy.tensors, tensor_json), "},'stages':[", stages,
+           "],'verification':{'tolerance':0.01,'frames':[", frames,
+           "],'decoded':{'boxes':'decoded_boxes.bin'",
            mapped ? ",'segmentation':'decoded_map.bin'" : "", "}},'about':{}}"));
 }
 
@@ -243,6 +246,47 @@ Toy query_toy() {
                                      "'slots':'slots','counts':'counts'")) +
           graph_json(toy.graphs[0]) + graph_json(toy.graphs[1]) + graph_json(toy.graphs[2]) +
           stage_json("decode", "'maps':'maps','head':'queries','upsample':false,'max_boxes':8"));
+  return toy;
+}
+
+Toy reuse_toy(const ReuseLayout& layout) {
+  Toy toy = lifting_toy();
+  toy.entries.clear();
+  toy.scene.x0 = layout.x0;
+  toy.scene.cell = 0.5;
+  const int64_t rows = toy.scene.rows = layout.rows, columns = toy.scene.columns = layout.columns;
+  const int64_t batch = layout.batch, side = layout.side;
+  toy.tensors = {{"images", layout.dtype, {3, 10, 16, 3}},
+                 {"bev", layout.dtype, {1, rows, columns, kToyBev}},
+                 {"signature", kFloat, {1, rows, columns, 1}},
+                 {"tile_bev", layout.dtype, {batch, side + 2, side + 2, kToyBev}},
+                 {"tile_planes", layout.dtype, {batch, side + 2, side + 2, 2}},
+                 {"tile_maps", kFloat, {batch, side, side, kToyMaps}},
+                 {"tile_segmentation", kFloat, {batch, side, side, 2}},
+                 {"maps", kFloat, {1, rows, columns, kToyMaps}},
+                 {"segmentation", kFloat, {1, rows, columns, 2}}};
+  if (layout.history) {
+    toy.tensors.insert(toy.tensors.begin() + 1, {"earlier", layout.dtype, toy.tensor("bev").shape});
+  }
+  toy.graphs = {{"encoder", {"images"}, {"bev"}},
+                {"probe", {"bev"}, {"signature"}},
+                {"heads", {"bev"}, {"maps", "segmentation"}},
+                {"tiles", {"tile_bev", "tile_planes"}, {"tile_maps", "tile_segmentation"}}};
+  toy.entries["mask.bin"] = float32_bytes(Values(rows * columns, 1));
+  write_entries(
+      toy, "'road','lane'",
+      preprocess_json(toy, "'filter':'area','order':'rgb'") +
+          (layout.history ? stage_json("recall", "'output':'earlier','history':'bev'") : "") +
+          graph_json(toy.graphs[0]) + graph_json(toy.graphs[1]) +
+          stage_json("reuse",
+                     "'graph':'heads.onnx','inputs':['bev'],'outputs':['maps','segmentation'],"
+                     "'tile_graph':'tiles.onnx','tile_inputs':['tile_bev','tile_planes'],"
+                     "'tile_outputs':['tile_maps','tile_segmentation'],'signature':'signature',"
+                     "'thresholds':[0.25],'mask':'mask.bin','max_age':2,'max_drift':0.5,"
+                     "'drift_score':0.1,'doubt':[0.2,0.3],'batch_cost':0.01") +
+          stage_json("decode",
+                     "'maps':'maps','head':'shared_centres','upsample':true,'max_boxes':8,"
+                     "'segmentation':'segmentation'"));
   return toy;
 }
 

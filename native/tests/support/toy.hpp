@@ -46,6 +46,17 @@ Toy lifting_toy(int32_t dtype = FASTBEV_FLOAT32);
 // Like BEVFormer: anchors, a history as it was, a flag, CAN data, queries and no map classes.
 Toy query_toy();
 
+struct ReuseLayout {
+  int32_t dtype = FASTBEV_FLOAT32;
+  int32_t rows = 18, columns = 23, side = 4, batch = 4;
+  bool history = false;
+  double x0 = 4.1;  // from which all is seen
+};
+constexpr int64_t kToyMaps = 1 + kToyClasses + 10, kToyBev = kToyMaps + 3;
+
+// A probe and heads that reuse, with a halo of 1 and a mask of ones.
+Toy reuse_toy(const ReuseLayout& layout = {});
+
 // The cameras of a lifting toy's network input.
 Scene fitted(const Toy& toy);
 // As a frame takes them.

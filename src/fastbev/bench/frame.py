@@ -74,7 +74,11 @@ class Drive:
         self._keep(self._pipeline.collect())
         kinds = self._pipeline.bundle.stage_kinds
         return float(np.median(np.diff(marks))) * 1e3, [
-            StageTime(name, kinds[name] == "graph", statistics.median(t[name] for t in times) * 1e3)
+            StageTime(
+                name,
+                kinds[name] in ("graph", "reuse"),
+                statistics.median(t[name] for t in times) * 1e3,
+            )
             for name in times[0]
         ]
 

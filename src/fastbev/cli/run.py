@@ -1,6 +1,9 @@
+import signal
 import sys
+import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -35,6 +38,9 @@ def run(
         typer.Option(min=0, max=1, help="By default 0.05, or 0 in a submission, 0.3 in a video."),
     ] = None,
     with_map: Annotated[bool, typer.Option("--map", help="Add the map to JSON Lines.")] = False,
+    no_reuse: Annotated[
+        bool, typer.Option("--no-reuse", help="Run the whole decoder and heads on every frame.")
+    ] = False,
     any_rig: options.AnyRigOption = False,
     root: options.RootOption = None,
     version: options.VersionOption = None,
@@ -62,9 +68,11 @@ def run(
         any_rig=any_rig,
         min_score=_MIN_SCORES[kind] if min_score is None else min_score,
         timers=True,
+        reuse=not no_reuse,
     )
     totals = _Totals()
-    with options.progress_bar("running", min(len(dataset), frames or len(dataset))) as advance:
+    count = min(len(dataset), frames or len(dataset))
+    with _unwinding_on_sigterm(), options.progress_bar("running", count) as advance:
         steps = totals.counting(driver.along(dataset, frames), advance)
         if kind == ".jsonl":
             records.write_lines(output, steps, bundle, with_map)
@@ -80,6 +88,7 @@ def run(
         "engine": str(engine),
         "simulated": is_simulated(dataset),
         "warning": bundle.warning,
+        "reuse": bundle.reuses and not no_reuse,
         **totals.report(),
     }
     if as_json:
@@ -92,12 +101,25 @@ def run(
         raise typer.Exit(1)
 
 
+@contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """By default it ends the process at once, which would leave the partial output behind."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+
+
 class _Totals:
     def __init__(self) -> None:
         self.first_problem = ""
         self._statuses: Counter[str] = Counter()
         self._stages: defaultdict[str, float] = defaultdict(float)
-        self._pipeline = self._reading = 0.0
+        self._pipeline = self._reading = self._work = 0.0
 
     def counting(self, steps: Iterable[Step], advance: Callable[[int], None]) -> Iterator[Step]:
         for step in steps:
@@ -107,6 +129,7 @@ class _Totals:
                 self.first_problem = f"frame {step.frame.name!r}: {step.status}: {step.message}"
             if step.result is not None:
                 self._pipeline += step.pipeline_seconds
+                self._work += step.result.work_share
                 for stage, milliseconds in step.result.milliseconds.items():
                     self._stages[stage] += milliseconds
             yield step
@@ -122,6 +145,7 @@ class _Totals:
             "failed": failed,
             "stage_ms": {stage: total / used for stage, total in self._stages.items()},
             "frame_ms": 1e3 * self._pipeline / used,
+            "work_share": self._work / used,
             "reading_ms": 1e3 * self._reading / count,
         }
 
@@ -134,6 +158,7 @@ def _as_text(report: dict[str, Any]) -> str:
         f"wrote {report['output']}: {report['frames']} {'simulated ' * report['simulated']}frames, "
         f"{report['degraded']} degraded, {report['failed']} failed",
         report["warning"],
+        f"reuse left {report['work_share']:.1%} of the work in decoder and heads" * report["reuse"],
         f"mean milliseconds on {report['device']}, by {report['engine']}:",
         *(f"  {name:{width}}  {value:9.3f}" for name, value in rows),
     ]

@@ -47,6 +47,7 @@ class Bundle:
         self.history_seconds = float(manifest["history_seconds"])
         self.stage_kinds: dict[str, str] = {s["name"]: s["kind"] for s in manifest["stages"]}
         self.stages = tuple(self.stage_kinds)
+        self.reuses = "reuse" in self.stage_kinds.values()
         self.grid = _grid(manifest["grid"])
         self.rig = self._rig(manifest["rig"])
         # The cameras at the size of the network's input, if the bundle records them.

@@ -72,4 +72,6 @@ class OnnxEngine:
         options.intra_op_num_threads, options.log_severity_level = self.threads, _ONLY_FATAL
         # Otherwise its threads would hold the cores while the next stage runs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        # Its own INT8 kernels saturate on processors without VNNI, so Q/DQ pairs stay as they are.
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
         return options

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, Literal, NoReturn, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -37,6 +37,8 @@ class Pipeline:
     cuda_graph: replay the stages from a CUDA graph.
     stream: a torch stream or a cudaStream_t's address. By default the pipeline makes its own.
     device_images: no image will be on the host, so keep no room for uploads.
+    reuse: if the bundle reuses, False runs the full graph, and "all_tiles" the tile graph on all.
+    reuse_threshold_scale, reuse_max_age: a factor on the bundle's thresholds, and another age.
     """
 
     _handle: _native.Pipeline | None = None
@@ -55,6 +57,9 @@ class Pipeline:
         cuda_graph: bool = False,
         stream: Any = None,
         device_images: bool = False,
+        reuse: bool | Literal["all_tiles"] = True,
+        reuse_threshold_scale: float = 1.0,
+        reuse_max_age: float | None = None,
     ) -> None:
         self._lock = threading.Lock()
         self._index = index = device_index(device)
@@ -79,6 +84,7 @@ class Pipeline:
             bool(timers),
             bool(cuda_graph),
             bool(device_images),
+            _reuse_options(reuse, reuse_threshold_scale, reuse_max_age),
         )
 
     @classmethod
@@ -139,7 +145,7 @@ class Pipeline:
         return self._read(self._alone(_native.Pipeline.collect))
 
     def reset(self) -> None:
-        """Forgets the history: the next frame gets the result of a fresh pipeline."""
+        """Forgets earlier frames: the next one gets the result of a fresh pipeline."""
         self._alone(_native.Pipeline.reset)
 
     def set_rig(self, rig: Rig) -> None:
@@ -226,6 +232,17 @@ class Pipeline:
             owners,
         )
         return method(native, fields)
+
+
+def _reuse_options(reuse: object, scale: float, max_age: float | None) -> tuple[int, float, float]:
+    modes = True, False, "all_tiles"  # in the order of fastbev_pipeline.h
+    if not isinstance(reuse, bool | str) or reuse not in modes:
+        raise Error(f"reuse is {checks.shown(reuse)}, expected True, False or 'all_tiles'")
+    return (
+        modes.index(reuse),
+        checks.positive("reuse_threshold_scale", scale),
+        0.0 if max_age is None else checks.positive("reuse_max_age", max_age),
+    )
 
 
 def _required_rig(rig: Rig) -> Rig:

@@ -31,6 +31,9 @@ class Result:
     cameras: tuple[str, ...]  # whose images were used
     history_age: float  # seconds; 0 if there was none, and velocities then mean little
     milliseconds: dict[str, float]  # by stage; empty without timers
+    tiles_computed: int = 0
+    tile_count: int = 0  # 0 if the bundle has no reuse
+    work_share: float = 1.0  # the multiply-adds run in decoder and heads, over the full graph's
 
     @property
     def seen(self) -> NDArray[np.bool_]:
@@ -51,7 +54,8 @@ class ResultReader:
         self._shape = len(bundle.map_classes), *bundle.grid.shape[1:]
 
     def __call__(self, fields: tuple[Any, ...]) -> Result:
-        message, stamp, boxes, scores, labels, layers, sight, cameras, events, age, times = fields
+        message, stamp, boxes, scores, labels, layers, sight, cameras, events, *rest = fields
+        age, times, *effort = rest
         return Result(
             stamp,
             np.frombuffer(boxes, np.float32).reshape(-1, BOX_VALUES),
@@ -65,6 +69,7 @@ class ResultReader:
             _of_bits(cameras, self._cameras),
             age,
             dict(zip(self._stages, np.frombuffer(times, np.float32).tolist(), strict=False)),
+            *effort,
         )
 
 

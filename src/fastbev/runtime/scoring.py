@@ -1,6 +1,7 @@
 """Scoring a bundle on a data set, through its pipeline."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -24,12 +25,16 @@ def score_stored(
     blank: bool = False,
     any_rig: bool = False,
     progress: Callable[[int], object] | None = None,
+    **options: Any,
 ) -> Scored:
-    """The options are those of `train.scoring.score`. A frame that is not whole is an error."""
+    """The options are those of `train.scoring.score`, and then of `Pipeline.load`.
+
+    A frame that is not whole is an error.
+    """
     if source.dataset is None:
         raise Error(f"{source.name} has no stored frames: use train.bundle_scoring.score_bundle")
     tally = Tally(bundle, source, classes)
-    driver = Driver(bundle, blank, device=device, engine=engine, any_rig=any_rig)
+    driver = Driver(bundle, blank, device=device, engine=engine, any_rig=any_rig, **options)
     for index, step in enumerate(driver.along(source.dataset, frames)):
         truth = stored_truth(bundle, source, index, step.frame)
         if step.result is None or step.message:

@@ -1,0 +1,14 @@
+// The passes of temporal reuse, on the host. cuda/reuse.hpp declares the same.
+#pragma once
+
+#include "ops/reuse_results.hpp"
+
+namespace fastbev::detail::cpu {
+
+// Calls pass(row, column) for each pair, in any order.
+template <class Pass>
+void sweep(const Pass& pass, int32_t rows, int32_t columns);
+
+void list_tiles(const ListTiles& job);
+
+}  // namespace fastbev::detail::cpu

@@ -1,0 +1,202 @@
+// Temporal reuse, once the tiles are chosen: moving them through the tile graph, and making whole
+// maps of them and of what is kept.
+#pragma once
+
+#include "ops/reuse.hpp"
+
+namespace fastbev::detail {
+
+// Copies rows between maps of the grid and a batch of tiles, with zeros for what is off the grid.
+// Its rows are those of the tiles, and its columns are lanes that share the work on one row.
+struct MoveTiles {
+  struct Route {
+    char *map, *tiles;
+    int32_t cell_bytes;  // even; 0 for no route
+  };
+
+  Tiling grid;
+  const int32_t* list;
+  Route routes[2];
+  int32_t halo, lanes;
+  bool gathers;
+
+  FASTBEV_INLINE int32_t side() const { return grid.side + 2 * halo; }
+
+  FASTBEV_INLINE void operator()(int32_t line, int32_t lane) const {
+    move(routes[0], line, lane);
+    move(routes[1], line, lane);
+  }
+
+ private:
+  struct alignas(16) Chunk {
+    uint32_t words[4];
+  };
+
+  FASTBEV_INLINE void move(const Route& route, int32_t line, int32_t lane) const {
+    if (route.cell_bytes == 0) return;
+    const int32_t tile = list[line / side()];
+    const int32_t row = tile / grid.across * grid.side - halo + line % side();
+    const int32_t left = tile % grid.across * grid.side - halo;
+    const int32_t first = greater(-left, 0);
+    const int32_t end = grid.holds(row, 0) ? lesser(grid.columns - left, side()) : first;
+    const int64_t size = route.cell_bytes;
+    char* const in_tile = route.tiles + int64_t{line} * side() * size;
+    if (gathers) {
+      fill(in_tile, nullptr, first * size, lane);
+      fill(in_tile + end * size, nullptr, (side() - end) * size, lane);
+    }
+    if (end == first) return;
+    char* const in_map = route.map + (row * grid.columns + left + first) * size;
+    char* const inside = in_tile + first * size;
+    fill(gathers ? inside : in_map, gathers ? in_map : inside, (end - first) * size, lane);
+  }
+
+  // With zeros, if `from` is null.
+  FASTBEV_INLINE void fill(char* to, const char* from, int64_t bytes, int32_t lane) const {
+#ifndef __CUDA_ARCH__
+    if (lanes == 1) return void(from ? memcpy(to, from, bytes) : memset(to, 0, bytes));
+#endif
+    const bool aligned = (uintptr_t(to) | uintptr_t(from) | uintptr_t(bytes)) % sizeof(Chunk) == 0;
+    aligned ? fill_as<Chunk>(to, from, bytes, lane) : fill_as<uint16_t>(to, from, bytes, lane);
+  }
+
+  template <class T>
+  FASTBEV_INLINE void fill_as(char* to, const char* from, int64_t bytes, int32_t lane) const {
+    for (int64_t i = lane; i < bytes / int64_t{sizeof(T)}; i += lanes) {
+      T value{};
+      if (from != nullptr) value = reinterpret_cast<const T*>(from)[i];
+      reinterpret_cast<T*>(to)[i] = value;
+    }
+  }
+};
+
+// For each computed cell: draws a slow box a little way back to where it stood before.
+struct Steady : Reuse {
+  bool whole;  // every cell was computed
+  float share, metres, speed;
+
+  FASTBEV_INLINE void operator()(int32_t row, int32_t column) const {
+    const Origin origin = origins[row * grid.columns + column];
+    if (origin.kept == kNoOrigin || !(whole || computes(row, column))) return;
+    float most = -INFINITY;
+    for (int32_t c = 0; c < centre_channels; ++c)
+      most = greater(most, maps.kept_at(origin.kept)[c]);
+    if (!(most > least_logit && sigmoid(most) > drift_score)) return;
+    float* const codes = maps.now_at(row * grid.columns + column) + first_code();
+    if (!(codes[8] * codes[8] + codes[9] * codes[9] < speed * speed)) return;
+    const Ray<float> before = carried_offset(origin, row, column);
+    const float dx = before.x - codes[0], dy = before.y - codes[1], way = sqrtf(dx * dx + dy * dy);
+    if (!is_finite(way)) return;
+    const float pull = share * way > metres ? metres / way : share;
+    codes[0] += pull * dx;
+    codes[1] += pull * dy;
+  }
+};
+
+// For each cell: keeps what was computed, and fills in the rest from its origin.
+struct Compose : Reuse {
+  FASTBEV_INLINE void operator()(int32_t row, int32_t column) const {
+    const int32_t own = row * grid.columns + column, kept = place * grid.cells() + own;
+    bool finite = keep(signature, own, kept);
+    if (computes(row, column)) {
+      finite &= keep(maps, own, kept);
+      finite &= keep(segmentation, own, kept);
+      cell_marks[kept] = finite ? kKept : kSpoiled;
+    } else {
+      const Origin origin = origins[own];
+      carry_box(origin, row, column);
+      blend_segmentation(origin, own);
+      cell_marks[kept] = 0;
+    }
+  }
+
+ private:
+  // False if a value is not finite.
+  static FASTBEV_INLINE bool keep(const Layer& layer, int32_t own, int32_t kept) {
+    const float* __restrict__ from = layer.now_at(own);
+    float* __restrict__ to = layer.kept_at(kept);
+    int32_t spoiled = 0;
+    for (int32_t c = 0; c < layer.channels; ++c) spoiled |= !is_finite(to[c] = from[c]);
+    return spoiled == 0;
+  }
+
+  FASTBEV_INLINE void carry_box(const Origin& origin, int32_t row, int32_t column) const {
+    const float* __restrict__ from = maps.kept_at(origin.kept);
+    float* __restrict__ to = maps.now_at(row * grid.columns + column);
+    for (int32_t c = 0; c < first_code(); ++c) to[c] = from[c];
+    from += first_code();
+    to += first_code();
+    const Affine<float>& motion = bygones[origin.kept / grid.cells()].now_from_then;
+    const Ray<float> offset = carried_offset(origin, row, column);
+    const Ray<float> heading = motion.turn({from[7], from[6], 0});
+    const Ray<float> velocity = motion.turn({from[8], from[9], 0});
+    to[0] = offset.x;
+    to[1] = offset.y;
+    to[2] = offset.z;
+    for (int c = 3; c < 6; ++c) to[c] = from[c];
+    to[6] = heading.y;
+    to[7] = heading.x;
+    to[8] = velocity.x;
+    to[9] = velocity.y;
+  }
+
+  FASTBEV_INLINE void blend_segmentation(const Origin& origin, int32_t own) const {
+    const KeptTaps taps(origin, grid);
+    const float* from[4];
+    float weight[4], total = 0;
+    for (int i = 0; i < 4; ++i) {
+      const bool usable = (cell_marks[taps.kept[i]] & kKept) != 0;
+      from[i] = segmentation.kept_at(usable ? taps.kept[i] : origin.kept);
+      total += weight[i] = usable ? taps.weight[i] : 0;
+    }
+    float* const to = segmentation.now_at(own);
+    const float scale = 1 / total;
+    for (int32_t c = 0; c < segmentation.channels; ++c) {
+      to[c] = scale * (weight[0] * from[0][c] + weight[1] * from[1][c] + weight[2] * from[2][c] +
+                       weight[3] * from[3][c]);
+    }
+  }
+};
+
+// For each computed cell: if it is a confident or doubtful peak, ties it to the cells around it.
+struct TiePeaks : Reuse {
+  FASTBEV_INLINE void operator()(int32_t row, int32_t column) const {
+    const float* logits = maps.now_at(row * grid.columns + column);
+    uint32_t marks = 0;
+    for (int32_t c = 0; c < centre_channels; ++c) {
+      if (!is_peak_in(c, row, column)) continue;
+      const float centre = sigmoid(logits[c]), score = centre * best_share(logits);
+      if (centre > drift_score) marks |= kPeak;
+      if (score >= doubt[0] && score < doubt[1]) marks |= kDoubtful;
+    }
+    if (marks == 0 || !computes(row, column)) return;
+    uint32_t* const own = cell_marks + place * grid.cells() + row * grid.columns + column;
+    add_marks(own, marks);
+    for (int i = 0; i < 9; ++i) {
+      const int32_t dy = i / 3 - 1, dx = i % 3 - 1;
+      if (!grid.holds(row + dy, column + dx)) continue;
+      add_marks(own, tie(dy, dx));
+      add_marks(own + dy * grid.columns + dx, tie(-dy, -dx));
+    }
+  }
+
+ private:
+  FASTBEV_INLINE float best_share(const float* logits) const {
+    float most = -INFINITY, total = 0;
+    for (int32_t c = centre_channels; c < first_code(); ++c) most = greater(most, logits[c]);
+    for (int32_t c = centre_channels; c < first_code(); ++c) total += expf(logits[c] - most);
+    return total > 0 ? 1 / total : 1;
+  }
+
+  FASTBEV_INLINE bool is_peak_in(int32_t channel, int32_t row, int32_t column) const {
+    const float logit = maps.now_at(row * grid.columns + column)[channel];
+    if (!(logit > least_logit)) return false;
+    for (int i = 0; i < 9; ++i) {
+      const int32_t y = row + i / 3 - 1, x = column + i % 3 - 1;
+      if (grid.holds(y, x) && maps.now_at(y * grid.columns + x)[channel] > logit) return false;
+    }
+    return true;
+  }
+};
+
+}  // namespace fastbev::detail
