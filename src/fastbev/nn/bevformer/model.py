@@ -62,7 +62,7 @@ class BEVFormer(nn.Module):
     def features(self, images: Tensor) -> list[Tensor]:
         """(B, N, 3, H, W) to the pyramid's levels, each (B, N, C, h, w)."""
         expect_shape("images", images, "B", "N", 3, "H", "W")
-        weight = self.backbone.conv1.weight
+        weight = next(self.backbone.parameters())
         if not images.is_floating_point():
             raise Error(f"images are {images.dtype}: pass them through config.preprocessing")
         if images.device != weight.device:
