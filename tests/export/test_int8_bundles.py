@@ -8,7 +8,8 @@ import onnxruntime
 import pytest
 import torch
 from export.test_sabotage import blamed
-from nn.int8 import calibrated, float_model, reuse_for
+from nn.int8 import batch_for, calibrated, float_model, reuse_for
+from nn.small import small_model
 from onnx import numpy_helper
 from ops.conftest import one_torch_thread  # noqa: F401
 
@@ -16,9 +17,11 @@ from fastbev import Bundle, Error
 from fastbev.export import bundle_bytes, export_bundle, export_onnx
 from fastbev.export.graphs import onnx_bytes
 from fastbev.export.qdq import with_float_weights
+from fastbev.nn.bevformer.slim import SlimImportedBEVFormer, SlimImportedConfig
 from fastbev.nn.checkpoint import save_model
 from fastbev.nn.engine import TorchEngine
 from fastbev.nn.models import open_model
+from fastbev.nn.quant import calibrate, quantise
 from fastbev.nn.quant.rounding import Quantiser
 
 pytestmark = pytest.mark.usefixtures("one_torch_thread")
@@ -54,6 +57,17 @@ def test_a_bundle_with_reuse_is_written_and_its_tiles_agree(tmp_path):
     model = calibrated("conv", share=0.1)
     assert export_bundle(model, tmp_path / "a.bev", rig=model.rig, adapt=reuse_for(model)).ok
     assert b"QuantizeLinear" in Bundle.open(tmp_path / "a.bev").entry("tiles.onnx")
+
+
+def test_an_imported_bevformer_with_slim_heads_is_written(tmp_path):
+    settings = dict(small_model(encoder_layers=1).config) | {"kind": "slim_bevformer"}
+    model = SlimImportedBEVFormer(SlimImportedConfig(**settings, decoder={"width": 16}, cells=13))
+    model.rig = model.rig.map(lambda camera: camera.resize(200, 120))
+    quantised = quantise(model.eval())
+    calibrate(quantised, [batch_for(model)])
+    save_model(quantised, tmp_path / "int8.safetensors")
+    opened = open_model(tmp_path / "int8.safetensors")
+    assert export_bundle(opened, tmp_path / "a.bev", rig=model.rig).ok
 
 
 def test_the_graph_rounds_as_the_module_does():

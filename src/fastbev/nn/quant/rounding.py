@@ -19,6 +19,11 @@ def levels(values: Tensor, scale: Tensor, lowest: int = LOWEST) -> Tensor:
     return (values.float() / scale).round_().clamp_(lowest, HIGHEST)
 
 
+def exporting() -> bool:
+    """In this thread. The exporter's own flag would also reach one that is training."""
+    return bool(torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
+
+
 class Quantiser(nn.Module):
     """Rounds a map with one scale. The gradient passes straight through, unless it was clipped."""
 
@@ -29,12 +34,13 @@ class Quantiser(nn.Module):
         self.register_buffer("scale", torch.ones((), device=device))
 
     def forward(self, maps: Tensor) -> Tensor:
-        if torch.onnx.is_in_onnx_export():
+        if exporting():
             return _Exported.apply(maps, self.scale, _zeros(self.scale))  # type: ignore[no-any-return, no-untyped-call]
         if maps.requires_grad or maps.dtype == torch.bfloat16:
             # One kernel each way, which reads the scale on the device. It multiplies by the
             # scale's reciprocal, so a near tie may fall otherwise than in an engine.
-            scale, zero = self.scale.float(), torch.zeros_like(self.scale, dtype=torch.int32)
+            scale = self.scale.float()[None]  # with no axis it could be read as a host's number
+            zero = torch.zeros_like(scale, dtype=torch.int32)
             return torch.fake_quantize_per_tensor_affine(maps, scale, zero, LOWEST, HIGHEST)
         return levels(maps, self.scale).mul_(self.scale).to(maps.dtype)
 

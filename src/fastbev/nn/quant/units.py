@@ -7,7 +7,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fastbev.nn.deploy.units import Block, Fixed, Summed, Unit, finished
-from fastbev.nn.quant.rounding import HIGHEST, Quantiser, exported_weight, levels, scale_for
+from fastbev.nn.quant.rounding import (
+    HIGHEST,
+    Quantiser,
+    exported_weight,
+    exporting,
+    levels,
+    scale_for,
+)
 
 
 class Int8Unit(Unit):
@@ -67,7 +74,7 @@ class Int8Unit(Unit):
         self.deployed = True
 
     def _weight(self) -> Tensor:
-        if self.integers is not None and torch.onnx.is_in_onnx_export():
+        if self.integers is not None and exporting():
             return exported_weight(self.integers, self.scales)
         if self.deployed or not self.int8:
             return self.weight
