@@ -18,7 +18,7 @@ from fastbev.train.replay import Tensors
 from fastbev.train.slim import distillation_losses as losses
 from fastbev.train.slim.features import bev_width, cell_weights, run_on
 
-DISTIL = OptimiserSettings(name="muon", rate=3e-3, warm_up=0.03, decay=0.7)
+DISTIL = OptimiserSettings(name="muon", rate=2e-3, weight_decay=0.03, decay=0.7)
 
 _FEATURE_WEIGHT, _SHARED_FEATURE_WEIGHT = 1.0, 0.25
 _LEAST_SOFT_SCORE, _LEAST_SURE_SCORE = 0.1, 0.3
@@ -66,7 +66,7 @@ class Distillation(nn.Module):
         self.adapter = nn.Conv2d(width, taught, 1, bias=False, device=device)
         same_features = width == taught and not shared_trunk
         (nn.init.dirac_ if same_features else nn.init.zeros_)(self.adapter.weight)
-        self.adapter.requires_grad_(trust > 0)
+        self.adapter.to(memory_format=torch.channels_last).requires_grad_(trust > 0)  # type: ignore[call-overload]
         self.train()
 
     @property

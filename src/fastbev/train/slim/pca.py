@@ -17,7 +17,7 @@ from fastbev.nn.interface import Model
 from fastbev.train.batches import Batch
 from fastbev.train.slim.features import cell_weights, run_on
 
-KEEP = 0.99
+KEEP = 0.95
 WIDTH_STEP, MIN_WIDTH, MAX_WIDTH = 16, 32, 64  # past 64, the references' students exceed 9 GMAC
 
 _MOST_CHANNELS = 256  # in a curve
