@@ -78,7 +78,7 @@ class Reuse:
             weights = safetensors.torch.load(data)
             header = json.loads(weights.pop("header").numpy().tobytes())
             found, settings = header["format"], dict(header["settings"])
-            width, channels, _, _ = weights["reduce.weight"].shape
+            width, channels = weights["reduce.weight"].shape
             layers = len(weights["mix.weight"]) - 1
         except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RecursionError):
             raise Error("the probe and settings of reuse are damaged") from None
@@ -100,7 +100,7 @@ class Reuse:
         tiles = TileGraph(heads.module).eval()
         dtype, (_, rows, columns, channels) = tensors["bev"]
         layers = tensors["segmentation"].shape[-1] if "segmentation" in tensors else 0
-        fitted = self.probe.reduce.in_channels, self.probe.mix.out_channels - 1
+        fitted = self.probe.reduce.in_features, self.probe.mix.out_channels - 1
         if fitted != (channels, layers):
             raise Error(
                 f"the probe is for {fitted[0]} channels and {fitted[1]} map classes, "

@@ -23,15 +23,14 @@ class Probe(nn.Module):
 
     def __init__(self, channels: int, layers: int, width: int = WIDTH) -> None:
         super().__init__()
-        self.reduce = nn.Conv2d(channels, width, 1)
+        self.reduce = nn.Linear(channels, width)  # a 1x1, for which no engine transposes `bev`
         self.mix = nn.Conv2d(width, 1 + layers, 3, padding=1)
 
-    def logits(self, maps: Tensor) -> Tensor:
-        result: Tensor = self.mix(self.reduce(maps).relu())
-        return result
+    def logits(self, bev: Tensor) -> Tensor:
+        return pixels(self.mix(planes(self.reduce(bev).relu())))
 
     def forward(self, bev: Tensor) -> tuple[Tensor]:
-        return (pixels(self.logits(planes(bev))).float().sigmoid(),)
+        return (self.logits(bev).float().sigmoid(),)
 
 
 def wanted_signature(centres: Tensor, segmentation: Tensor) -> Tensor:
@@ -51,16 +50,18 @@ def fit_probe(
     with torch.random.fork_rng([]), torch.enable_grad():
         torch.default_generator.manual_seed(0)
         probe = Probe(features[0].shape[-1], wanted[0].shape[-1] - 1, width)
-        sample = _crops(features, wanted, random, 4 * _CROPS)[0]
-        mean, deviation = sample.mean((0, 2, 3)), sample.std((0, 2, 3))
+        sample, usual = _crops(features, wanted, random, 4 * _CROPS)
+        # Otherwise the first steps would learn how rare objects are, and kill ReLUs to do it.
+        probe.mix.bias = nn.Parameter(usual.mean((0, 1, 2)).logit(0.01))
+        mean, deviation = sample.mean((0, 1, 2)), sample.std((0, 1, 2))
         deviation = deviation + 0.1 * deviation.mean() + 1e-6  # a channel may be dead
         optimiser = torch.optim.Adam(probe.parameters())
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, _RATE, steps)
-        emphasis = torch.ones(probe.mix.out_channels, 1, 1)
+        emphasis = torch.ones(probe.mix.out_channels)
         emphasis[0] = _OBJECT_WEIGHT
         for _ in range(steps):
             maps, targets = _crops(features, wanted, random, _CROPS)
-            logits = probe.logits(maps.sub_(mean[:, None, None]).div_(deviation[:, None, None]))
+            logits = probe.logits(maps.sub_(mean).div_(deviation))
             optimiser.zero_grad()
             torch.autograd.backward(
                 functional.binary_cross_entropy_with_logits(logits, targets, emphasis)
@@ -68,9 +69,8 @@ def fit_probe(
             optimiser.step()
             schedule.step()
     probe.eval().requires_grad_(False)
-    assert probe.reduce.bias is not None
-    probe.reduce.weight.div_(deviation[:, None, None])
-    probe.reduce.bias.sub_(probe.reduce.weight.flatten(1) @ mean)
+    probe.reduce.weight.div_(deviation)
+    probe.reduce.bias.sub_(probe.reduce.weight @ mean)
     return probe
 
 
@@ -87,4 +87,4 @@ def _crops(
     )
     parts = [(n, np.s_[y : y + height, x : x + width]) for n, y, x in places.tolist()]
     maps = torch.from_numpy(np.stack([features[n][part] for n, part in parts]))
-    return planes(maps.float()), planes(torch.stack([wanted[n][part] for n, part in parts]).float())
+    return maps.float(), torch.stack([wanted[n][part] for n, part in parts]).float()

@@ -34,6 +34,7 @@ STRETCH_FRAMES = 20
 _LEAST_DRIVES = 4  # with fewer, intervals resample stretches of them
 _RESAMPLES = 100
 _LIKENESS_PAIRS = 80
+_SUMMED_AXES = {"Conv": slice(1, None), "MatMul": slice(-2, -1)}  # of the weights
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,7 @@ class Baseline:
 
 
 def exported_costs(bundle: Bundle) -> Costs:
-    """Of the convolutions in the very graphs that an engine runs."""
+    """Of the convolutions and matrix products in the very graphs that an engine runs."""
 
     def counted(name: str) -> int:
         model = onnx.load_from_string(bundle.entry(f"{name}.onnx"))
@@ -131,8 +132,11 @@ def exported_costs(bundle: Bundle) -> Costs:
             each.name: [size.dim_value for size in each.type.tensor_type.shape.dim]
             for each in (*graph.value_info, *graph.output)
         }
-        convolutions = (node for node in graph.node if node.op_type == "Conv")
-        return sum(math.prod(shapes[n.output[0]] + shapes[n.input[1]][1:]) for n in convolutions)
+        return sum(
+            math.prod(shapes[node.output[0]] + shapes[node.input[1]][_SUMMED_AXES[node.op_type]])
+            for node in graph.node
+            if node.op_type in _SUMMED_AXES
+        )
 
     return Costs(*map(counted, Costs._fields))
 
