@@ -11,6 +11,7 @@ from fastbev.nn.deploy.parts import pixels, recorded
 from fastbev.nn.detection import DetectionMaps
 from fastbev.nn.detection_losses import detection_losses
 from fastbev.nn.profile import multiply_adds
+from fastbev.nn.quant import calibrate, quantise
 from fastbev.train.optimiser import Optimiser
 from fastbev.train.replay import Replay
 from fastbev.train.slim.cost import cost, whole_frame
@@ -53,6 +54,16 @@ def test_the_loss_falls_and_only_the_student_changes(kind, replace, labelled, de
     changed = {tuple(n.split(".")[:2]) for n in before if not torch.equal(before[n], after[n])}
     assert {owner for owner, _ in changed} == {"student", "adapter"}
     assert shared == {part for _, part in changed}.isdisjoint({"backbone", "encoder", "network"})
+
+
+def test_an_int8_student_learns_from_its_float_self():
+    teacher = student_of(teacher_of("conv"), cells=16)
+    batch, student = batch_for(teacher), quantise(teacher)
+    calibrate(student, [batch])
+    losses = Distillation(teacher, student, False, False, shared_trunk=False)(batch)
+    losses["total"].backward()
+    assert 0 < losses["taught_features"] < 0.05
+    assert all(unit.weight.grad.any() for unit in student.layers.values())
 
 
 def test_a_copy_of_the_teacher_has_nothing_to_learn():

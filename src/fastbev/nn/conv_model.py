@@ -44,16 +44,6 @@ class ConvModel(SlimHeads, TrainableModel):
         )
         self._add_heads(config.encoder.out_width)
 
-    def forward(
-        self,
-        images: Tensor,
-        calibration: Calibration,
-        history: Tensor | None = None,
-        now_from_before: Tensor | None = None,
-        has_history: Tensor | None = None,
-    ) -> Outputs:
-        return self.predict(self.encode(images, calibration, history, now_from_before, has_history))
-
     def encode(
         self,
         images: Tensor,

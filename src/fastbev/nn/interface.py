@@ -137,6 +137,13 @@ class TrainableModel(Model):
         self.classes, self.map_classes = config.classes, config.map_classes
         self.history_seconds = config.history_seconds
 
+    def forward(self, *frame: Any, **named: Any) -> Outputs:
+        return self.predict(self.encode(*frame, **named))
+
+    def encode(self, *frame: Any, **named: Any) -> Outputs:
+        """The trunk alone, on `Model.forward`'s arguments: all that comes before the decoder."""
+        raise NotImplementedError
+
 
 def check_frame(images: Tensor, calibration: Calibration, size: Sequence[int]) -> None:
     require_calibration(calibration)

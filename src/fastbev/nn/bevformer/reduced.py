@@ -65,16 +65,6 @@ class ReducedBEVFormer(TrainableModel):
         layers, shape = len(self.map_classes), self.grid.shape[1:]
         self.segmentation = MapHead(bev_width, layers, shape) if layers else None
 
-    def forward(
-        self,
-        images: Tensor,
-        calibration: Calibration,
-        history: Tensor | None = None,
-        now_from_before: Tensor | None = None,
-        has_history: Tensor | None = None,
-    ) -> Outputs:
-        return self.predict(self.encode(images, calibration, history, now_from_before, has_history))
-
     def encode(
         self,
         images: Tensor,

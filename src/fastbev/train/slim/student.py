@@ -111,7 +111,7 @@ def _with_new_heads(teacher: Model, cells: int, width: int) -> SlimHeads:
     settings["decoder"] = _decoder(teacher, bev_width(teacher), width)
     del settings["kind"]
     if isinstance(teacher, ImportedBEVFormer):
-        return SlimImportedBEVFormer(SlimImportedConfig(**settings | {"cells": cells}))
+        return SlimImportedBEVFormer(SlimImportedConfig(**settings).replace(cells=cells))
     settings["grid"] = teacher.config.grid.replace(cells=cells)
     if not isinstance(teacher, ConvModel):
         return _built(SlimReducedConfig(**settings), teacher)
