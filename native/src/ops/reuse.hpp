@@ -2,6 +2,7 @@
 // choose the tiles to compute. docs/bundle-file.md gives the rules.
 #pragma once
 
+#include "core/divisor.hpp"
 #include "ops/affine.hpp"
 #include "ops/decode.hpp"
 
@@ -34,11 +35,14 @@ FASTBEV_INLINE void add_marks(uint32_t* word, uint32_t marks) {
 struct Tiling {
   int32_t rows, columns, side;
   int32_t down, across;  // in tiles
+  Divisor by_side;
 
   FASTBEV_INLINE int32_t cells() const { return rows * columns; }
   FASTBEV_INLINE int32_t tiles() const { return down * across; }
-  FASTBEV_INLINE int32_t tile(int32_t row, int32_t column) const {
-    return row / side * across + column / side;
+  FASTBEV_INLINE int32_t tile(uint32_t row, uint32_t column) const {
+    by_side.take(row);
+    by_side.take(column);
+    return int32_t(row * across + column);
   }
   FASTBEV_INLINE bool holds(int32_t row, int32_t column) const {
     return row >= 0 && row < rows && column >= 0 && column < columns;
@@ -118,8 +122,11 @@ struct Reuse {
   int32_t place;  // this frame's
 
   FASTBEV_INLINE uint32_t* marks_now() const { return tile_marks + place * grid.tiles(); }
+  FASTBEV_INLINE bool computed_in(int32_t then, int32_t row, int32_t column) const {
+    return then == 0 || (tile_marks[then * grid.tiles() + grid.tile(row, column)] & kComputed) != 0;
+  }
   FASTBEV_INLINE bool computes(int32_t row, int32_t column) const {
-    return place == 0 || (marks_now()[grid.tile(row, column)] & kComputed) != 0;
+    return computed_in(place, row, column);
   }
   FASTBEV_INLINE int32_t first_code() const { return maps.channels - kCodes; }
 
@@ -196,9 +203,9 @@ struct FindChanges : Reuse {
       const float x = bygones[then].column(row, column) + 0.5f;
       if (!(y >= 0 && y < float(grid.rows) && x >= 0 && x < float(grid.columns))) continue;
       const int32_t near_y = int32_t(y), near_x = int32_t(x);
+      if (!computed_in(then, near_y, near_x)) continue;
       const int32_t kept = then * grid.cells() + near_y * grid.columns + near_x;
       if (cell_marks[kept] & kSpoiled) break;
-      if (!(cell_marks[kept] & kKept)) continue;
       return {kept, int16_t(near_y), int16_t(near_x), y - float(near_y) - 0.5f,
               x - float(near_x) - 0.5f};
     }

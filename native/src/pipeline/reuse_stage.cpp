@@ -12,8 +12,12 @@ namespace {
 constexpr int32_t kDeviceLanes = 128;
 
 Tiling tiling_of(const OwnedGrid& grid, int32_t side) {
-  return {grid.rows(), grid.columns(), side, int32_t(ceil_div(grid.rows(), side)),
-          int32_t(ceil_div(grid.columns(), side))};
+  return {grid.rows(),
+          grid.columns(),
+          side,
+          int32_t(ceil_div(grid.rows(), side)),
+          int32_t(ceil_div(grid.columns(), side)),
+          Divisor(side)};
 }
 
 Bygone bygone_of(const Pose& world_from_then, const Pose& world_from_now, const fastbev_grid& grid,
