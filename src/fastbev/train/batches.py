@@ -183,7 +183,8 @@ class DatasetBatches(torch.utils.data.Dataset[Tensors | Error]):
         before = shot("before") if self._age else None
         targets = Targets(*(draw.get(name) for name in Targets._fields))  # type: ignore[arg-type]
         motion = draw["now_from_before"], draw["has_history"]
-        return Batch(shot("now"), before, *motion, (targets,), *map(draw.get, _OPTIONAL))
+        optional = draw.get("labelled"), draw.get("can_bus")
+        return Batch(shot("now"), before, *motion, (targets,), *optional)
 
     def _sample(self, place: int) -> Tensors:
         seed, augmentation = self._recipe.seed, self._recipe.augmentation
@@ -274,7 +275,6 @@ class DatasetBatches(torch.utils.data.Dataset[Tensors | Error]):
 
 
 _CALIBRATION_ARRAYS = "matrices", "intrinsics", "optics", "masks"
-_OPTIONAL = "labelled", "can_bus"
 _NO_OBJECTS = Labels(np.zeros((0, 9)), np.zeros(0, np.int64), np.zeros(0, bool))
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import gc
 import signal
 import sys
 import threading
@@ -114,7 +115,7 @@ class Loop:
         self.position = self._restore()
 
         if machine.compiles("model", device):
-            objective.compile(backend=machine.compile_backend, dynamic=False)  # type: ignore[no-untyped-call]
+            objective.compile(backend=machine.compile_backend, dynamic=False)
         several = fabric.world_size > 1
         self.objective = fabric.strategy.setup_module(objective) if several else objective
         self.replay = Replay(self._step, device, machine.cuda_graph and not several)
@@ -134,6 +135,7 @@ class Loop:
         return frames / self.timed.seconds if self.timed.seconds else None
 
     def train(self) -> Outcome:
+        gc.collect()  # an earlier run's CUDA graph cannot be freed during a capture
         with _tuning(self.recipe.machine.tune_convolutions), _stop_on_signal() as stop:
             return self._train(stop)
 

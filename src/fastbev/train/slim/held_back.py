@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -101,6 +102,7 @@ class HeldBack:
 
 def _moved(scene: Scene, device: torch.device) -> Scene:
     moment, truths = scene
-    arrays = {k: v.to(device) for k, v in vars(moment.calibration).items() if torch.is_tensor(v)}
+    fields = vars(moment.calibration)
+    arrays: dict[str, Any] = {k: v.to(device) for k, v in fields.items() if torch.is_tensor(v)}
     calibration = replace(moment.calibration, **arrays)
     return moment._replace(images=moment.images.to(device), calibration=calibration), truths

@@ -7,7 +7,7 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
-from matplotlib.ticker import PercentFormatter, ScalarFormatter
+from matplotlib.ticker import PercentFormatter
 
 from fastbev import files
 from fastbev.train.slim.folder import Record
@@ -36,7 +36,7 @@ def plot_variance(analysis: Record, path: Path) -> None:
     axes.set(
         xlabel="Channels", ylabel="Variance of the teacher's BEV features kept", ylim=(0, 1.03)
     )
-    axes.xaxis.set_major_formatter(ScalarFormatter())
+    axes.xaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.legend(loc="lower right")
     axes.grid(alpha=0.3)
@@ -46,7 +46,8 @@ def plot_variance(analysis: Record, path: Path) -> None:
 def plot_steps(report: Record, path: Path) -> None:
     """Accuracy above, and cost below."""
     figure = Figure((11, 6.4), dpi=110, layout="constrained")
-    top, bottom = figure.subfigures(2)
+    rows = figure.add_gridspec(2)
+    top, bottom = (figure.add_subfigure(rows[index]) for index in range(2))
     figures, steps = report["verdict"]["figures"], report["steps"]
     names = [step["step"] for step in steps]
     panels = top.subplots(1, len(figures), sharey=True, squeeze=False)[0]
@@ -81,9 +82,9 @@ def _accuracy(axes: Axes, report: Record, name: str) -> None:
         value, ends = each["value"], (each["change"]["low"], each["change"]["high"])
         if value >= left and not math.isnan(ends[0]):
             axes.plot([teacher * (1 + end) for end in ends], [row, row], color=_BLUE)
-        place = max(value, left), row
-        axes.plot(*place, "o" if value >= left else "<", color=_BLUE, clip_on=False)
-        axes.annotate(f"{value:.3f}", place, (5, 4), textcoords="offset points", fontsize=8)
+        axes.plot(max(value, left), row, "o" if value >= left else "<", color=_BLUE, clip_on=False)
+        beside = axes.get_yaxis_transform()
+        axes.text(1.01, row, f"{value:.3f}", transform=beside, va="center", fontsize=8)
     axes.axvline(least, color=_ORANGE, linestyle="--", label="Budget")
     axes.set(xlabel=judged["name"], xlim=(left, max(*known, least) + margin))
     axes.grid(alpha=0.3)

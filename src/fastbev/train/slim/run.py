@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from lightning.fabric import Fabric
@@ -47,6 +47,8 @@ from fastbev.train.sources import torch_device
 STEPS = "analyse", "replace", "distil", "fold", "calibrate", "qat", "export", "reuse", "report"
 _REPLACED, _CALIBRATED = "steps/replace.safetensors", "steps/calibrate.safetensors"
 _ANALYSED_BATCHES = 2
+
+Placed = TypeVar("Placed", bound=Model)
 
 
 class Stopped(Error):
@@ -308,8 +310,9 @@ class Slimming:
     def _open(self, name: str) -> Model:
         return self._placed(open_model(self.folder.path / name))
 
-    def _placed(self, model: Any) -> Any:
-        return model.to(self.device, memory_format=torch.channels_last)
+    def _placed(self, model: Placed) -> Placed:
+        model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return model
 
 
 def slim(
