@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import safetensors
@@ -58,11 +57,8 @@ def save_model(model: nn.Module, path: PathLike) -> None:
     with checks.about(f"{path} was not written, since it would not load"):
         state = stored.packed(model) if isinstance(model, Int8Model) else model.state_dict()
         weights = {name: tensor.cpu().contiguous() for name, tensor in state.items()}
-        build = partial(type(plain), config, *custom)
-        if plain is model:
-            fitting(build, weights)
-        else:
-            stored.opened(build, weights)
+        check = fitting if plain is model else stored.opened
+        check(lambda: type(plain)(config, *custom), weights)
     version = FORMAT if plain is model else INT8_FORMAT
     header = json.dumps({"format": version, "config": config.model_dump(mode="json")})
     write_atomically(path, safetensors.torch.save(weights, {_METADATA_KEY: header} | mark(model)))
