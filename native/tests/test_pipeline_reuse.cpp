@@ -287,11 +287,17 @@ TEST(reuse_steadies_a_slow_box_within_its_bound) {
   Toy toy = reuse_toy();
   Street street(toy.edit("'max_age':2", "'max_age':0.25,'steady':[0.5,0.08,1]"), options);
   const Thing start = thing_at(9.2, 13.2);
+  // In the first frame only the peak's own offset is right, and the box is drawn towards that.
+  street.retouch = [&](Values& bev) {
+    for (int cell = 0; cell < kRows * kColumns && street.frames == 1; ++cell) {
+      if (cell != 9 * kColumns + 13) bev[cell * kToyBev + kOffset] -= 0.5;
+    }
+  };
   const auto found_at = [&](double seconds, double x, double speed = 0) {
     street.things = {{start.x + x, start.y, 4, double(street.frames), speed}};
     return street.step(seconds, moved(seconds)).boxes.at(0) + seconds - start.x;
   };
-  EXPECT_NEAR(found_at(0, 0), 0, 1e-5);
+  EXPECT(found_at(0, 0) < -0.1);
   EXPECT_NEAR(found_at(0.1, 0.1), 0.05, 1e-5);
   EXPECT_NEAR(found_at(0.3, -0.15), -0.07, 1e-5);  // by the full graph
   EXPECT_NEAR(found_at(0.4, 0.1, 1.1), 0.1, 1e-5);

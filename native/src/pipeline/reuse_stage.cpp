@@ -20,6 +20,8 @@ Tiling tiling_of(const OwnedGrid& grid, int32_t side) {
           Divisor(side)};
 }
 
+float logit_of(double score) { return float(std::log(score) - std::log1p(-score)); }
+
 Bygone bygone_of(const Pose& world_from_then, const Pose& world_from_now, const fastbev_grid& grid,
                  double age) {
   const Pose back = relative(world_from_then, world_from_now),
@@ -173,7 +175,7 @@ class ReuseStage : public StageOf<ReuseSpec> {
             layer(outputs[0], kept_outputs_[0]),
             outputs.size() > 1 ? layer(outputs[1], kept_outputs_[1]) : Layer{},
             shared ? 1 : int32_t(in_.bundle.classes.size()),
-            float(std::log(least) - std::log1p(-least)),
+            logit_of(least),
             float(spec_.drift_score),
             float(spec_.max_drift),
             {float(spec_.doubt[0]), float(spec_.doubt[1])},
@@ -239,8 +241,12 @@ class ReuseStage : public StageOf<ReuseSpec> {
   }
 
   void steady_boxes(int32_t place, bool whole) const {
-    const Steady pass{job(place), whole, float(spec_.steady_share), float(spec_.steady_metres),
-                      float(spec_.steady_speed)};
+    const Steady pass{job(place),
+                      whole,
+                      float(spec_.steady_share),
+                      float(spec_.steady_metres),
+                      float(spec_.steady_speed),
+                      logit_of(spec_.drift_score / 2)};
     run_pass(pass, grid_.rows, grid_.columns);
   }
 
