@@ -13,12 +13,14 @@ from fastbev.data.folder_writer import FolderWriter
 from fastbev.nn.deploy import weights_digest
 from fastbev.nn.models import build_model, open_model
 from fastbev.nn.presets import config_from
+from fastbev.nn.reuse import Probe, Reuse, ReuseSettings
 from fastbev.train import provenance
 from fastbev.train.fitting import starting_model
 from fastbev.train.recipe import DataSettings, load_recipe
 from fastbev.train.slim import verdict
-from fastbev.train.slim.folder import Folder
+from fastbev.train.slim.folder import REUSE, Folder
 from fastbev.train.slim.lessons import Lessons
+from fastbev.train.slim.reuse import Tuning
 from fastbev.train.slim.run import Slimming
 from fastbev.train.slim.settings import SlimSettings, share_of
 from fastbev.train.slim.split import split
@@ -74,7 +76,7 @@ def distilled(teacher, recordings, tmp_path_factory):
 
 
 def test_unlabelled_recordings_give_a_bundle_and_a_verdict_on_agreement(
-    run, teacher, recordings, distilled, tmp_path
+    run, teacher, recordings, distilled, tmp_path, monkeypatch
 ):
     out = shutil.copytree(distilled, tmp_path / "out")
     command = "slim", teacher, recordings, "-o", out, *options("held_back=0.5", "reuse_frames=0")
@@ -93,9 +95,13 @@ def test_unlabelled_recordings_give_a_bundle_and_a_verdict_on_agreement(
     assert "simulated" in page
     assert r"\*bold\* \<b\>" in page
 
-    again = run(*command, "--max-loss", "100%")
+    reuse = Reuse(Probe(16, 2).requires_grad_(False), ReuseSettings(tile=4, batch=2))
+    monkeypatch.setattr("fastbev.train.slim.run.tune_reuse", lambda *_, **__: Tuning("ok", reuse))
+    again = run(*command, "--max-loss", "100%", "--set", "reuse_frames=16")
     assert (again.status, "Within the budget" in again.out) == (0, True)
     assert "qat" not in again.err
+    assert "reuse" in [stage["kind"] for stage in Bundle.open(out / "model.bev").manifest["stages"]]
+    assert Reuse.from_bytes((out / REUSE).read_bytes()).settings == reuse.settings
 
 
 KILLED = """
