@@ -9,6 +9,8 @@ from tiny_model import RIG, frame, reusing_bundle_bytes, standing_frames
 
 import fastbev
 from fastbev.data import open_dataset
+from fastbev.export import bundle_bytes
+from fastbev.nn.models import open_model
 from fastbev.runtime.bundle import DEMO_BUNDLE
 
 
@@ -60,8 +62,11 @@ def test_the_demo_drive_agrees_with_fastbev_run(app, run):
     stored = [dataset[index] for index in range(count)]
     frames = [(one.images, one.world_from_ego, one.stamp_ns) for one in stored]
     fired = [np.ravel([c.ego_from_camera[:3] for c in one.rig]).tolist() for one in stored]
-    ours = app.lines("run", DEMO_BUNDLE, "--map", *app.record(frames, fired))
-    assert run("run", "demo", drive, "--map", "--frames", count, "-o", "python.jsonl").status == 0
+    # In float16, since two releases of ONNX Runtime would round INT8 to different steps.
+    bundle, model = app.folder / "demo.bev", open_model("demo")
+    bundle.write_bytes(bundle_bytes(model, "float16", model.rig, references=False))
+    ours = app.lines("run", bundle, "--map", *app.record(frames, fired))
+    assert run("run", bundle, drive, "--map", "--frames", count, "-o", "python.jsonl").status == 0
     theirs = [json.loads(line) for line in (app.folder / "python.jsonl").read_text().splitlines()]
     assert ours[-1]["history_age"] > 0
     for mine, other in zip(ours, theirs, strict=True):
