@@ -1,6 +1,6 @@
 import pytest
 
-from fastbev.bench import timing
+from fastbev.nn import timing
 
 pytest.register_assert_rewrite("bench.support")
 

@@ -9,7 +9,7 @@ from rich.console import Console
 from rigs import lopsided_grid, lopsided_rig
 
 from fastbev import Grid
-from fastbev.bench import bevformer, runner, table, targets, timing
+from fastbev.bench import bevformer, runner, table, targets
 from fastbev.bench.accuracy import Reference, References
 from fastbev.bench.families import projection as family
 from fastbev.bench.families.surround import picture_case
@@ -18,6 +18,7 @@ from fastbev.bench.projection import Projection
 from fastbev.bench.results import Failure, Report
 from fastbev.bench.rigs import bare_rig
 from fastbev.bench.workload import Workload, noise
+from fastbev.nn import timing
 from fastbev.ops import twins
 
 BILINEAR = Projection(lopsided_rig(), lopsided_grid(), 8, (13, 22))

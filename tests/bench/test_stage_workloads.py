@@ -7,10 +7,11 @@ from nn.small import CONFIG
 from rich.console import Console
 
 from fastbev import Grid, builtin_rig
-from fastbev.bench import frame, table, timing
+from fastbev.bench import frame, table
 from fastbev.bench.baselines import stages as plain
 from fastbev.bench.families import stages
 from fastbev.bench.results import Report
+from fastbev.nn import timing
 from fastbev.nn.presets import PRESETS
 
 RIG = builtin_rig().map(lambda camera: camera.resize(320, 180))

@@ -6,7 +6,7 @@ import torch
 from nn import toy
 from nn.small import small_model
 
-from fastbev.bench import timing
+from fastbev.nn import timing
 from fastbev.nn.bevformer import imported
 from fastbev.nn.checkpoint import save_model
 from fastbev.nn.models import build_model

@@ -142,7 +142,7 @@ def test_the_measured_frame_is_the_models(kind):
 
 @pytest.mark.parametrize("kind", KINDS[:2])
 def test_cost_counts_the_whole_model(kind, device, monkeypatch):
-    monkeypatch.setattr("fastbev.bench.timing.MIN_HOST_SECONDS", 0)
+    monkeypatch.setattr("fastbev.nn.timing.MIN_HOST_SECONDS", 0)
     teacher = teacher_of(kind)
     measured, folded = cost(teacher, device, batch=2), teacher.fold().requires_grad_(False)
     batch = batch_for(teacher)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fastbev.bench.accuracy import Tolerance
-from fastbev.bench.timing import on_capture_stream
 from fastbev.bench.workload import Call, Form, as_is
+from fastbev.nn.timing import on_capture_stream
 
 Forward = Callable[..., Tensor]
 

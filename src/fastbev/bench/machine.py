@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
-from fastbev.bench.timing import seconds_per_call
 from fastbev.errors import Error
+from fastbev.nn.timing import seconds_per_call
 from fastbev.ops.install import backends
 from fastbev.ops.native import copy_kernel
 

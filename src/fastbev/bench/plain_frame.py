@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from fastbev import ops
-from fastbev.bench import timing
 from fastbev.bench.accuracy import Reference
 from fastbev.bench.baselines import grid_sample, sparse
 from fastbev.bench.baselines import stages as plain
@@ -17,6 +16,7 @@ from fastbev.bench.projection import Projection
 from fastbev.bench.results import PlainTime
 from fastbev.bench.workload import Call, as_is, channels_last, planar
 from fastbev.geometry.checks import Floats
+from fastbev.nn import timing
 from fastbev.nn.conv_model import ConvModel
 from fastbev.nn.interface import Model
 from fastbev.runtime import Pipeline, Result

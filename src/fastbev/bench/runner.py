@@ -13,12 +13,13 @@ from importlib import import_module
 import cv2
 import torch
 
-from fastbev.bench import bevformer, families, frame, timing
+from fastbev.bench import bevformer, families, frame
 from fastbev.bench.accuracy import Reference, References
 from fastbev.bench.machine import Machine
 from fastbev.bench.results import Failure, PipelineReport, Report, Row, Timing
 from fastbev.bench.workload import Case, Form, Inputs, Workload
 from fastbev.errors import Error
+from fastbev.nn import timing
 from fastbev.ops.install import backends
 
 Outcome = Row | bevformer.FrameReport | PipelineReport | Failure

@@ -36,7 +36,7 @@ def profile(
     # isort: split
     import torch
 
-    from fastbev.bench import timing
+    from fastbev.nn import timing
 
     budget, where = Budget(budget_ms, budget_tops), torch.device(device.value)
     if device == Device.cuda and not torch.cuda.is_available():

@@ -17,7 +17,6 @@ from fastbev.bench.baselines import grid_sample, live, sparse
 from fastbev.bench.projection import Projection
 from fastbev.bench.results import FIXED, OURS
 from fastbev.bench.rigs import bare_rig, calibration, cropped_rig
-from fastbev.bench.timing import timed_build
 from fastbev.bench.workload import (
     Call,
     Case,
@@ -33,6 +32,7 @@ from fastbev.bench.workload import (
     usual_dtype,
 )
 from fastbev.geometry import Grid, Rig
+from fastbev.nn.timing import timed_build
 from fastbev.ops.install import library_path
 from fastbev.ops.live import LiveOverlap
 

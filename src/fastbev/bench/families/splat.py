@@ -17,7 +17,6 @@ from fastbev.bench.gradients import backward_form
 from fastbev.bench.results import FIXED, OURS
 from fastbev.bench.rigs import calibration, cropped_rig
 from fastbev.bench.splatting import Splatting
-from fastbev.bench.timing import timed_build
 from fastbev.bench.workload import (
     Call,
     Case,
@@ -31,6 +30,7 @@ from fastbev.bench.workload import (
     usual_dtype,
 )
 from fastbev.geometry import Grid
+from fastbev.nn.timing import timed_build
 
 SMALL_MICROSECONDS, LARGE_MICROSECONDS, LIVE_MICROSECONDS = 8, 25, 250
 

@@ -10,9 +10,9 @@ from fastbev.bench.accuracy import MIN_PSNR_DB, Reference, Tolerance
 from fastbev.bench.baselines import opencv
 from fastbev.bench.results import OURS
 from fastbev.bench.rigs import bare_rig
-from fastbev.bench.timing import timed_build
 from fastbev.bench.workload import Call, Case, Form, Workload, as_is, noise, poisoned
 from fastbev.geometry import Grid, Rig
+from fastbev.nn.timing import timed_build
 from fastbev.ops import twins
 from fastbev.ops.twins.sampling import camera_taps
 from fastbev.runtime import SurroundView

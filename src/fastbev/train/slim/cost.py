@@ -8,9 +8,9 @@ from functools import partial
 
 import torch
 
-from fastbev.bench import timing
 from fastbev.errors import Error
 from fastbev.geometry import checks
+from fastbev.nn import timing
 from fastbev.nn.bevformer.imported import ImportedBEVFormer
 from fastbev.nn.bevformer.reduced import ReducedBEVFormer
 from fastbev.nn.conv_model import ConvModel

@@ -8,12 +8,12 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch.autograd import profiler
 
-from fastbev.bench.workload import Call
+Call = Callable[[], Any]
 
 Built = TypeVar("Built")
 
