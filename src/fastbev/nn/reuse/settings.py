@@ -8,15 +8,15 @@ from fastbev.nn.settings import Settings
 
 
 class ReuseSettings(Settings):
-    tile: int = Field(default=6, ge=1, le=64)  # cells along a side
+    tile: int = Field(default=6, ge=2, le=64)  # cells along a side
     batch: int = Field(default=16, ge=1, le=256)  # tiles in one run of the tile graph
     object_threshold: float = Field(default=0.2, gt=0)
     map_threshold: float = Field(default=0.5, gt=0)
     max_age: float = Field(default=0.85, gt=0, le=10)  # seconds
     max_drift: float = Field(default=0.3, gt=0)  # metres
-    drift_score: float = Field(default=0.1, gt=0, lt=1)
+    drift_score: float = Field(default=0.3, gt=0, lt=1)
     doubt: tuple[float, float] = (0.1, 0.6)
-    steady_share: float = Field(default=0.7, ge=0, le=1)
+    steady_share: float = Field(default=0.75, ge=0, le=1)
     steady_reach: float = Field(default=0.6, ge=0)  # metres
     steady_speed: float = Field(default=1.0, ge=0)  # m/s
 
