@@ -75,8 +75,12 @@ def tune_reuse(
         bundle = Bundle.from_bytes(data)
         choosing, measuring = (Baseline(bundle, part) for part in parts)
         trials = [try_settings(data, each, choosing) for each in candidates(reuse.settings)]
-        chosen = choose(trials, budget)
-        trial, measured = measure(data, chosen.settings, measuring)
+        chosen = choose(trials, budget).settings
+        trial, measured = measure(data, chosen, measuring)
+        first_faults = faults(trial, budget)
+        gentler = (try_settings(data, each, measuring) for each in less_steady(chosen))
+        if first_faults and (second := next((t for t in gentler if not faults(t, budget)), None)):
+            trial, measured = measure(data, second.settings, measuring)
     sweep = [summary(each) for each in trials]
     tuning = Tuning("", None, {"measured": measured, "sweep": sweep})
     if plots is not None:
@@ -88,13 +92,23 @@ def tune_reuse(
         f"it saves {trial.saving:.0%} of the decoder's and heads' multiply-adds, changes {score} "
         f"by {-trial.loss('mAP'):+.1%}, and delays none of {len(trial.appearances)} new objects"
     )
-    return replace(tuning, reason=reason, reuse=replace(reuse, settings=chosen.settings))
+    if first_faults:
+        reason += (
+            f", after steadying was cut back, since with all of it {' and '.join(first_faults)}"
+        )
+    return replace(tuning, reason=reason, reuse=replace(reuse, settings=trial.settings))
 
 
 def candidates(settings: ReuseSettings) -> list[ReuseSettings]:
     """The most careful come first."""
     pairs = itertools.product(THRESHOLDS, AGES)
     return [settings.replace(object_threshold=threshold, max_age=age) for threshold, age in pairs]
+
+
+def less_steady(settings: ReuseSettings) -> list[ReuseSettings]:
+    """Steadying can hold a faint box in a wrong place: so only for sure ones, and then for none."""
+    surer = settings.replace(drift_score=settings.doubt[1], steady_share=0.85)
+    return [surer, settings.replace(steady_share=0.0)]
 
 
 def choose(trials: Sequence[Trial], budget: float) -> Trial:

@@ -34,7 +34,7 @@ def measure(data: bytes, settings: ReuseSettings, baseline: Baseline) -> tuple[T
         "frames": len(runs),
         "agreement": list(baseline.agreement),
         "intervals_over": "stretches" if baseline.by_stretches else "drives",
-        "scores_without": {name: each["value"] for name, each in baseline.accuracy.items()},
+        "scores_without": baseline.scores,
         "multiply_adds": baseline.costs._asdict(),
         "milliseconds": [float(whole.mean()), float(times.mean())],
         "probe_milliseconds": float(np.mean(stages, axis=0)[0]),

@@ -49,6 +49,7 @@ def _against_accuracy(measured: Figures, sweep: Sequence[Figures], label: str) -
         axes.plot(measured["saving"], value, "k*", markersize=12, label="measured, 95% interval")
         axes.axhline(0, color="grey", linewidth=0.8)
         axes.margins(0.1)
+        axes.locator_params("x", nbins=5)
         axes.xaxis.set_major_formatter(PercentFormatter(1))
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     handles, title = figure.axes[0].get_legend_handles_labels()[0], "Numbers are object thresholds"
@@ -61,7 +62,10 @@ def _against_speed(measured: Figures) -> Figure:
     speeds = [band["speed"] for band in bands]
     saving, *alike = (figure.add_subplot(1, 3, n + 1, xlabel="Speed, m/s") for n in range(3))
     saving.plot(speeds, [band["saving"] for band in bands], "o-")
-    saving.set(title=_SAVING, ylim=(min(0, *(band["saving"] for band in bands)) - 0.02, 1))
+    saving.set(
+        title=_SAVING.replace(" in", " in\n"),
+        ylim=(min(0, *(band["saving"] for band in bands)) - 0.02, 1),
+    )
     saving.yaxis.set_major_formatter(PercentFormatter(1))
     titles = {"cosine": "Cosine", "difference": "Relative difference"}
     for axes, (name, title) in zip(alike, titles.items(), strict=True):
@@ -69,6 +73,6 @@ def _against_speed(measured: Figures) -> Figure:
         axes.plot(
             speeds, [band[f"aligned_{name}"] for band in bands], "o-", label="aligned by pose"
         )
-        axes.set_title(f"{title} of consecutive BEV maps")
+        axes.set_title(f"{title} of\nconsecutive BEV maps")
         axes.legend()
     return figure

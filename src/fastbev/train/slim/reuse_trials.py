@@ -14,6 +14,7 @@ from fastbev.data.source import renumbering
 from fastbev.geometry import Grid, poses
 from fastbev.geometry.checks import Floats
 from fastbev.metrics import Interval
+from fastbev.metrics.scores import mean
 from fastbev.metrics.tally import Prediction, Truth
 from fastbev.nn.reuse import Costs, ReuseSettings
 from fastbev.ops import newly_in_view, warp
@@ -85,6 +86,7 @@ class Baseline:
         self.accuracy = self._accuracy(predictions)
         self._tracked = objects.with_tracks([self._relabelled(take) for take in recording.takes])
         self._sightings = objects.sightings(predictions, self._tracked)
+        self.scores = self._scores(self.accuracy)
 
     def compare(self, settings: ReuseSettings, runs: Sequence[Run]) -> Trial:
         predictions, costs = [prediction_of(run.result) for run in runs], self.costs._asdict()
@@ -96,11 +98,20 @@ class Baseline:
         return Trial(
             settings,
             np.array(executed) / self.costs.heads,
-            {name: figure["value"] for name, figure in scored.items()},
+            self._scores(scored),
             {name: relative_change(figure, self.accuracy[name]) for name, figure in scored.items()},
             objects.jitters(self._tracked, self._sightings, sightings),
             objects.appearances(self._tracked, self._sightings, sightings),
         )
+
+    def _scores(self, scored: Accuracy) -> dict[str, float]:
+        """A few short drives may lack a class, which would count as 0 in mAP."""
+        labels = [truth.labels for truth in self._tracked if truth.labels is not None]
+        present = {self._bundle.classes[n] for each in labels for n in each.classes[each.observed]}
+        scores = {name: figure["value"] for name, figure in scored.items()}
+        if "mAP" not in self.agreement:
+            scores["mAP"] = mean(ap for n, ap in scored["mAP"]["classes"].items() if n in present)
+        return scores
 
     def _found(self, predictions: Sequence[Prediction]) -> list[Found]:
         return [(each, [truth]) for each, truth in zip(predictions, self._scored, strict=True)]
