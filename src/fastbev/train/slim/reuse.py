@@ -90,7 +90,7 @@ def tune_reuse(
     score = "agreement" if "mAP" in measuring.agreement else "mAP"
     reason = (
         f"it saves {trial.saving:.0%} of the decoder's and heads' multiply-adds, changes {score} "
-        f"by {-trial.loss('mAP'):+.1%}, and delays none of {len(trial.appearances)} new objects"
+        f"by {-trial.loss('mAP'):+.2%}, and delays none of {len(trial.appearances)} new objects"
     )
     if first_faults:
         reason += (

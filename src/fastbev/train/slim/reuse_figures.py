@@ -129,7 +129,7 @@ def _band_row(band: Mapping[str, Any]) -> Sequence[str]:
 
 
 def _percent(change: float) -> str:
-    return "" if math.isnan(change) else f"{change:+.1%}"
+    return "" if math.isnan(change) else f"{change:+.2%}"
 
 
 def _markdown(rows: Sequence[Sequence[str]]) -> str:

@@ -37,13 +37,15 @@ def _against_accuracy(measured: Figures, sweep: Sequence[Figures], label: str) -
         score = f"agreement ({name})" if name in measured["agreement"] else name
         axes = figure.add_subplot(1, len(names), place + 1)
         axes.set(xlabel=_SAVING, ylabel=f"Relative change in {score}")
-        for age in sorted({each["settings"]["max_age"] for each in sweep}):
+        for number, age in enumerate(sorted({each["settings"]["max_age"] for each in sweep})):
             some = [each for each in sweep if each["settings"]["max_age"] == age]
             points = [(each["saving"], each["changes"][name][0]) for each in some]
             axes.plot(*zip(*points, strict=True), "o-", label=f"{label}, max_age {age:g} s")
             for each, point in zip(some, points, strict=True):
                 text = f"{each['settings']['object_threshold']:g}"
-                axes.annotate(text, point, (4, 5), textcoords="offset points", fontsize=8)
+                axes.annotate(
+                    text, point, (5, 5 - 16 * number), textcoords="offset points", fontsize=8
+                )
         value, low, high = measured["changes"][name]
         axes.plot([measured["saving"]] * 2, [low, high], "k", alpha=0.5)
         axes.plot(measured["saving"], value, "k*", markersize=12, label="measured, 95% interval")
