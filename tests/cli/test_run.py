@@ -142,7 +142,10 @@ def test_an_info_file_runs_with_any_rig(run, refusal, shared):
 
 @pytest.mark.parametrize("name", ["out.jsonl", "out.json", "out.mp4"])
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_run_leaves_the_old_file(run, stored, monkeypatch, name, stop):
+def test_an_interrupted_run_leaves_the_old_file(run, stored, monkeypatch, request, name, stop):
+    # A shell's background job starts with SIGINT ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     usual = fastbev.Pipeline.step
 
     def step(pipeline, images, pose, stamp, **more):
