@@ -15,14 +15,18 @@ from ops.conftest import one_torch_thread  # noqa: F401
 
 from fastbev import Bundle, Error
 from fastbev.export import bundle_bytes, export_bundle, export_onnx
+from fastbev.export.entries import Entries
 from fastbev.export.graphs import onnx_bytes
+from fastbev.export.int8_layers import require_same_layers
 from fastbev.export.qdq import with_float_weights
 from fastbev.nn.bevformer.slim import SlimImportedBEVFormer, SlimImportedConfig
 from fastbev.nn.checkpoint import save_model
+from fastbev.nn.deploy import float32_copy
 from fastbev.nn.engine import TorchEngine
 from fastbev.nn.models import open_model
 from fastbev.nn.quant import calibrate, quantise
 from fastbev.nn.quant.rounding import Quantiser
+from fastbev.nn.quant.units import quantisable
 
 pytestmark = pytest.mark.usefixtures("one_torch_thread")
 
@@ -43,6 +47,8 @@ def test_onnx_runtime_agrees(kind):
     found = bundle.verify()
     assert found.ok, found.message
     assert bundle.precision == "int8"
+    graphs = Entries.unzipped(exported(kind))[1].graphs()
+    require_same_layers(float32_copy(calibrated(kind, share=0.1)), graphs)
 
 
 @pytest.mark.parametrize("kind", ["conv", "reduced"])
@@ -139,6 +145,30 @@ def test_a_wrong_scale_is_blamed_on_its_graph(stage):
         entries[f"{stage}.onnx"] = model.SerializeToString()
 
     assert blamed(exported("conv"), double) == stage
+
+
+def test_each_layer_of_the_graphs_is_held_to_the_models():
+    model = float32_copy(calibrated("conv", share=0.1))
+    graphs = Entries.unzipped(exported("conv"))[1].graphs()
+    require_same_layers(model, graphs)
+    unit = next(each for each in model.layers.values() if each.int8 and each.shortcut)
+    parts = {"shortcut scale": unit.shortcut.scale, "input scale": unit.source.scale}
+    for part, tensor in (parts | {"bias": unit.bias, "weights": unit.weight}).items():
+        tensor.mul_(1.02).add_(1e-6)
+        with pytest.raises(Error, match=f"differs from the model in its {part}"):
+            require_same_layers(model, graphs)
+
+
+def test_a_doubled_scale_in_the_first_layer_is_never_written(tmp_path):
+    def doubled(deployment):
+        units = quantisable(deployment.graphs["image"].module).values()
+        next(each for each in units if each.int8).source.scale.mul_(2)
+        return deployment
+
+    model = calibrated("conv", share=0.1)
+    with pytest.raises(Error, match=r"not written: stage image: .* input scale"):
+        export_bundle(model, tmp_path / "a.bev", rig=model.rig, adapt=doubled)
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_form_for_tensorrt_8_has_no_int8_weights_and_the_same_results():

@@ -1,9 +1,5 @@
 """Each mistake that an export could make is caught, and blamed on the right stage."""
 
-import io
-import json
-import zipfile
-
 import numpy as np
 import onnx
 import pytest
@@ -22,9 +18,7 @@ def sound(request):
 
 
 def blamed(data, change):
-    with zipfile.ZipFile(io.BytesIO(data)) as archive:
-        entries = Entries({name: archive.read(name) for name in archive.namelist()})
-    manifest = json.loads(entries.pop("manifest.json"))
+    manifest, entries = Entries.unzipped(data)
     change({stage["name"]: stage for stage in manifest["stages"]}, entries)
     return Bundle.from_bytes(entries.zipped(manifest)).verify().first_different
 

@@ -11,10 +11,22 @@ from numpy.typing import NDArray
 from fastbev.geometry import Rig
 from fastbev.geometry.checks import Floats
 
+GRAPH = ".onnx"
 _UNIX, _READABLE = 3, 0o100644 << 16
 
 
 class Entries(dict[str, bytes]):
+    @staticmethod
+    def unzipped(data: bytes) -> tuple[dict[str, Any], "Entries"]:
+        """The manifest and the rest, of bytes that are known to be a bundle."""
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            entries = Entries({name: archive.read(name) for name in archive.namelist()})
+        return json.loads(entries.pop("manifest.json")), entries
+
+    def graphs(self) -> dict[str, bytes]:
+        """By name, with no suffix."""
+        return {n.removesuffix(GRAPH): graph for n, graph in self.items() if n.endswith(GRAPH)}
+
     def add(self, stem: str, array: NDArray[Any]) -> str:
         """Gives the name of the new entry."""
         self[name := f"{stem}.bin"] = array.astype(array.dtype.newbyteorder("<")).tobytes()

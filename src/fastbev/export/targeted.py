@@ -1,28 +1,23 @@
 """A bundle's graphs, held to a target and rewritten for the DLA."""
 
-import io
-import json
-import zipfile
 from pathlib import Path
 from typing import Any
 
 from fastbev.errors import Error
 from fastbev.export.dla import dla_form
 from fastbev.export.dla_scales import as_cached
-from fastbev.export.entries import Entries
+from fastbev.export.entries import GRAPH, Entries
 from fastbev.export.lint import Report, Target, lint
 from fastbev.export.qdq import with_float_weights
 from fastbev.files import PathLike, write_atomically
 from fastbev.runtime import Bundle, Verification
-
-_GRAPH = ".onnx"
 
 
 def lint_bundle(data: bytes, target: str) -> Report:
     """Of every graph in a bundle's bytes, as they are."""
     manifest, entries = _opened(data)
     report, precision = Report(Target.named(target).name), manifest["precision"]
-    for name, graph in _graphs(entries).items():
+    for name, graph in entries.graphs().items():
         report += lint(graph, target, name=name, precision=precision, gpu_fallback=True)
     return report
 
@@ -33,21 +28,21 @@ def bundle_for(data: bytes, target: str) -> bytes:
     manifest, entries = _opened(data)
     if not wanted.dla:
         if manifest["precision"] == "int8" and wanted.tensorrt < (10, 0):
-            for name, graph in _graphs(entries).items():
-                entries[name + _GRAPH] = with_float_weights(graph)
+            for name, graph in entries.graphs().items():
+                entries[name + GRAPH] = with_float_weights(graph)
             data = entries.zipped(manifest)
         lint_bundle(data, target).require_ok()
         return data
     if manifest["precision"] == "float32":
         raise Error("the DLA has no float32: export in float16 or int8")
     stand_ins, layers = {}, {}
-    for name, graph in _graphs(entries).items():
+    for name, graph in entries.graphs().items():
         form = dla_form(graph, name=name)
-        entries[name + _GRAPH] = form.model.SerializeToString(deterministic=True)
+        entries[name + GRAPH] = form.model.SerializeToString(deterministic=True)
         if form.scales:
             entries[f"{name}.cache"] = form.cache.encode()
             entries[f"{name}.precisions"] = form.layer_precisions.encode()
-            stand_ins[name + _GRAPH] = as_cached(form.model, form.cache).SerializeToString()
+            stand_ins[name + GRAPH] = as_cached(form.model, form.cache).SerializeToString()
             layers[name] = {"int8": len(form.int8_layers), "float16": len(form.float16_layers)}
     about = manifest.get("about")
     manifest["about"] = {"dla_layers": layers} | (about if isinstance(about, dict) else {})
@@ -76,10 +71,4 @@ def convert_bundle(source: PathLike, path: PathLike, target: str) -> Verificatio
 
 def _opened(data: bytes) -> tuple[dict[str, Any], Entries]:
     Bundle.from_bytes(data)  # which refuses a damaged or oversized one
-    with zipfile.ZipFile(io.BytesIO(data)) as archive:
-        entries = Entries({name: archive.read(name) for name in archive.namelist()})
-    return json.loads(entries.pop("manifest.json")), entries
-
-
-def _graphs(entries: Entries) -> dict[str, bytes]:
-    return {n.removesuffix(_GRAPH): graph for n, graph in entries.items() if n.endswith(_GRAPH)}
+    return Entries.unzipped(data)

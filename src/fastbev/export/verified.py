@@ -5,9 +5,12 @@ from pathlib import Path
 
 from fastbev.errors import Error
 from fastbev.export.bundle import Adapt, bundle_bytes
+from fastbev.export.entries import Entries
+from fastbev.export.int8_layers import require_same_layers
 from fastbev.export.targeted import bundle_for
 from fastbev.files import PathLike, write_atomically
 from fastbev.geometry import Rig, checks
+from fastbev.nn.deploy import float32_copy
 from fastbev.nn.engine import TorchEngine
 from fastbev.nn.interface import Model
 from fastbev.runtime import Bundle, Verification
@@ -35,6 +38,9 @@ def export_bundle(
         raise Error(f"cannot write {path}: a bundle's name ends in {SUFFIX}")
     with checks.about(f"{path} was not written"):
         data = bundle_bytes(model, precision, rig, any_rig=any_rig, adapt=adapt)
+        manifest, entries = Entries.unzipped(data)
+        if manifest["precision"] == "int8":
+            require_same_layers(float32_copy(model), entries.graphs())
     if target is not None:
         data = bundle_for(data, target)
     with checks.about(f"{path} was not written"):

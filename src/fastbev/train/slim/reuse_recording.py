@@ -1,8 +1,6 @@
 """A bundle's BEV features along some drives, kept so that a trial runs only the heads."""
 
-import io
 import math
-import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -105,10 +103,7 @@ def record(
 
 def with_rules(data: bytes, settings: ReuseSettings) -> Bundle:
     """A bundle that reuses, with other rules but the same tiles. It is only for trials."""
-    with zipfile.ZipFile(io.BytesIO(data)) as archive:
-        entries = Entries({name: archive.read(name) for name in archive.namelist()})
-    del entries["manifest.json"]
-    manifest = Bundle.from_bytes(data).manifest
+    manifest, entries = Entries.unzipped(data)
     stage = next(stage for stage in manifest["stages"] if stage["kind"] == "reuse")
     stage.update(settings.rules(len(manifest["map_classes"])))
     return Bundle.from_bytes(entries.zipped(manifest))
