@@ -95,6 +95,11 @@ def test_each_fault_leaves_reuse_off(tried, budget, words):
     assert not step.faults(trial(mAP=-0.003, IoU=-0.003, delay=-1), budget)
 
 
+def test_a_fault_measured_without_labels_is_called_agreement():
+    (fault,) = step.faults(trial(mAP=-0.02), 0.03, ["mAP"])
+    assert "of agreement (mAP)" in fault
+
+
 def test_the_most_careful_settings_that_save_enough_are_chosen():
     trials = [trial(0.3), trial(0.55, delay=1), trial(0.6), trial(0.7)]
     assert step.choose(trials, 0.03) is trials[2]
@@ -131,7 +136,7 @@ def test_data_that_is_too_slow_or_short_leaves_reuse_off(rate, frames, words):
 def test_recordings_with_no_labels_are_measured_by_agreement(tmp_path, monkeypatch):
     faulted = []
 
-    def unless_unsteadied(tried, budget):  # the model is untrained, so its true verdict is chance
+    def unless_unsteadied(tried, *_):  # the model is untrained, so its true verdict is chance
         faulted.append(tried)
         return ["it lags"] * bool(tried.settings.steady_share)
 

@@ -94,6 +94,12 @@ def test_unlabelled_recordings_give_a_bundle_and_a_verdict_on_agreement(
     assert "| mAP |" not in page
     assert "simulated" in page
     assert r"\*bold\* \<b\>" in page
+    assert "only a rough guide" in page
+
+    for name in ("int8.bev", "model.bev"):
+        (out / name).rename(tmp_path / name)
+    assert run(*command, "--max-loss", "0%", "--until", "reuse").status == 0
+    assert (out / "model.bev").read_bytes() == (tmp_path / "model.bev").read_bytes()
 
     reuse = Reuse(Probe(16, 2).requires_grad_(False), ReuseSettings(tile=4, batch=2))
     monkeypatch.setattr("fastbev.train.slim.run.tune_reuse", lambda *_, **__: Tuning("ok", reuse))
@@ -169,6 +175,11 @@ def test_two_runs_cannot_share_a_folder(teacher, recordings, distilled):
         pass
 
 
+def test_no_step_runs_in_a_folder_that_was_not_checked(model_file, recordings, distilled):
+    with pytest.raises(Error, match="`with` block"):
+        Slimming(model_file, recordings, distilled, settings()).report()
+
+
 def test_a_single_drive_gives_its_end_after_a_gap_and_may_be_partly_labelled(
     small, teacher, folder, tmp_path
 ):
@@ -208,6 +219,29 @@ def test_the_verdict_is_against_the_stronger_and_names_a_step(tmp_path, values, 
     if step:
         change = values[-1] / max(values[:2]) - 1
         assert list(found["figures"]["mAP"]["change"].values()) == pytest.approx([change] * 3)
+
+
+@pytest.mark.parametrize(
+    ("classes", "worst", "frames", "words"),
+    [
+        (["car"], 0.49, 100, None),
+        (["car", "bus", "cone"], 0.49, 100, "A loss on 'bus', 'cone' cannot show in mAP"),
+        (["car"], 0.4, 100, "The pass is not certain"),
+        (["car"], 0.49, 99, "only a rough guide"),
+    ],
+)
+def test_a_pass_says_what_it_does_not_show(tmp_path, classes, worst, frames, words):
+    folder = Folder(tmp_path)
+    folder.steps.mkdir()
+    folder.write("truth", {"agreement": []})
+    figure = {"value": 0.5, "samples": [0.5] * 2, "classes": {"car": 1, "bus": 0}, "frames": frames}
+    for name in ("teacher", "distil", "qat"):
+        folder.write(f"{name}.accuracy", {"mAP": figure})
+    folder.write("int8_bundle.accuracy", {"mAP": figure | {"samples": [0.5, worst]}})
+    judged = verdict.verdict(folder, 0.03)
+    found = verdict.doubts(verdict.accuracies(folder), judged, {"mAP": classes})
+    assert judged["passed"]
+    assert [words in each for each in found] == [True] * bool(words)
 
 
 def test_a_reference_borrows_the_stages_that_fit(recipe, model_file):

@@ -40,7 +40,7 @@ def plot_variance(analysis: Record, path: Path) -> None:
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.legend(loc="lower right")
     axes.grid(alpha=0.3)
-    _save(figure, path)
+    save(figure, path)
 
 
 def plot_steps(report: Record, path: Path) -> None:
@@ -65,7 +65,7 @@ def plot_steps(report: Record, path: Path) -> None:
         axes.set(xlabel=label, xmargin=0.25)
     panels[0].invert_yaxis()
     figure.suptitle("After every step" + ", on simulated images" * report["simulated"])
-    _save(figure, path)
+    save(figure, path)
 
 
 def _accuracy(axes: Axes, report: Record, name: str) -> None:
@@ -103,10 +103,10 @@ def plot_sensitivity(calibration: Record, path: Path) -> None:
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     kinds = Patch(color=_ORANGE, label="Left in float16"), Patch(color=_BLUE, label="INT8")
     axes.legend(handles=kinds, loc="lower right")
-    _save(figure, path)
+    save(figure, path)
 
 
-def _save(figure: Figure, path: Path) -> None:
+def save(figure: Figure, path: Path) -> None:
     data = io.BytesIO()
     figure.savefig(data, format="png")
     files.write_atomically(path, data.getvalue())

@@ -1,19 +1,18 @@
 """report.json, and the page that shows it."""
 
 import math
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pydantic_core import to_json
 
 from fastbev import files
 from fastbev.metrics.report import SIMULATED, SIMULATOR_ONLY
-from fastbev.train.slim import plots
+from fastbev.train.slim import markdown, plots
 from fastbev.train.slim.accuracy import LEAST_TEACHER_SCORE, relative_change
 from fastbev.train.slim.folder import BUNDLE, FORMAT, Folder, Record
 from fastbev.train.slim.settings import SlimSettings
-from fastbev.train.slim.verdict import FINAL, accuracies, verdict
+from fastbev.train.slim.verdict import FINAL, Classes, accuracies, doubts, verdict
 
 PAGE, DATA = "report.md", "report.json"
 # Each row's accuracy, whose cost it has, and whether it is in INT8.
@@ -30,8 +29,8 @@ _ROWS = {
 }
 
 
-def write(folder: Folder, about: Record, settings: SlimSettings) -> Record:
-    report = _gathered(folder, about, settings)
+def write(folder: Folder, about: Record, classes: Classes, settings: SlimSettings) -> Record:
+    report = _gathered(folder, about, classes, settings)
     plots.plot_variance(report["analyse"], folder.path / "variance.png")
     plots.plot_steps(report, folder.path / "steps.png")
     plots.plot_sensitivity(report["calibrate"], folder.path / "sensitivity.png")
@@ -41,15 +40,16 @@ def write(folder: Folder, about: Record, settings: SlimSettings) -> Record:
     return report
 
 
-def _gathered(folder: Folder, about: Record, settings: SlimSettings) -> Record:
+def _gathered(folder: Folder, about: Record, classes: Classes, settings: SlimSettings) -> Record:
     scores, judged = accuracies(folder), verdict(folder, settings.max_loss)
     notes = [SIMULATED] * about["simulated"] + [SIMULATOR_ONLY] * about["simulator_only"]
     if taught := folder.read("truth")["agreement"]:
         notes.append(
             f"The held-back frames have no labels for {' or '.join(taught)}, so that is agreement "
-            f"with the teacher, not accuracy: its boxes scoring {LEAST_TEACHER_SCORE:g} or more, "
+            f"with the teacher, not accuracy. Its boxes scoring {LEAST_TEACHER_SCORE:g} or more, "
             "and its map, stand in for labels."
         )
+    notes += doubts(scores, judged, classes)
     counts = next(iter(scores[FINAL].values()))
     return {
         "format": FORMAT,
@@ -89,25 +89,28 @@ def _row(folder: Folder, scores: Mapping[str, Any], name: str) -> Record:
 
 
 def _page(report: Record) -> Iterator[str]:
-    yield f"# Slimming {_text(report['teacher'])}"
+    yield f"# Slimming {markdown.plain(report['teacher'])}"
     yield f"**{report['verdict']['text']}**"
-    yield from report["notes"]
-    reference = f" The reference is {_text(report['against'])}." if report["against"] else ""
+    yield from map(markdown.plain, report["notes"])
+    reference = (
+        f" The reference is {markdown.plain(report['against'])}." if report["against"] else ""
+    )
+    data, validation = (markdown.plain(report[key]) for key in ("data", "validation"))
     yield (
-        f"Trained on {_text(report['data'])}, and judged on {report['frames']} held-back frames in "
-        f"{_counted(report['drives'], 'drive')} of {_text(report['validation'])}.{reference} "
-        f"The result is `{BUNDLE}`."
+        f"Trained on {data}, and judged on {report['frames']} held-back frames in "
+        f"{_counted(report['drives'], 'drive')} of {validation}.{reference} "
+        f"The result is `{BUNDLE}`. The verdict leaves out reuse, which is judged below."
     )
     yield from _steps(report)
     yield "## The width"
     yield _variance(report["analyse"])
     yield "![Variance kept against channels](variance.png)"
-    yield _text(report["replace"]["description"])
+    yield markdown.plain(report["replace"]["description"])
     yield "## INT8"
     yield from _int8(report)
     yield "## Temporal reuse"
     reuse = report["reuse"]
-    yield f"Reuse is {'on' if reuse['on'] else 'off'}: {_text(reuse['reason'])}."
+    yield f"Reuse is {'on' if reuse['on'] else 'off'}: {markdown.plain(reuse['reason'])}."
     yield from filter(None, [reuse["text"]])
     yield from (f"![Reuse]({name})" for name in reuse["plots"])
 
@@ -139,7 +142,7 @@ def _steps(report: Record) -> Iterator[str]:
         cells += [_number(cost[key], unit, 2) for key, (_, unit) in plots.COSTS.items()]
         rows.append(cells)
     yield "## After every step"
-    yield _table(rows)
+    yield markdown.grid(rows)
     ways = {
         f"{cost['device']} in {cost['dtype']}, for a batch of {cost['batch']}"
         + ", with tuning cut short" * (cost["device"] == "cuda" and not cost["tuned"]): None
@@ -151,7 +154,8 @@ def _steps(report: Record) -> Iterator[str]:
         f"with {spread or 'no intervals, which need several drives'}. "
         "The bundles ran through the pipeline on ONNX Runtime and the CPU, and the rest in "
         "PyTorch. A float model is always scored and timed folded. Multiply-adds are for one "
-        f"frame. Time and peak memory are PyTorch's, on {_text('; and on '.join(ways))}. "
+        "frame. Time and peak memory are PyTorch's, "
+        f"on {markdown.plain('; and on '.join(ways))}. "
         "INT8 time and memory were not measured."
     )
     yield "![Accuracy and cost after every step](steps.png)"
@@ -191,13 +195,3 @@ def _number(value: float | None, unit: float, digits: int) -> str:
 
 def _counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
-
-
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    lines = [rows[0], ["---"] + ["---:"] * (len(rows[0]) - 1), *rows[1:]]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
-
-
-def _text(text: str) -> str:
-    """So that a name can never be markup."""
-    return re.sub(r"([\\`*_\[\]<>|#&!~$@:])", r"\\\1", " ".join(text.split()))

@@ -77,15 +77,16 @@ def tune_reuse(
         trials = [try_settings(data, each, choosing) for each in candidates(reuse.settings)]
         chosen = choose(trials, budget).settings
         trial, measured = measure(data, chosen, measuring)
-        first_faults = faults(trial, budget)
-        gentler = (try_settings(data, each, measuring) for each in less_steady(chosen))
-        if first_faults and (second := next((t for t in gentler if not faults(t, budget)), None)):
-            trial, measured = measure(data, second.settings, measuring)
+        first_faults = faults(trial, budget, measuring.agreement)
+        if first_faults:
+            unsteadied = chosen.replace(steady_share=0.0)
+            if not faults(try_settings(data, unsteadied, measuring), budget):
+                trial, measured = measure(data, unsteadied, measuring)
     sweep = [summary(each) for each in trials]
     tuning = Tuning("", None, {"measured": measured, "sweep": sweep})
     if plots is not None:
         tuning = replace(tuning, plots=plot_reuse(measured, sweep, "choosing", plots))
-    if found := faults(trial, budget):
+    if found := faults(trial, budget, measuring.agreement):
         return replace(tuning, reason=f"on the measured frames {' and '.join(found)}")
     score = "agreement" if "mAP" in measuring.agreement else "mAP"
     reason = (
@@ -93,9 +94,7 @@ def tune_reuse(
         f"by {-trial.loss('mAP'):+.2%}, and delays none of {len(trial.appearances)} new objects"
     )
     if first_faults:
-        reason += (
-            f", after steadying was cut back, since with all of it {' and '.join(first_faults)}"
-        )
+        reason += f"; steadying is off, since with that {' and '.join(first_faults)}"
     return replace(tuning, reason=reason, reuse=replace(reuse, settings=trial.settings))
 
 
@@ -103,12 +102,6 @@ def candidates(settings: ReuseSettings) -> list[ReuseSettings]:
     """The most careful come first."""
     pairs = itertools.product(THRESHOLDS, AGES)
     return [settings.replace(object_threshold=threshold, max_age=age) for threshold, age in pairs]
-
-
-def less_steady(settings: ReuseSettings) -> list[ReuseSettings]:
-    """Steadying can hold a faint box in a wrong place: so only for sure ones, and then for none."""
-    surer = settings.replace(drift_score=settings.doubt[1], steady_share=0.85)
-    return [surer, settings.replace(steady_share=0.0)]
 
 
 def choose(trials: Sequence[Trial], budget: float) -> Trial:
@@ -120,11 +113,12 @@ def choose(trials: Sequence[Trial], budget: float) -> Trial:
     return max(passing, key=lambda trial: min(trial.saving, _ENOUGH_SAVING), default=trials[0])
 
 
-def faults(trial: Trial, budget: float) -> list[str]:
-    """The reasons to leave reuse off."""
+def faults(trial: Trial, budget: float, agreement: Sequence[str] = ()) -> list[str]:
+    """The reasons to leave reuse off. `agreement` names the figures that had no labels."""
     found = []
-    for name, allowed in ("mAP", min(budget, MAX_MAP_LOSS)), ("IoU", budget):
-        if math.isnan(loss := trial.loss(name)):
+    for figure, allowed in ("mAP", min(budget, MAX_MAP_LOSS)), ("IoU", budget):
+        name = f"agreement ({figure})" if figure in agreement else figure
+        if math.isnan(loss := trial.loss(figure)):
             found.append(f"its cost in {name} is unknown, since the model scores nothing")
         elif loss > allowed:
             found.append(f"it costs {loss:.2%} of {name}, where {allowed:.2%} is allowed")

@@ -10,6 +10,7 @@ from fastbev.geometry.checks import Floats
 from fastbev.metrics.scores import mean
 from fastbev.nn.reuse import ReuseSettings
 from fastbev.runtime import Bundle
+from fastbev.train.slim import markdown
 from fastbev.train.slim.reuse_objects import DETECTED
 from fastbev.train.slim.reuse_recording import with_rules
 from fastbev.train.slim.reuse_trials import Baseline, Likeness, Trial, likeness, speeds
@@ -73,11 +74,11 @@ def table(figures: Mapping[str, Any]) -> str:
         [
             f"On {figures['frames']} {kind} frames. Brackets hold paired 95% intervals over "
             f"{figures['intervals_over']}.",
-            _markdown(compared),
+            markdown.grid(compared),
             f"Of {appeared} objects that appear, {figures['same_frame']} first score {DETECTED:g} "
             f"in the same frame, {figures['earlier']} earlier, and {figures['later']} later or "
             "never. The cosine and the relative difference below are between consecutive BEV maps.",
-            _markdown([heading, *map(_band_row, figures["by_speed"])]),
+            markdown.grid([heading, *map(_band_row, figures["by_speed"])]),
         ]
     )
 
@@ -130,8 +131,3 @@ def _band_row(band: Mapping[str, Any]) -> Sequence[str]:
 
 def _percent(change: float) -> str:
     return "" if math.isnan(change) else f"{change:+.2%}"
-
-
-def _markdown(rows: Sequence[Sequence[str]]) -> str:
-    lines = [f"| {' | '.join(row)} |" for row in rows]
-    return "\n".join([lines[0], "|---|" + "--:|" * (len(rows[0]) - 1), *lines[1:]])

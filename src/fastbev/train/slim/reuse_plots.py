@@ -1,6 +1,5 @@
 """Plots of what reuse saves. This needs Matplotlib."""
 
-import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from fastbev import files
+from fastbev.train.slim import plots
 
 Figures = Mapping[str, Any]
 _SAVING = "Multiply-adds saved in decoder and heads"
@@ -26,8 +25,7 @@ def plot_reuse(measured: Figures, sweep: Sequence[Figures], label: str, folder: 
         figure.suptitle(f"Temporal reuse, on {kind} images")
         for axes in figure.axes:
             axes.grid(alpha=0.3)
-        figure.savefig(data := io.BytesIO(), format="png")
-        files.write_atomically(path, data.getvalue())
+        plots.save(figure, path)
     return paths
 
 

@@ -91,16 +91,14 @@ class Slimming:
             "data": parts.training.source.name,
             "validation": parts.held_back.source.name,
         }
-        recipe = settings.recipe(
-            settings.distil, self._data, "analyse"
-        )  # which also checks the settings
+        recipe = settings.recipe(settings.distil, self._data, "analyse")  # which checks them too
         compiled = Compiled.as_in(recipe, self._teacher, self.device)
         shared = self.device, settings.any_rig, compiled, rendered or Rendered()
         held_back = HeldBack(parts.held_back, settings.frames, *shared)
         self.judge = Judge(
             self._teacher, held_back, parts.held_back.source, self.folder, settings, self.device
         )
-        self._holding = contextlib.ExitStack()
+        self._holding, self._claimed = contextlib.ExitStack(), False
 
     def __enter__(self) -> "Slimming":
         identity = {
@@ -110,9 +108,11 @@ class Slimming:
             "validation": self._split.held_back.identity,
         }
         self._holding.enter_context(self.folder.claimed(identity | self.settings.as_dict()))
+        self._claimed = True
         return self
 
     def __exit__(self, failure: object, *_: object) -> None:
+        self._claimed = False
         with self._holding:
             self._holding.callback(self.judge.abandon)
             if failure is None:
@@ -126,6 +126,8 @@ class Slimming:
 
     def analyse(self) -> None:
         """Measures the teacher, and finds how few channels hold its features' variance."""
+        if not self._claimed:  # every other step comes through here
+            raise Error("use Slimming in a `with` block, which checks whose folder it is")
         self._step("analyse", lambda: self._analysis.summary())
         self.judge.measure(TEACHER, lambda: self._teacher)
         self.judge.score(TEACHER, lambda: self._teacher)
@@ -176,7 +178,7 @@ class Slimming:
             "float_bundle": (FLOAT_MODEL, FLOAT_BUNDLE),
             "int8_bundle": (INT8_MODEL, INT8_BUNDLE),
         }[name]
-        self._step(name, partial(self._export, model, bundle))
+        self._step(name, partial(self._export, model, bundle), bundle)
         self.judge.score(name, partial(Bundle.open, self.folder.path / bundle))
 
     def reuse(self) -> None:
@@ -186,16 +188,20 @@ class Slimming:
         asked = [self.settings.max_loss, self.settings.reuse_frames]
         if self.folder.has("reuse") and self.folder.read("reuse")["asked"] != asked:
             self.folder.forget("reuse")
-        self._step("reuse", lambda: self._reuse() | {"asked": asked})
+        self._step("reuse", lambda: self._reuse() | {"asked": asked}, BUNDLE)
 
     def report(self) -> Record:
         """Writes report.md and report.json, and gives the latter."""
         self.reuse()
         simulated = self._split.held_back.source.simulated
         about = self._names | {"simulated": simulated, "simulator_only": self._simulator_only}
-        return report.write(self.folder, about, self.settings)
+        classes = {"mAP": self._teacher.classes, "IoU": self._teacher.map_classes}
+        return report.write(self.folder, about, classes, self.settings)
 
-    def _step(self, name: str, work: Callable[[], Record]) -> None:
+    def _step(self, name: str, work: Callable[[], Record], result: str | None = None) -> None:
+        """It is done again if its `result` has been taken out of the folder."""
+        if result and not (self.folder.path / result).exists():
+            self.folder.forget(name)
         if not self.folder.has(name):
             started = time.perf_counter()
             self.folder.write(name, work())

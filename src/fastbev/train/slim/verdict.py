@@ -2,12 +2,15 @@
 
 import itertools
 import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from fastbev.geometry import checks
 from fastbev.train.slim.accuracy import Accuracy, relative_change
 from fastbev.train.slim.folder import Folder, Record
 
 FINAL = "int8_bundle"
+FEW_FRAMES = 100
 # Training mends the step before it, so a loss is charged to the two together.
 _CHARGED = {
     "teacher": "the teacher itself",
@@ -15,6 +18,8 @@ _CHARGED = {
     "qat": "calibrate and qat",
     FINAL: "export",
 }
+
+Classes = Mapping[str, Sequence[str]]  # the teacher's, by figure
 
 
 def accuracies(folder: Folder) -> dict[str, Accuracy]:
@@ -49,6 +54,24 @@ def verdict(folder: Folder, max_loss: float) -> Record:
         text += f" The step that cost most: {costliest}."
     result = {"passed": passed, "max_loss": max_loss, "costliest_step": costliest}
     return result | {"text": text, "figures": figures}
+
+
+def doubts(scores: Mapping[str, Accuracy], judged: Record, classes: Classes) -> Iterator[str]:
+    """What a pass does not show."""
+    for figure, each in judged["figures"].items():
+        by_class = scores[each["reference"]][figure]["classes"]
+        if unseen := [name for name in classes[figure] if not by_class.get(name)]:
+            yield (
+                f"A loss on {', '.join(map(checks.shown, unseen))} cannot show in {each['name']}, "
+                "as the held-back frames have none that the reference finds."
+            )
+        if judged["passed"] and -each["change"]["low"] > judged["max_loss"]:
+            yield (
+                f"The pass is not certain, as the 95% interval of {each['name']} reaches "
+                f"{each['change']['low']:+.1%}. Hold back more drives to settle it."
+            )
+    if (frames := min(each["frames"] for each in scores[FINAL].values())) < FEW_FRAMES:
+        yield f"With a held-back frame count of {frames}, the verdict is only a rough guide."
 
 
 def _judged(scores: dict[str, Accuracy]) -> dict[str, dict[str, Any]]:
