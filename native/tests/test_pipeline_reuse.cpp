@@ -281,11 +281,23 @@ TEST(reuse_runs_the_full_graph_when_that_is_cheaper) {
   EXPECT(street.step(0.3, moved(0.5)).result.tiles_computed == 0);
 }
 
+TEST(reuse_steadies_no_box_towards_a_faint_one) {
+  fastbev_pipeline_options options{};
+  options.min_score = 0.5;
+  Toy toy = reuse_toy();
+  Street street(toy.edit("'max_age':2", "'max_age':0.25,'steady':[0.5,1,1,0.999]"), options);
+  const Thing start = thing_at(9.2, 13.2);
+  for (const double step : {0.0, 0.1}) {
+    street.things = {{start.x + step, start.y, 4, double(street.frames), 0}};
+    EXPECT_NEAR(street.step(step, moved(step)).boxes.at(0) + step, start.x + step, 1e-5);
+  }
+}
+
 TEST(reuse_steadies_a_slow_box_within_its_bound) {
   fastbev_pipeline_options options{};
   options.min_score = 0.5;
   Toy toy = reuse_toy();
-  Street street(toy.edit("'max_age':2", "'max_age':0.25,'steady':[0.5,0.08,1]"), options);
+  Street street(toy.edit("'max_age':2", "'max_age':0.25,'steady':[0.5,0.08,1,0.5]"), options);
   const Thing start = thing_at(9.2, 13.2);
   // In the first frame only the peak's own offset is right, and the box is drawn towards that.
   street.retouch = [&](Values& bev) {

@@ -121,6 +121,12 @@ struct Reuse {
   int32_t* list;  // of the tiles to compute
   int32_t place;  // this frame's
 
+  FASTBEV_INLINE float best_share(const float* logits) const {
+    float most = -INFINITY, total = 0;
+    for (int32_t c = centre_channels; c < first_code(); ++c) most = greater(most, logits[c]);
+    for (int32_t c = centre_channels; c < first_code(); ++c) total += expf(logits[c] - most);
+    return total > 0 ? 1 / total : 1;
+  }
   FASTBEV_INLINE uint32_t* marks_now() const { return tile_marks + place * grid.tiles(); }
   FASTBEV_INLINE bool computed_in(int32_t then, int32_t row, int32_t column) const {
     return then == 0 || (tile_marks[then * grid.tiles() + grid.tile(row, column)] & kComputed) != 0;

@@ -73,7 +73,7 @@ struct MoveTiles {
 // For each computed cell: draws a slow box a little way back to where it stood before.
 struct Steady : Reuse {
   bool whole;  // every cell was computed
-  float share, metres, speed, least_centre;
+  float share, metres, speed, least_score, least_centre;
 
   FASTBEV_INLINE void operator()(int32_t row, int32_t column) const {
     const Origin origin = origins[row * grid.columns + column];
@@ -81,7 +81,11 @@ struct Steady : Reuse {
     if (!(centre_logit(origin.kept) > least_centre)) return;
     float* const codes = maps.now_at(row * grid.columns + column) + first_code();
     if (!(codes[8] * codes[8] + codes[9] * codes[9] < speed * speed)) return;
-    const Ray<float> before = carried_offset(uphill(uphill(origin)), row, column);
+    const Origin peak = uphill(uphill(origin));
+    // A faint box may be another object, or in the wrong place.
+    const float score = sigmoid(centre_logit(peak.kept)) * best_share(maps.kept_at(peak.kept));
+    if (!(score >= least_score)) return;
+    const Ray<float> before = carried_offset(peak, row, column);
     const float dx = before.x - codes[0], dy = before.y - codes[1], way = sqrtf(dx * dx + dy * dy);
     if (!is_finite(way)) return;
     const float pull = share * way > metres ? metres / way : share;
@@ -200,13 +204,6 @@ struct TiePeaks : Reuse {
   }
 
  private:
-  FASTBEV_INLINE float best_share(const float* logits) const {
-    float most = -INFINITY, total = 0;
-    for (int32_t c = centre_channels; c < first_code(); ++c) most = greater(most, logits[c]);
-    for (int32_t c = centre_channels; c < first_code(); ++c) total += expf(logits[c] - most);
-    return total > 0 ? 1 / total : 1;
-  }
-
   FASTBEV_INLINE bool is_peak_in(int32_t channel, int32_t row, int32_t column) const {
     const float logit = maps.now_at(row * grid.columns + column)[channel];
     if (!(logit > least_logit)) return false;

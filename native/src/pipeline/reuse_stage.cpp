@@ -246,6 +246,7 @@ class ReuseStage : public StageOf<ReuseSpec> {
                       float(spec_.steady_share),
                       float(spec_.steady_metres),
                       float(spec_.steady_speed),
+                      float(spec_.steady_score),
                       logit_of(spec_.drift_score / 2)};
     run_pass(pass, grid_.rows, grid_.columns);
   }
