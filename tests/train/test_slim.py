@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fastbev import Bundle, Error, data, simulate
+from fastbev import Bundle, Error, data, pose, simulate
 from fastbev.data.folder_writer import FolderWriter
 from fastbev.nn.deploy import weights_digest
 from fastbev.nn.models import build_model, open_model
@@ -23,7 +23,7 @@ from fastbev.train.slim.lessons import Lessons
 from fastbev.train.slim.reuse import Tuning
 from fastbev.train.slim.run import Slimming
 from fastbev.train.slim.settings import SlimSettings, share_of
-from fastbev.train.slim.split import split
+from fastbev.train.slim.split import Part, split
 from fastbev.train.sources import SIMULATED_DRIVES
 
 QUICK = ["distil.steps=3", "qat.steps=2", "batch=1", "sample_batches=1", "resamples=8", "width=16"]
@@ -178,6 +178,21 @@ def test_two_runs_cannot_share_a_folder(teacher, recordings, distilled):
 def test_no_step_runs_in_a_folder_that_was_not_checked(model_file, recordings, distilled):
     with pytest.raises(Error, match="`with` block"):
         Slimming(model_file, recordings, distilled, settings()).report()
+
+
+def test_data_is_known_by_its_poses_lenses_and_boxes(folder):
+    frame = data.open_dataset(folder)[0]
+    nudge = pose((0.01, 0, 0))
+    changed = [
+        frame,
+        replace(frame, world_from_ego=nudge @ frame.world_from_ego),
+        replace(frame, rig=frame.rig.map(lambda camera: camera.moved(nudge))),
+        replace(frame, labels=replace(frame.labels, boxes=frame.labels.boxes * 1.01)),
+        data.open_dataset(folder)[0],
+    ]
+    *different, same = (Part.of(replace(SIMULATED_DRIVES, dataset=[f])).identity for f in changed)
+    assert len(set(different)) == 4
+    assert same == different[0]
 
 
 def test_a_single_drive_gives_its_end_after_a_gap_and_may_be_partly_labelled(

@@ -24,7 +24,7 @@ from fastbev.train.slim.reuse_trials import Baseline, Trial
 MAX_MAP_LOSS, LEAST_SAVING = 0.01, 0.1
 LEAST_RATE, LEAST_FRAMES = 4.0, 16  # a second, and in all
 AGES, THRESHOLDS = (0.45, 0.85), (0.12, 0.2, 0.3)  # no age lies on a frame at a round rate
-_ENOUGH_SAVING = 0.5
+_ENOUGH_SAVING = 0.4
 _TIMED_FRAMES = 6
 
 

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
-from fastbev.data import Dataset
+from fastbev.data import Dataset, Frame
 from fastbev.data.selection import Selection
 from fastbev.data.source import Source
 from fastbev.errors import Error
@@ -28,6 +29,7 @@ class Entry(NamedTuple):
     name: str
     stamp_ns: int
     labels: int | None  # how many
+    content: str  # a digest of its poses, lenses and boxes
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,9 @@ class Part:
         dataset = source.dataset
         frames = (dataset[index] for index in range(len(dataset))) if dataset is not None else ()
         entries = [
-            Entry(f.drive, f.name, f.stamp_ns, None if f.labels is None else len(f.labels))
+            Entry(
+                f.drive, f.name, f.stamp_ns, None if f.labels is None else len(f.labels), _digest(f)
+            )
             for f in frames
         ]
         return Part(source, entries)
@@ -136,3 +140,15 @@ def _require_apart(training: Part, held_back: Part) -> None:
     if shared := next((entry for entry in held_back.entries if entry[:3] in seen), None):
         subject = held_back.source.subject(shared.name)
         raise Error(f"{subject} is in the training data too: give other drives as --validation")
+
+
+def _digest(frame: Frame) -> str:
+    """Rounded, so that it is the same on every machine."""
+    parts: list[ArrayLike] = [frame.world_from_ego]
+    for camera in frame.rig:
+        lens = camera.lens
+        parts += [camera.ground_homography, (lens.fx, lens.fy, lens.cx, lens.cy, *lens.distortion)]
+    if frame.labels is not None:
+        parts += [frame.labels.boxes, frame.labels.classes, frame.labels.observed]
+    numbers = np.concatenate([np.ravel(each) for each in parts]).round(4)
+    return hashlib.sha256((np.nan_to_num(numbers) + 0.0).tobytes()).hexdigest()
