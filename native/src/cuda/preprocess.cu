@@ -62,16 +62,6 @@ __device__ __forceinline__ void sum_down(ImagePlane plane, Taps taps, ByteRange 
   }
 }
 
-// So that the second plane's bytes are on their way while the first is summed.
-__device__ __forceinline__ void prefetch(ImagePlane plane, Taps taps, ByteRange bytes) {
-  constexpr int kLine = 128, kLines = kWarp / kRowsInFlight;
-  const int32_t lane = threadIdx.x % kWarp, row = taps.first + lane / kLines;
-  const int32_t at = lesser(bytes.begin + lane % kLines * kLine, bytes.end - 1);
-  if (row <= taps.last) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(plane.data + row * plane.pitch + at));
-  }
-}
-
 // `sums` has kRows rows of `pitch` floats, and as many again for a second plane.
 __device__ __forceinline__ void sum_across(const CameraJob& camera, Taps taps, const float* sums,
                                            int32_t pitch, int32_t begin,
@@ -124,7 +114,6 @@ __global__ void __launch_bounds__(kThreads, 8)
   const ByteRange bytes = begin < end ? camera.bytes_of(begin, end - 1) : ByteRange{};
   if (begin < end && camera.rows.covers(top + warp)) {
     const Taps taps = camera.rows.taps(top + warp);
-    if (camera.planar()) prefetch(camera.chroma, taps.halved(), bytes);
     sum_down(camera.plane, taps, bytes, sums + warp * pitch);
     if (camera.planar())
       sum_down(camera.chroma, taps.halved(), bytes, sums + (kRows + warp) * pitch);
