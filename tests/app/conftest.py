@@ -58,10 +58,9 @@ class App:
 
 @pytest.fixture
 def app(tmp_path):
+    if not os.environ.get("FASTBEV_TEST_APP"):
+        pytest.skip("run make test-app, which builds the program afresh")
     program = Path(os.environ.get("FASTBEV_APP", BUILT))
-    if not program.is_file():
-        stop = pytest.fail if os.environ.get("FASTBEV_TEST_APP") else pytest.skip
-        stop(f"{program} is not built: run make test-app")
     runner = App(program, tmp_path)
     yield runner
     for process in runner.started:
