@@ -16,6 +16,7 @@ from fastbev.cli import (
     import_,
     info,
     profile,
+    rig,
     run,
     simulate,
     slim,
@@ -44,6 +45,7 @@ app.command()(slim.slim)
 app.command()(export.export)
 app.command()(verify.verify)
 app.command()(run.run)
+app.add_typer(rig.app, name="rig")
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,0 +1,1 @@
+"""Importing, checking and fitting the calibration of a rig."""
