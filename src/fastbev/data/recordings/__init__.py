@@ -1,0 +1,1 @@
+"""Image sequences, videos and bags as moments in time. docs/recordings.md describes them."""

@@ -1,0 +1,38 @@
+"""What every kind of recording offers: each camera's stamped images, and perhaps poses."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from fastbev.geometry.checks import Floats
+
+# The bytes of an image file, or (H, W), (H, W, 3) RGB or (H, W, 4) RGBA of uint8 or uint16.
+Content = bytes | NDArray[Any]
+# Stamps in nanoseconds, each with its world_from_ego, in the order of time.
+Poses = Iterator[tuple[int, Floats]]
+
+
+@dataclass(frozen=True)
+class Shot:
+    """One image of one camera. Decoding waits for `load`, since not every shot is used."""
+
+    stamp_ns: int
+    name: str  # for messages: a file, or a topic and a time
+    load: Callable[[], Content]  # raises Error if this one is unreadable; any thread may call it
+
+
+@dataclass(frozen=True)
+class Stream:
+    """One camera's shots in the order of time.
+
+    `shots` starts from the beginning at each call, holds only a few images at once, and may run
+    in another thread than other streams. If the source is cut short, it yields what is readable
+    and then raises Error.
+    """
+
+    name: str  # a path or a topic
+    count: int  # about how many shots there are, or 0 if that is unknown
+    shots: Callable[[], Iterator[Shot]]
+    period_ns: int | None = None  # between shots; without it, the first stamps tell
