@@ -4,7 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from fastbev.errors import Error
-from fastbev.geometry import Camera, Fisheye, Footprint, Grid, Pinhole, Rig, builtin_rig, pose
+from fastbev.geometry import (
+    Camera,
+    DoubleSphere,
+    Fisheye,
+    Footprint,
+    Grid,
+    Pinhole,
+    Polynomial,
+    Rig,
+    Unified,
+    builtin_rig,
+    pose,
+)
 from fastbev.ops import (
     Calibration,
     Fit,
@@ -42,6 +54,7 @@ __all__ = [
     "Bundle",
     "Calibration",
     "Camera",
+    "DoubleSphere",
     "Error",
     "Fisheye",
     "Fit",
@@ -53,9 +66,11 @@ __all__ = [
     "Pinhole",
     "Pipeline",
     "Plan",
+    "Polynomial",
     "Rig",
     "SplatPlan",
     "SurroundView",
+    "Unified",
     "backends",
     "builtin_rig",
     "class_map",

@@ -4,18 +4,21 @@ from fastbev.geometry.builtin import builtin_rig
 from fastbev.geometry.camera import Camera
 from fastbev.geometry.footprint import Footprint
 from fastbev.geometry.grid import Grid
-from fastbev.geometry.lenses import Fisheye, Lens, Pinhole
+from fastbev.geometry.lenses import DoubleSphere, Fisheye, Lens, Pinhole, Polynomial, Unified
 from fastbev.geometry.poses import inverse, pose
 from fastbev.geometry.rig import Rig
 
 __all__ = [
     "Camera",
+    "DoubleSphere",
     "Fisheye",
     "Footprint",
     "Grid",
     "Lens",
     "Pinhole",
+    "Polynomial",
     "Rig",
+    "Unified",
     "builtin_rig",
     "inverse",
     "pose",

@@ -14,7 +14,7 @@ from fastbev.geometry import checks, plain_yaml, rig_schema
 from fastbev.geometry.camera import Camera
 from fastbev.geometry.checks import Bools, Floats
 from fastbev.geometry.footprint import Footprint
-from fastbev.geometry.lenses import LENSES, Lens
+from fastbev.geometry.lenses import lens_from_entry
 from fastbev.geometry.limits import MAX_CAMERAS
 from fastbev.geometry.poses import pose
 
@@ -63,18 +63,12 @@ def write(path: files.PathLike, cameras: Sequence[Camera], footprint: Footprint 
 def _camera(name: str, entry: rig_schema.CameraEntry, folder: Path) -> Camera:
     with checks.about(f"camera {name!r}"):
         values = dict(entry)
-        values["lens"] = _lens(entry.lens)
+        values["lens"] = lens_from_entry(dict(entry.lens))
         if entry.ego_from_camera is not None:
             values["ego_from_camera"] = _pose(entry.ego_from_camera)
         if entry.mask is not None:
             values["mask"] = _read_mask(folder / entry.mask)
     return Camera(name, **values)
-
-
-def _lens(entry: rig_schema.LensEntry) -> Lens:
-    if entry.model not in LENSES:
-        raise Error(f"lens.model is {checks.shown(entry.model)}, expected {' or '.join(LENSES)}")
-    return LENSES[entry.model](**entry.model_dump(exclude={"model"}, exclude_none=True))
 
 
 def _pose(entry: rig_schema.PoseEntry) -> Floats:
@@ -87,14 +81,8 @@ def _pose(entry: rig_schema.PoseEntry) -> Floats:
 
 def _entry(camera: Camera, stem: str, masks: dict[str, bytes]) -> dict[str, object]:
     """A camera's part of the document. Its mask, if any, is added to `masks`."""
-    lens = camera.lens
-    lens_entry: dict[str, object] = {"model": lens.model}
-    lens_entry.update(fx=lens.fx, fy=lens.fy, cx=lens.cx, cy=lens.cy)
-    if lens.distortion:
-        lens_entry["distortion"] = list(lens.distortion)
-    if lens.fov_deg is not None:
-        lens_entry["fov_deg"] = lens.fov_deg
-    entry: dict[str, object] = {"width": camera.width, "height": camera.height, "lens": lens_entry}
+    lens = camera.lens.entry()
+    entry: dict[str, object] = {"width": camera.width, "height": camera.height, "lens": lens}
     if camera.ego_from_camera is not None:
         entry["ego_from_camera"] = {
             "translation": camera.ego_from_camera[:3, 3].tolist(),

@@ -25,6 +25,8 @@ class LensEntry(_Entry):
     fy: float
     cx: float
     cy: float
+    xi: float | None = None
+    alpha: float | None = None
     distortion: list[float] | None = None
     fov_deg: float | None = None
 

@@ -1,0 +1,1 @@
+"""The lens models, a family to a file. geometry.lenses lists them."""
