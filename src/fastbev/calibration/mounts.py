@@ -1,0 +1,40 @@
+"""Where a camera is and how it is aimed, however the rig places it."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from fastbev.geometry import Camera
+from fastbev.geometry.checks import Floats
+
+
+def mount(camera: Camera) -> Floats:
+    """`ego_from_camera`, or the pose that comes nearest to the camera's `ray_from_ground`."""
+    if camera.ego_from_camera is not None:
+        return camera.ego_from_camera
+    first, second, origin = camera.ground_homography.T
+    left, _, right = np.linalg.svd(np.stack([first, second, np.cross(first, second)]))
+    result = np.eye(4)
+    result[:3, :3] = left @ right
+    result[:3, 3] = -result[:3, :3] @ origin
+    return result
+
+
+def placed(camera: Camera, ego_from_camera: Floats) -> Camera:
+    return replace(camera, ego_from_camera=ego_from_camera, ray_from_ground=None)
+
+
+def height_of(camera: Camera) -> float:
+    return float(mount(camera)[2, 3])
+
+
+def aim(ego_from_camera: Floats) -> tuple[float, float, float]:
+    """Roll, pitch and yaw in degrees, as `pose` takes them."""
+    right, down, ahead = ego_from_camera[:3, :3].T
+    level = math.hypot(ahead[0], ahead[1])
+    if level < 1e-9:  # straight down or up, where roll and yaw are one turn
+        roll, yaw = 0.0, math.atan2(right[0], -right[1])
+    else:
+        roll, yaw = math.atan2(-right[2], -down[2]), math.atan2(ahead[1], ahead[0])
+    return math.degrees(roll), math.degrees(math.atan2(-ahead[2], level)), math.degrees(yaw)

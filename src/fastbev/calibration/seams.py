@@ -1,0 +1,197 @@
+"""How far apart two cameras put the same piece of ground."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from fastbev.calibration.consensus import Consensus, find_consensus, settle
+from fastbev.calibration.mounts import mount
+from fastbev.calibration.overlaps import (
+    Overlap,
+    Sampler,
+    Singles,
+    find_overlaps,
+    on_ground,
+    pyramid,
+)
+from fastbev.calibration.patches import Patches, correlate, place_patches
+from fastbev.data.images import Image
+from fastbev.errors import Error
+from fastbev.geometry import Camera, Rig
+from fastbev.geometry.checks import Floats
+
+CELLS_PER_HEIGHT = 25  # of the search; the measurement has twice as many
+HALF_PATCH, REACH, MOST_PATCHES = 7, 20, 100
+FINE_HALF_PATCH, FINE_REACH = 12, 5
+MIN_MATCHES = 5
+MIN_AGREEING = 0.25  # of the patches that have texture
+MAX_OBSTACLES = 2
+
+NO_IMAGE = "an image is missing"
+NARROW = "the overlap is too small"
+PLAIN = "the ground has too little texture"
+UNLIKE = "the images have too little in common there: plain or hidden ground, or a large error"
+REPEATS = "the ground's pattern repeats, so several offsets fit"
+RAISED = "what both cameras see there stands above the ground"
+
+
+@dataclass(frozen=True, eq=False)
+class Seam:
+    """One pair's misalignment: the median length of `offsets` in metres, or None and a `reason`.
+
+    The second camera puts at `points + offsets` what the first puts at `points`, both (n, 2).
+    `weights` (n, 2, 2) say in which directions each offset was measured: a line fixes only one.
+    With `lines_only`, an offset along the lines would not show, and `error` is a lower bound.
+    `degrees` is the same offset as the cameras see it: far ground magnifies a small angle.
+    `area` is in square metres, and `texture` is the share of it that is not plain.
+    """
+
+    cameras: tuple[str, str]
+    area: float
+    centre: tuple[float, float]
+    texture: float = 0.0
+    error: float | None = None
+    degrees: float | None = None
+    reason: str | None = None
+    lines_only: bool = False
+    points: Floats = field(default_factory=lambda: np.empty((0, 2)), repr=False)
+    offsets: Floats = field(default_factory=lambda: np.empty((0, 2)), repr=False)
+    weights: Floats = field(default_factory=lambda: np.empty((0, 2, 2)), repr=False)
+
+
+def measure_seams(rig: Rig, images: Mapping[str, Image | None]) -> list[Seam]:
+    """A Seam for each pair that shares ground nearby, from RGB images of one moment."""
+    require_images(rig, images)
+    for camera in rig:
+        image = images[camera.name]
+        if image is not None and image.shape[:2] != (camera.height, camera.width):
+            raise Error(
+                f"the image of camera {camera.name!r} is {image.shape[1]} x {len(image)} pixels, "
+                f"but its calibration is for {camera.width} x {camera.height}"
+            )
+    levels = {name: pyramid(image) for name, image in images.items() if image is not None}
+    return [
+        Gauge(overlap).measure(*map(levels.get, overlap.names)) for overlap in find_overlaps(rig)
+    ]
+
+
+def require_images(rig: Rig, images: Mapping[str, Image | None]) -> None:
+    """An RGB image of any size, or None, for each camera."""
+    if not isinstance(images, Mapping):
+        raise Error(f"images is a {type(images).__name__}, expected a mapping from camera names")
+    if set(images) != set(rig.names):
+        raise Error(f"there are images for {list(images)}, expected {list(rig.names)}")
+    for name, image in images.items():
+        is_rgb = isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.size > 0
+        if image is not None and not (is_rgb and image.shape[2:] == (3,)):
+            raise Error(f"the image of camera {name!r} is not a uint8 array of shape (H, W, 3)")
+
+
+class Gauge:
+    """Measures one overlap: a wide search on a coarse lattice, then a narrow one on a fine."""
+
+    def __init__(self, overlap: Overlap) -> None:
+        self.overlap = overlap
+        self._cell = overlap.height / CELLS_PER_HEIGHT
+        self._xy = overlap.lattice(self._cell, REACH)
+        self._first = Sampler(overlap.first, on_ground(self._xy))
+        self._second = Sampler(overlap.second, on_ground(self._xy))
+        shared = self._first.seen & self._second.seen & overlap.within_reach(self._xy)
+        self._centres = place_patches(shared, HALF_PATCH, MOST_PATCHES)
+        x, y = self._xy[shared].mean(axis=0) if shared.any() else (overlap.low + overlap.high) / 2
+        self._blank = Seam(overlap.names, overlap.area, (float(x), float(y)))
+
+    def measure(self, first: list[Singles] | None, second: list[Singles] | None) -> Seam:
+        """From the two images' pyramids."""
+        if first is None or second is None:
+            return replace(self._blank, reason=NO_IMAGE)
+        if len(self._centres) < MIN_MATCHES:
+            return replace(self._blank, reason=NARROW)
+        patches = correlate(
+            (self._first.detail(first), self._first.seen),
+            (self._second.detail(second), self._second.seen),
+            self._centres,
+            HALF_PATCH,
+            REACH,
+        )
+        seam = replace(self._blank, texture=len(patches) / patches.tried)
+        if len(patches) < MIN_MATCHES:
+            return replace(seam, reason=PLAIN)
+        reason = UNLIKE
+        for _ in range(MAX_OBSTACLES + 1):
+            found = find_consensus(patches)
+            if found is None or not _is_enough(found):
+                break
+            if not self._stands_up(patches, found):
+                if found.repeats:
+                    return replace(seam, reason=REPEATS)
+                return self._refined(seam, first, second, found) or replace(seam, reason=reason)
+            patches, reason = patches.only(~found.agreeing), RAISED
+        return replace(seam, reason=reason)
+
+    def _stands_up(self, patches: Patches, found: Consensus) -> bool:
+        """Whether the matches' rays meet on something steep. A car's side is a plane too."""
+        here = self._xy[0, 0] + self._cell * patches.centres[found.agreeing]
+        there = here + self._cell * found.shifts[found.agreeing]
+        one, other = mount(self.overlap.first)[:3, 3], mount(self.overlap.second)[:3, 3]
+        rays = np.stack([on_ground(here) - one, other - on_ground(there)], axis=-1)
+        lengths = np.linalg.pinv(rays) @ (other - one)
+        met = one + rays[..., 0] * lengths[:, :1]
+        missed = np.linalg.norm(other - rays[..., 1] * lengths[:, 1:] - met, axis=-1)
+        x, y, z = np.subtract(*np.percentile(met, (85, 15), axis=0))
+        is_raised = 0.08 < np.median(met[:, 2]) / self.overlap.height < 1
+        return bool(is_raised and np.median(missed) < self._cell and z > 0.35 * np.hypot(x, y))
+
+    def _refined(
+        self, seam: Seam, first: list[Singles], second: list[Singles], coarse: Consensus
+    ) -> Seam | None:
+        """Undoes the coarse field, so that patches are no longer deformed, and matches again."""
+        cell = self._cell / 2
+        xy = self.overlap.lattice(cell, FINE_HALF_PATCH)
+
+        def undone(points: Floats) -> Floats:
+            return points + self._cell * coarse.field((points - self._xy[0, 0]) / self._cell)
+
+        one = Sampler(self.overlap.first, on_ground(xy))
+        other = Sampler(self.overlap.second, on_ground(undone(xy)))
+        shared = one.seen & other.seen & self.overlap.within_reach(xy)
+        patches = correlate(
+            (one.detail(first), one.seen),
+            (other.detail(second), other.seen),
+            place_patches(shared, FINE_HALF_PATCH, 2 * MOST_PATCHES),
+            FINE_HALF_PATCH,
+            FINE_REACH,
+        )
+        if len(patches) < MIN_MATCHES:
+            return None
+        found = settle(patches, np.zeros((len(patches), 2)), radius=3)
+        if not _is_enough(found):
+            return None
+        points = xy[0, 0] + cell * patches.centres[found.agreeing]
+        offsets = undone(points + cell * found.shifts[found.agreeing]) - points
+        weights = patches.weights[found.agreeing]
+        strengths, axes = np.linalg.eigh(weights.sum(axis=0))
+        lines_only = bool(strengths[0] < max(1.0, 0.03 * strengths[1]))
+        if lines_only:
+            offsets = np.outer(offsets @ axes[:, 1], axes[:, 1])
+        angles = [_angles(c, points, offsets) for c in (self.overlap.first, self.overlap.second)]
+        return replace(
+            seam,
+            error=float(np.median(np.hypot(*offsets.T))),
+            degrees=float(np.median(angles)),
+            lines_only=lines_only,
+            points=points,
+            offsets=offsets,
+            weights=weights,
+        )
+
+
+def _is_enough(found: Consensus) -> bool:
+    return bool(found.agreeing.sum() >= max(MIN_MATCHES, MIN_AGREEING * len(found.agreeing)))
+
+
+def _angles(camera: Camera, points: Floats, offsets: Floats) -> Floats:
+    one, other = (camera.rays_to(on_ground(xy)) for xy in (points, points + offsets))
+    sine = np.linalg.norm(np.cross(one, other), axis=-1)
+    return np.asarray(np.degrees(np.arctan2(sine, (one * other).sum(axis=-1))))
