@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import cv2
 import numpy as np
 
-from fastbev.calibration.patches import UNSEEN, Patches
+from fastbev.calibration.correlation import UNSEEN, Patches, support
 from fastbev.geometry.checks import Bools, Floats
 
 MIN_SCORE = 0.55  # the correlation of a match
@@ -47,14 +47,14 @@ def find_consensus(patches: Patches) -> Consensus | None:
     if not len(guesses):
         return None
     spread = np.array([cv2.dilate(scores, np.ones((3, 3), np.uint8)) for scores in patches.scores])
-    support = _support(replace(patches, scores=spread).scores_at(guesses)).sum(axis=-1)
+    merit = support(replace(patches, scores=spread).scores_at(guesses)).sum(axis=-1)
     # Of equally good fields the least is taken, which matters along lines.
-    support *= 1 - 0.1 * np.linalg.norm(guesses, axis=-1).mean(axis=-1) / patches.reach
+    merit *= 1 - 0.1 * np.linalg.norm(guesses, axis=-1).mean(axis=-1) / patches.reach
     found = []
-    while len(found) < POLISHED and support.max() > 0:
-        guess = guesses[support.argmax()]
+    while len(found) < POLISHED and merit.max() > 0:
+        guess = guesses[merit.argmax()]
         found.append(settle(patches, guess))
-        support[_distance(patches, guesses - guess).mean(axis=-1) < RIVAL_DISTANCE] = 0
+        merit[_distance(patches, guesses - guess).mean(axis=-1) < RIVAL_DISTANCE] = 0
     if not found:
         return None
     best = max(found, key=lambda one: one.support)
@@ -66,21 +66,21 @@ def settle(patches: Patches, shifts: Floats, radius: int = 2) -> Consensus:
     centres = patches.centres.astype(np.float64)
     for _ in range(4):
         peaks, scores = patches.peaks_near(shifts, radius)
-        trust = _support(scores) / (1 + _distance(patches, peaks - shifts) ** 2)
+        trust = support(scores) / (1 + _distance(patches, peaks - shifts) ** 2)
         field = fit_field(centres, peaks, patches.weights * trust[:, None, None])
         # A patch that found nothing follows the others.
         shifts = field(centres)
     peaks, scores = patches.peaks_near(shifts, radius)
     agreeing = (scores >= MIN_SCORE) & (_distance(patches, peaks - shifts) <= 0.75 * radius)
     shifts = shifts + np.einsum("nij,nj->ni", patches.weights, peaks - shifts)
-    return Consensus(field, shifts, agreeing, float(_support(scores)[agreeing].sum()))
+    return Consensus(field, shifts, agreeing, float(support(scores)[agreeing].sum()))
 
 
 def fit_field(cells: Floats, shifts: Floats, weights: Floats) -> Field:
     """Least squares, with what the weights (n, 2, 2) leave open kept at 0."""
     origin, span = cells.mean(axis=0), float(np.ptp(cells, axis=0).max()) / 2 + 1
     basis = _basis((cells - origin) / span)
-    normal = np.einsum("nia,nij,njb->ab", basis, weights, basis, optimize=False)
+    normal = np.einsum("nia,nij,njb->ab", basis, weights, basis)
     wanted = np.einsum("nia,nij,nj->a", basis, weights, shifts)
     damping = 1e-9 + 2e-4 * weights.trace(axis1=1, axis2=2).sum() * np.array([2] * 2 + [1] * 6)
     return Field(origin, span, np.linalg.solve(normal + np.diag(damping), wanted))
@@ -92,10 +92,6 @@ def _basis(xy: Floats) -> Floats:
     along_x = np.stack([one, zero, x, y, zero, zero, x * x, x * y], axis=-1)
     along_y = np.stack([zero, one, zero, zero, x, y, x * y, y * y], axis=-1)
     return np.stack([along_x, along_y], axis=-2)
-
-
-def _support(scores: Floats) -> Floats:
-    return np.asarray(((scores - 0.4) / 0.6).clip(0, 1) ** 2)
 
 
 def _distance(patches: Patches, shifts: Floats) -> Floats:
@@ -133,5 +129,5 @@ def _rivals(patches: Patches, best: Consensus, other: Consensus) -> bool:
     if 2 * judged.sum() <= best.agreeing.sum():
         return False
     apart = np.median(_distance(patches, other.shifts - best.shifts)[judged])
-    ours, theirs = (_support(patches.scores_at(one.shifts))[judged].sum() for one in (best, other))
+    ours, theirs = (support(patches.scores_at(one.shifts))[judged].sum() for one in (best, other))
     return bool(apart >= RIVAL_DISTANCE and theirs >= RIVAL_SHARE * ours)

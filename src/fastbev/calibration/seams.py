@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from fastbev.calibration.consensus import Consensus, find_consensus, settle
+from fastbev.calibration.correlation import Patches, correlate, place_patches
 from fastbev.calibration.mounts import mount
 from fastbev.calibration.overlaps import (
     Overlap,
@@ -15,7 +16,6 @@ from fastbev.calibration.overlaps import (
     on_ground,
     pyramid,
 )
-from fastbev.calibration.patches import Patches, correlate, place_patches
 from fastbev.data.images import Image
 from fastbev.errors import Error
 from fastbev.geometry import Camera, Rig
