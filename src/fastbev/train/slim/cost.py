@@ -32,7 +32,7 @@ class Cost:
     multiply_adds: int  # for one frame
     parameters: int  # once folded
     milliseconds: float  # for the batch
-    peak_bytes: int  # of weights, inputs and activations
+    peak_bytes: int  # of weights, plans, inputs and activations
     trunk_multiply_adds: int
     trunk_milliseconds: float
     trunk_peak_bytes: int
@@ -48,12 +48,12 @@ def cost(model: Model, device: torch.device | str = "cpu", batch: int = 8) -> Co
     device, batch = torch.device(device), checks.whole("batch", batch, 1, MAX_BATCH)
     if device.type != "cuda":
         frame = whole_frame(model, 1, device, torch.float32)
-        return _with_held(_measured(frame, device), _tensor_bytes(frame))
+        return _with_held(_measured(frame, device), _tensor_bytes(frame) + frame.plan_bytes)
     with cuda.FLAGS, timing.on_capture_stream(device):
         frame = whole_frame(model, batch, device, torch.float16)
         result = _measured(frame, device)
         # What dropping it frees includes its forms' buffers, and nothing that libraries keep.
-        held = _bytes_in_use()
+        held = _bytes_in_use() + frame.plan_bytes
         del frame
         held -= _bytes_in_use()
     torch.cuda.empty_cache()

@@ -22,6 +22,7 @@ from fastbev.nn.slim_heads import SlimHeads
 from fastbev.ops import Calibration
 
 _TRAVEL = 4.1  # metres since the history's frame
+_POINT_BYTES = 16  # an estimate, for each point of a splat's plan
 
 
 class Frame(nn.Module):
@@ -32,6 +33,7 @@ class Frame(nn.Module):
 
     heads: nn.Module
     inputs: tuple[Tensor, Tensor]
+    plan_bytes = 0  # which torch's allocator does not see
 
     def __init__(self, model: Model, batch: int, device: torch.device) -> None:
         super().__init__()
@@ -72,11 +74,16 @@ class ConvFrame(Frame):
             self.encoder.position.maps = self.encoder.position.maps.expand(batch, -1, -1, -1)
         self.to(device, dtype)
         self.grid, like = model.encoder.grid, next(self.parameters())
-        self.project = None if project is None else ops.LivePlan(self.calibration, project.grid)
-        self.splat, self.rays = None, []
+        self.project, self.splat, self.rays = None, None, []  # fixed plans, as in a pipeline
+        if project is not None:
+            stride = 8 if model.neck.detail is None else 4
+            shape = size.height // stride, size.width // stride
+            self.project = ops.Plan.build(model.rig, project.grid, shape)
+            self.plan_bytes += len(self.project.handle.to_bytes())
         if splat is not None:
-            self.splat = ops.LiveSplatPlan(self.calibration, splat.grid, splat.depths)
             shape = size.height // 8, size.width // 8
+            self.splat = ops.SplatPlan.build(model.rig, splat.grid, shape, splat.depths)
+            self.plan_bytes += _POINT_BYTES * int((self.splat.cells >= 0).sum())
             rays = feature_rays(self.calibration, shape, like.new_empty(0, dtype=torch.float32))
             parts = rays.directions[0], rays.origins[0], rays.spacing[0, ..., None]
             self.rays = [each.repeat(batch, 1, 1, 1) for each in parts]
