@@ -1,6 +1,7 @@
 #include "harness.hpp"
 
 #include <algorithm>
+#include <chrono>
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
@@ -64,8 +65,10 @@ int run() {
     std::printf("%s ", test.name.c_str());
     std::fflush(stdout);
     try {
+      const auto start = std::chrono::steady_clock::now();
       test.body();
-      std::puts("ok");
+      const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+      std::printf("ok, %.1f s\n", taken.count());
       ++passed;
     } catch (const std::exception& error) {
       std::printf("FAILED\n  %s\n", error.what());
