@@ -1,0 +1,17 @@
+"""ROS 1 bags, ROS 2 bags and MCAP files. docs/bags.md describes them."""
+
+from fastbev.data.bags.calibration import BagCalibration, BagCamera, read_calibration
+from fastbev.data.bags.motion import odometry
+from fastbev.data.bags.parts import is_bag
+from fastbev.data.bags.pictures import image_streams
+from fastbev.data.bags.topics import preferred
+
+__all__ = [
+    "BagCalibration",
+    "BagCamera",
+    "image_streams",
+    "is_bag",
+    "odometry",
+    "preferred",
+    "read_calibration",
+]

@@ -1,0 +1,74 @@
+"""Decoding the few standard messages that are read.
+
+Their layout has never changed, so the definitions that a bag may carry are not needed.
+"""
+
+import functools
+import struct
+from importlib.util import find_spec
+from typing import Any
+
+from fastbev.data.bags import container
+from fastbev.data.bags.container import Topic
+from fastbev.errors import Error
+
+IMAGE = "sensor_msgs/Image"
+COMPRESSED_IMAGE = "sensor_msgs/CompressedImage"
+CAMERA_INFO = "sensor_msgs/CameraInfo"
+ODOMETRY = "nav_msgs/Odometry"
+TRANSFORMS = ("tf2_msgs/TFMessage", "tf/tfMessage")
+ENCODINGS = ("ros1", "cdr")
+STAMP_BYTES = 129 << 10  # a compressed message gives nothing short of a whole block
+
+
+def require_rosbags() -> None:
+    if find_spec("rosbags") is None:
+        raise Error("reading a bag needs the rosbags package: pip install 'fastbev[bags]'")
+
+
+@functools.cache
+def typestore(encoding: str) -> Any:
+    from rosbags.typesys import Stores, get_types_from_msg, get_typestore
+
+    if encoding == "cdr":
+        return get_typestore(Stores.ROS2_HUMBLE)
+    store = get_typestore(Stores.ROS1_NOETIC)
+    definition = "geometry_msgs/TransformStamped[] transforms"
+    store.register(get_types_from_msg(definition, "tf2_msgs/msg/TFMessage"))
+    return store
+
+
+def decode(topic: Topic, data: bytes) -> Any:
+    store = typestore(topic.encoding)
+    deserialize = store.deserialize_cdr if topic.encoding == "cdr" else store.deserialize_ros1
+    kind = TRANSFORMS[0] if topic.kind in TRANSFORMS else topic.kind
+    try:
+        return deserialize(_unpacked(topic, data), kind.replace("/", "/msg/"))
+    except Exception:  # which ones its generated code raises differs between releases
+        raise Error(f"a message of {topic.name} is damaged, or not a {topic.kind}") from None
+
+
+def leading_stamp(topic: Topic, start: bytes) -> int:
+    """The header's stamp from a message's first bytes, or 0."""
+    start = _unpacked(topic, start, 12)
+    if len(start) < 12:
+        return 0
+    # It follows ROS 1's sequence number, or CDR's four bytes that give the byte order.
+    layout = "<II" if topic.encoding == "ros1" else "<iI" if start[1] else ">iI"
+    seconds, nanoseconds = struct.unpack_from(layout, start, 4)
+    return int(seconds * 10**9 + nanoseconds)
+
+
+def stamp_ns(header: Any, recorded_ns: int) -> int:
+    return int(header.stamp.sec) * 10**9 + int(header.stamp.nanosec) or recorded_ns
+
+
+def frame_name(frame_id: str) -> str:
+    """Old ROS 1 nodes start it with a slash, which tf2 ignores."""
+    return "".join(c if c.isprintable() else "?" for c in frame_id.lstrip("/"))
+
+
+def _unpacked(topic: Topic, data: bytes, most: int = container.MAX_RECORD_BYTES) -> bytes:
+    """ROS 2 can compress each message by itself."""
+    packed = topic.encoding == "cdr" and data.startswith(container.ZSTD_MAGIC)
+    return container.unpack("zstd", data, most) if packed else data

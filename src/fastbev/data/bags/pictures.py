@@ -1,0 +1,166 @@
+"""The images of a bag."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from fastbev.data import images
+from fastbev.data.bags import messages
+from fastbev.data.bags.bag import Bag, open_bag
+from fastbev.data.bags.container import Topic
+from fastbev.data.recordings.stream import Content, Shot, Stream
+from fastbev.errors import Error
+from fastbev.geometry import checks
+from fastbev.geometry.limits import MAX_SIDE
+
+# OpenCV names a Bayer pattern by the second row's second and third pixels, and ROS by the first.
+_BAYER = {
+    "rggb": cv2.COLOR_BayerBG2RGB,
+    "bggr": cv2.COLOR_BayerRG2RGB,
+    "gbrg": cv2.COLOR_BayerGR2RGB,
+    "grbg": cv2.COLOR_BayerGB2RGB,
+}
+_COLORS = {
+    "rgb": (3, None),
+    "rgba": (4, None),
+    "bgr": (3, cv2.COLOR_BGR2RGB),
+    "bgra": (4, cv2.COLOR_BGRA2RGBA),
+    "mono": (1, None),
+} | {f"bayer_{pattern}": (1, code) for pattern, code in _BAYER.items()}
+# Bytes a value, values a pixel, and the conversion.
+_RAW: dict[str, tuple[int, int, int | None]] = {
+    **{f"{name}{8 * size}": (size, *rest) for name, rest in _COLORS.items() for size in (1, 2)},
+    **dict.fromkeys(("yuv422", "uyvy"), (1, 2, cv2.COLOR_YUV2RGB_UYVY)),
+    **dict.fromkeys(("yuv422_yuy2", "yuyv"), (1, 2, cv2.COLOR_YUV2RGB_YUY2)),
+    "8uc1": (1, 1, None),
+}
+_DEPTH = ("16uc1", "32fc1")
+_OTHER_IMAGES = ("Image", "CompressedVideo", "FFMPEGPacket", "theora_image_transport/Packet")
+_JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG"
+
+
+def image_streams(path: Path) -> dict[str, Stream]:
+    """Every image topic's stream. One that cannot be decoded says why when it is started."""
+    bag = open_bag(path)
+    streams = {
+        topic.name: Stream(topic.name, 0, partial(_refuse, topic))
+        for topic in bag.topics
+        if topic.kind.endswith(_OTHER_IMAGES)
+    }
+    for topic in bag.of_kind(messages.IMAGE, messages.COMPRESSED_IMAGE):
+        count = len(bag.images(topic))
+        streams[topic.name] = Stream(topic.name, count, partial(_shots, bag, topic))
+    if not streams:
+        raise no_images(bag)
+    return streams
+
+
+def no_images(bag: Bag) -> Error:
+    listed = ", ".join(f"{topic.name} ({topic.kind})" for topic in sorted(bag.topics)[:12])
+    cut = f"; {bag.damage}" if bag.damage else ""
+    return Error(f"{bag.path} has no camera images; its topics are: {listed or 'none'}{cut}")
+
+
+def first_image(bag: Bag, topic: Topic) -> Any:
+    """Drivers may start with a few that are empty."""
+    rows = bag.images(topic)
+    for tried, row in enumerate(rows[:8], 1):
+        try:
+            message = bag.image(topic, row)
+        except Error:
+            if tried == len(rows[:8]):
+                raise
+            continue
+        if len(message.data):
+            break
+    return message
+
+
+def is_depth(topic: Topic, message: Any) -> bool:
+    named = (message.encoding if topic.kind == messages.IMAGE else message.format).lower()
+    return "depth" in named or named.startswith(_DEPTH)
+
+
+def size(topic: Topic, message: Any) -> tuple[int, int] | None:
+    """Width and height, without decoding."""
+    if topic.kind == messages.IMAGE:
+        return message.width, message.height
+    return images._declared_size(Path(topic.name), bytes(message.data))
+
+
+def content(topic: Topic, message: Any) -> Content:
+    _check_encoding(topic, message)
+    if topic.kind == messages.IMAGE:
+        return _pixels(message)
+    return bytes(message.data)
+
+
+def _shots(bag: Bag, topic: Topic) -> Iterator[Shot]:
+    first = first_image(bag, topic)
+    with checks.about(topic.name):
+        _check_encoding(topic, first)
+    for row in bag.images(topic):
+        stamp = int(row[0])
+        name = f"{topic.name} at {stamp // 10**9}.{stamp % 10**9 // 10**6:03d} s"
+        yield Shot(stamp, name, partial(_load, bag, topic, row, name))
+    if bag.damage:
+        raise Error(bag.damage)
+
+
+def _load(bag: Bag, topic: Topic, row: NDArray[np.int64], name: str) -> Content:
+    with checks.about(name):
+        return content(topic, bag.image(topic, row))
+
+
+def _refuse(topic: Topic) -> Iterator[Shot]:
+    raise Error(
+        f"{topic.name} holds {topic.kind} in {topic.encoding}, which is not read: republish it as "
+        f"{messages.IMAGE} or {messages.COMPRESSED_IMAGE}, or export it as a video"
+    )
+
+
+def _check_encoding(topic: Topic, message: Any) -> None:
+    if is_depth(topic, message):
+        named = message.encoding if topic.kind == messages.IMAGE else message.format
+        raise Error(f"the encoding {checks.shown(named)} is for depth, not for a picture")
+    if topic.kind == messages.IMAGE:
+        if message.encoding.lower() not in _RAW:
+            raise Error(
+                f"the encoding {checks.shown(message.encoding)} is not read, expected one of "
+                "rgb8, bgr8, rgba8, bgra8, mono8, mono16, bayer_*, yuv422 and yuv422_yuy2"
+            )
+        return
+    named = message.format.lower()
+    pictured = any(word in named for word in ("jpeg", "jpg", "png"))
+    if not pictured and not bytes(message.data[:4]).startswith((_JPEG, _PNG)):
+        raise Error(
+            f"the format {checks.shown(message.format)} is not read, expected JPEG or PNG: "
+            "export H.264 and other video as one file for each camera"
+        )
+    if named.startswith("bayer"):
+        raise Error(f"the format {checks.shown(message.format)} is a compressed Bayer mosaic")
+
+
+def _pixels(message: Any) -> NDArray[Any]:
+    depth, channels, conversion = _RAW[message.encoding.lower()]
+    width, height, step = message.width, message.height, message.step
+    described = f"{width} x {height} pixels of {message.encoding}"
+    if not (0 < width <= MAX_SIDE and 0 < height <= MAX_SIDE):
+        raise Error(f"it is {described}, expected sides of 1 to {MAX_SIDE}")
+    row = width * channels * depth
+    step = step or row  # some publishers leave it out
+    if step < row or len(message.data) != step * height:
+        raise Error(f"{len(message.data)} bytes in rows of {step} are not {described}")
+    stored = np.dtype(f"{'>' if message.is_bigendian else '<'}u{depth}")
+    rows = np.ascontiguousarray(message.data.reshape(height, step)[:, :row])
+    values = rows.view(stored).astype(f"=u{depth}", copy=False)
+    image = values if channels == 1 else values.reshape(height, width, channels)
+    try:
+        return image if conversion is None else cv2.cvtColor(image, conversion)
+    except cv2.error:
+        raise Error(f"{described} is not a size that the encoding can have") from None
