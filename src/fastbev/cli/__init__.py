@@ -18,6 +18,7 @@ from fastbev.cli import (
     profile,
     rig,
     run,
+    sample_bag,
     simulate,
     slim,
     train,
@@ -45,6 +46,7 @@ app.command()(slim.slim)
 app.command()(export.export)
 app.command()(verify.verify)
 app.command()(run.run)
+app.command("sample-bag")(sample_bag.sample_bag)
 app.add_typer(rig.app, name="rig")
 
 
