@@ -1,0 +1,171 @@
+"""YAML, XML and JSON as one tree of text, whose keys are found in any letter case."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+
+from fastbev.errors import Error
+from fastbev.geometry import checks, plain_yaml
+from fastbev.geometry.checks import Floats
+from fastbev.geometry.limits import MAX_SIDE
+
+MAX_FILE_BYTES = 8 << 20  # a topic's dump repeats its message, and only the first is read
+MAX_DOCUMENT_CHARACTERS = 256 << 10
+
+_NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?")
+_TOO_DEEP = f"nested more than {plain_yaml.MAX_DEPTH} levels deep"
+
+
+class Node:
+    """A value, and the keys that lead to it."""
+
+    def __init__(self, value: object, place: str = "") -> None:
+        self.value, self.place = value, place
+
+    def entries(self) -> Iterator[tuple[str, "Node"]]:
+        for key, value in self.value.items() if isinstance(self.value, dict) else ():
+            yield key, Node(value, f"{self.place}.{key}" if self.place else key)
+
+    def items(self) -> list["Node"]:
+        values = self.value if isinstance(self.value, list) else []
+        return [Node(value, f"{self.place}[{index}]") for index, value in enumerate(values)]
+
+    def get(self, *keys: str) -> "Node | None":
+        """The entry under any of these spellings of one key."""
+        wanted = [key.lower() for key in keys]
+        found = [node for key, node in self.entries() if key.lower() in wanted]
+        for other in found[1:]:
+            if other.value != found[0].value:
+                raise Error(f"{found[0].place} and {other.place} differ: keep one")
+        return found[0] if found else None
+
+    def need(self, *keys: str) -> "Node":
+        if node := self.get(*keys):
+            return node
+        raise Error(f"missing key {f'{self.place}.{keys[0]}'.lstrip('.')!r}")
+
+    def __contains__(self, key: str) -> bool:
+        return any(each.lower() == key.lower() for each, _ in self.entries())
+
+    def text(self, *keys: str) -> str:
+        """Empty where there is none."""
+        node = self.get(*keys)
+        return node.value.strip() if node and isinstance(node.value, str) else ""
+
+    def number(self, key: str, default: float | None = None) -> float:
+        if default is not None and key not in self:
+            return default
+        return float(self.need(key).numbers(1)[0])
+
+    def pick(self, *keys: str) -> list[float]:
+        return [self.number(key) for key in keys]
+
+    def numbers(self, *counts: int) -> Floats:
+        """A number, a list, rows, or a matrix of `rows`, `cols` and `data`, made flat."""
+        if isinstance(self.value, dict):
+            values = self.need("data").numbers()
+            if "rows" in self and "cols" in self and self.text("dt")[:1] in "dfi":
+                rows, columns = self.pick("rows", "cols")
+                if len(values) != rows * columns:
+                    shape = f"{rows:g} x {columns:g}"
+                    raise Error(f"{self.place} is {shape}, but has {len(values)} values")
+        else:
+            values = np.array([self._float(word) for word in _words(self.value)])
+        if counts and len(values) not in counts:
+            expected = " or ".join(map(str, counts))
+            raise Error(f"{self.place} has {len(values)} values, expected {expected}")
+        return checks.finite(self.place, values, values.shape)
+
+    def matrix(self, rows: int, columns: int) -> Floats:
+        return self.numbers(rows * columns).reshape(rows, columns)
+
+    def size(self, width: str, height: str) -> tuple[int, int]:
+        return as_size(f"{width} and {height}", self.number(width), self.number(height))
+
+    def _float(self, word: object) -> float:
+        if not (isinstance(word, str) and _NUMBER.fullmatch(word)):
+            value = "an empty value" if word is None else checks.shown(word)
+            raise Error(f"{self.place} holds {value}, expected a number")
+        return float(word)
+
+
+def as_size(name: str, width: float, height: float) -> tuple[int, int]:
+    if not all(side == round(side) and 1 <= side <= MAX_SIDE for side in (width, height)):
+        raise Error(f"{name}: {width:g} x {height:g}, expected whole numbers from 1 to {MAX_SIDE}")
+    return round(width), round(height)
+
+
+def parse(text: str, path: Path) -> Node:
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if message := re.search(r"^header:", text, re.MULTILINE | re.IGNORECASE):
+        text = text[message.start() :].partition("\n---")[0]
+    require_short(text)
+    start = text.lstrip()[:1]
+    if start == "<":
+        return Node(_xml(text.lstrip()))
+    if start in ("{", "[") and path.suffix.lower() not in (".yaml", ".yml"):
+        return Node(_json(text))
+    # OpenCV's first line is not YAML, and some of its releases leave out the --- after it.
+    return Node(plain_yaml.parse(re.sub(r"(?mi)^%YAML[: ].*", "", text, count=1)))
+
+
+def require_short(text: str) -> None:
+    if len(text) > MAX_DOCUMENT_CHARACTERS:
+        raise Error(f"it is longer than the limit of {MAX_DOCUMENT_CHARACTERS} characters")
+
+
+def _words(value: object) -> Iterator[object]:
+    if isinstance(value, list):
+        for item in value:
+            yield from _words(item)
+    else:
+        yield from value.split() if isinstance(value, str) else [value]
+
+
+def unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    entries: dict[str, object] = {}
+    for key, value in pairs:
+        if key in entries:
+            raise Error(f"{checks.shown(key)} is given twice")
+        entries[key] = value
+    return entries
+
+
+def _json(text: str) -> object:
+    def bounded(value: object, depth: int) -> object:
+        if depth > plain_yaml.MAX_DEPTH:
+            raise RecursionError
+        children = list(value.values()) if isinstance(value, dict) else value
+        for child in children if isinstance(children, list) else ():
+            bounded(child, depth + 1)
+        return value
+
+    try:
+        return bounded(
+            json.loads(text, parse_float=str, parse_int=str, object_pairs_hook=unique), 0
+        )
+    except RecursionError:
+        raise Error(_TOO_DEEP) from None
+    except json.JSONDecodeError as error:
+        raise Error(f"line {error.lineno}: not valid JSON: {error.msg}") from None
+
+
+def _xml(text: str) -> object:
+    def plain(element: ElementTree.Element, depth: int) -> object:
+        if depth > plain_yaml.MAX_DEPTH:
+            raise Error(_TOO_DEEP)
+        children = [(child.tag, plain(child, depth + 1)) for child in element]
+        if not children:
+            return (element.text or "").strip().strip('"')
+        return [value for _, value in children] if children[0][0] == "_" else unique(children)
+
+    if "<!DOCTYPE" in text:  # the only place where entities can be defined
+        raise Error("it has a DOCTYPE, which OpenCV never writes and whose entities are not read")
+    try:
+        return plain(ElementTree.fromstring(text), 0)
+    except ElementTree.ParseError as error:
+        raise Error(f"not valid XML: {error}") from None

@@ -1,0 +1,101 @@
+"""What a calibration file says about its cameras, which is seldom everything."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from fastbev.geometry import Camera, Footprint, Lens, pose
+from fastbev.geometry.checks import Floats
+
+Size = tuple[int, int]
+
+
+class Kind(Enum):
+    """How much a format tells of where a frame is on the vehicle."""
+
+    EGO = "x forward, y left, z up, on the ground"
+    UPRIGHT = "those axes, at an unknown height"
+    SENSOR = "nothing"
+    CAMERA = "nothing, and it is one of the cameras"
+
+
+@dataclass(frozen=True)
+class Base:
+    """A frame that poses are given in. Files share one of the same name, unless it has a `file`."""
+
+    name: str
+    kind: Kind
+    file: Path | None = None
+    hint: str = field(default="", compare=False)  # about how else to place it
+
+
+EGO = Base("the ego frame", Kind.EGO)
+
+
+class Link(NamedTuple):
+    parent: Base
+    parent_from_child: Floats
+
+
+class Mount(NamedTuple):
+    base: Base
+    base_from_camera: Callable[[], Floats]
+
+
+@dataclass
+class Draft:
+    """One camera of one file.
+
+    The lens and the pose are functions, so that only those that end up in the rig raise questions.
+    `lens` is given the camera's final name.
+    """
+
+    name: str
+    file: Path
+    lens: Callable[[str], Lens] | None = None
+    size: Size | None = None
+    mount: Mount | None = None
+    lone: bool = False  # the file's only camera, which may go by the file's name
+    why_no_lens: str = ""
+    why_no_pose: str = ""
+    optional: bool = False  # left out unless it is asked for
+    turn: Floats = field(default_factory=lambda: np.eye(4))  # the camera from the rectified one
+    whole: Camera | None = None  # from a rig file, with its mask or homography
+
+
+@dataclass
+class Contents:
+    drafts: list[Draft] = field(default_factory=list)
+    links: dict[Base, Link] = field(default_factory=dict)  # by child
+    footprint: Footprint | None = None
+    companions: list[Path] = field(default_factory=list)  # other files that were read
+    damage: str | None = None  # of a bag that was read as far as it goes
+
+
+def fixed(base: Base, base_from_camera: Floats) -> Mount:
+    return Mount(base, lambda: base_from_camera)
+
+
+def known(lens: Lens) -> Callable[[str], Lens]:
+    return lambda _: lens
+
+
+def aimed(x: float, y: float, z: float, roll: float, pitch: float, yaw: float) -> Floats:
+    """The pose of a camera, from metres and degrees."""
+    return pose((x, y, z), roll_deg=roll, pitch_deg=pitch, yaw_deg=yaw)
+
+
+def body_pose(*values: float) -> Floats:
+    """The pose of a frame that has the ego frame's axes when its three angles are 0."""
+    return aimed(*values) @ pose(yaw_deg=0).T
+
+
+def separation(first: Floats, second: Floats) -> tuple[float, float]:
+    """Degrees and metres between two poses."""
+    chord = np.linalg.norm(first[:3, :3] - second[:3, :3]) / np.sqrt(8)
+    metres = np.linalg.norm(first[:3, 3] - second[:3, 3])
+    return float(np.degrees(2 * np.arcsin(min(chord, 1.0)))), float(metres)

@@ -1,0 +1,135 @@
+"""Making a rig from other programs' calibration files. docs/rig-import.md describes them."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from fastbev.calibration.importers import formats, naming
+from fastbev.calibration.importers.answers import Answers, Options, flag, listed
+from fastbev.calibration.importers.drafts import Base, Contents, Draft, Link
+from fastbev.calibration.importers.optics import Optics, find_optics, image_size
+from fastbev.calibration.importers.placing import Placer
+from fastbev.calibration.mounts import height_of
+from fastbev.data.images import READ_SUFFIXES
+from fastbev.errors import Error
+from fastbev.files import PathLike
+from fastbev.geometry import Camera, Footprint, Rig
+from fastbev.geometry.limits import MAX_CAMERAS
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+Files = PathLike | Sequence[PathLike]
+
+
+class Imported(NamedTuple):
+    rig: Rig
+    notes: list[str]  # what was left out, fitted or derived
+    inputs: list[Path]
+    damage: str | None  # of a bag that was read as far as it goes
+
+
+def import_rig(files: Files, **options: "Unpack[Options]") -> Rig:
+    """The rig that calibration files describe. A file may be given as `NAME=FILE`.
+
+    The options are those of `fastbev rig import`, as in `pose=(1.7, 0, 1.5, 0, 10, 0)` or
+    `pose={"front": ...}`. The Error for an incomplete calibration names all that are needed.
+    """
+    imported = read_calibration(files, options)
+    if imported.damage:
+        warnings.warn(imported.damage, stacklevel=2)
+    return imported.rig
+
+
+def read_calibration(files: Files, options: Options) -> Imported:
+    answers = Answers(options)
+    arguments = [files] if isinstance(files, str | os.PathLike) else files
+    named = list(dict.fromkeys(map(_name_and_path, arguments)))
+    paths = [path for _, path in named]
+    for option in ("lenses_from", "poses_from"):
+        for wanted in answers.peek(option) or ():
+            if os.path.realpath(wanted) not in map(os.path.realpath, paths):
+                raise Error(f"{flag(option)} {wanted} is not among the files")
+    images = {path: image_size(path) for path in paths if path.suffix.lower() in READ_SUFFIXES}
+    answers.image_sizes = set(images.values())
+    read = [(path, _read(name, path, answers)) for name, path in named if path not in images]
+    drafts = [draft for _, contents in read for draft in contents.drafts]
+    if not drafts:
+        raise _no_cameras(read)
+    cameras = naming.select(naming.group(drafts, answers), answers)
+    if len(cameras) > MAX_CAMERAS:
+        raise Error(f"there are {len(cameras)} cameras: choose up to {MAX_CAMERAS} with --camera")
+    answers.match_cameras(list(cameras))
+    optics = find_optics(cameras, images, answers)
+    # The advice for a camera with no lens is to drop it, so its pose must not be asked for too.
+    placer = Placer({name: cameras[name] for name in optics or cameras}, _links(read), answers)
+    footprint = answers.take("footprint") or _footprint(read, answers)
+    answers.finish()
+    rig = Rig((_camera(name, optics[name], cameras[name], placer) for name in cameras), footprint)
+    if buried := [camera.name for camera in rig if height_of(camera) <= 0]:
+        answers.note(f"{listed(buried)}: not above the ground, which is at z = 0")
+    companions = [path for _, contents in read for path in contents.companions]
+    damage = next((contents.damage for _, contents in read if contents.damage), None)
+    return Imported(rig, answers.notes, paths + companions, damage)
+
+
+def _name_and_path(argument: PathLike) -> tuple[str, Path]:
+    name, equals, rest = os.fspath(argument).partition("=")
+    if os.path.exists(argument):
+        return "", Path(argument)
+    if equals and os.path.exists(path := os.path.expanduser(rest)):  # a shell may leave this ~
+        return name, Path(path)
+    raise Error(f"{argument}: no such file or folder")
+
+
+def _read(name: str, path: Path, answers: Answers) -> Contents:
+    contents = formats.read(path, answers)
+    if name:
+        naming.give_name(contents.drafts, name)
+    return contents
+
+
+def _no_cameras(read: Sequence[tuple[Path, Contents]]) -> Error:
+    if not read:
+        return Error("there is no calibration among the files: an image gives only its size")
+    links = [child.name for _, contents in read for child in contents.links]
+    remedy = f"add the file that has the cameras on {listed(links[:8], 'or')}" if links else ""
+    return Error(f"there is no camera in {listed(path for path, _ in read)}: {remedy}".strip(": "))
+
+
+def _links(read: Sequence[tuple[Path, Contents]]) -> dict[Base, Link]:
+    links: dict[Base, Link] = {}
+    sources: dict[Base, Path] = {}
+    for path, contents in read:
+        for child, link in contents.links.items():
+            first, source = links.setdefault(child, link), sources.setdefault(child, path)
+            if first.parent != link.parent or not np.array_equal(first[1], link[1]):
+                raise Error(f"{source} and {path} place {child.name} differently: give one of them")
+    return links
+
+
+def _footprint(read: Sequence[tuple[Path, Contents]], answers: Answers) -> Footprint | None:
+    found: Mapping[Footprint, Path] = {c.footprint: path for path, c in read if c.footprint}
+    if len(found) > 1:
+        question = f"{listed(found.values())} give different footprints"
+        answers.ask(question, "--footprint XMIN XMAX YMIN YMAX")
+    return next(iter(found), None)
+
+
+def _camera(name: str, optics: Optics, drafts: Sequence[Draft], placer: Placer) -> Camera:
+    draft, lens, size = optics
+    assert size is not None
+    if name in placer.poses:
+        camera = Camera(name, *size, lens, placer.poses[name] @ draft.turn)
+    else:
+        homography = draft.turn[:3, :3].T @ placer.homographies[name]
+        camera = Camera(name, *size, lens, ray_from_ground=homography)
+    if draft.whole:
+        camera = replace(camera, mirror=draft.whole.mirror, padding=draft.whole.padding)
+    masks = [d.whole.mask for d in (draft, *drafts) if d.whole and d.whole.mask is not None]
+    return replace(camera, mask=masks[0]) if masks else camera
