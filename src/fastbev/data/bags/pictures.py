@@ -90,7 +90,7 @@ def size(topic: Topic, message: Any) -> tuple[int, int] | None:
     """Width and height, without decoding."""
     if topic.kind == messages.IMAGE:
         return message.width, message.height
-    return images._declared_size(Path(topic.name), bytes(message.data))
+    return images.declared_size(Path(topic.name), bytes(message.data))
 
 
 def content(topic: Topic, message: Any) -> Content:

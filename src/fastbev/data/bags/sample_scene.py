@@ -58,8 +58,8 @@ def photographer(camera: Camera, painting: Image) -> Callable[[Floats], Image]:
     def photograph(world_from_ego: Floats) -> Image:
         texel_from_ego = world_from_ego[:2, (0, 1, 3)] / _TEXEL
         texel_from_ego[:, 2] += len(painting) / 2 - 0.5
-        texels = cv2.transform(ground, texel_from_ego)
-        drawn = cv2.remap(painting, texels, np.empty(0), cv2.INTER_LINEAR, None, cv2.BORDER_WRAP)
+        columns, rows = cv2.split(cv2.transform(ground, texel_from_ego))
+        drawn = cv2.remap(painting, columns, rows, cv2.INTER_LINEAR, borderMode=cv2.BORDER_WRAP)
         drawn = cv2.resize(drawn, size, interpolation=cv2.INTER_AREA)
         return np.asarray(cv2.blendLinear(drawn, backdrop, 1 - cover, cover), np.uint8)
 

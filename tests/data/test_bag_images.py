@@ -1,0 +1,112 @@
+import cv2
+import numpy as np
+import pytest
+from made_bags import START, camera_info, compressed, image, needs_rosbags, noise, write_bag
+
+from fastbev.data.bags import image_streams, preferred
+from fastbev.data.bags.topics import camera_names
+from fastbev.errors import Error
+
+pytestmark = needs_rosbags
+
+RGB = noise(0, (6, 8, 3))
+DEEP = RGB.astype(np.uint16) * 256 + 3
+ALPHA = np.full((6, 8, 1), 200, np.uint8)
+
+
+def first_shot(folder, entry, kind="ros1"):
+    (stream,) = image_streams(write_bag(folder, [entry], kind)).values()
+    return next(stream.shots())
+
+
+@pytest.mark.parametrize(
+    ("entry", "expected"),
+    [
+        (image(RGB[..., ::-1], "bgr8"), RGB),
+        (image(np.dstack([RGB, ALPHA]), "rgba8"), np.dstack([RGB, ALPHA])),
+        (image(np.dstack([RGB[..., ::-1], ALPHA]), "bgra8"), np.dstack([RGB, ALPHA])),
+        (image(RGB[..., 0], "mono8"), RGB[..., 0]),
+        (image(DEEP[..., 0].astype("<u2"), "mono16"), DEEP[..., 0]),
+        (image(DEEP[..., 0].astype(">u2"), "mono16", is_bigendian=1), DEEP[..., 0]),
+        (image(DEEP[..., ::-1].astype(">u2"), "bgr16", is_bigendian=1), DEEP),
+        (image(RGB, width=7), RGB[:, :7]),
+        (image(RGB, step=0), RGB),
+    ],
+)
+def test_raw_images_come_out_as_rgb(tmp_path, entry, expected):
+    pixels = first_shot(tmp_path, entry).load()
+    assert pixels.dtype == expected.dtype
+    assert np.array_equal(pixels, expected)
+
+
+@pytest.mark.parametrize("pattern", ["rggb", "bggr", "gbrg", "grbg"])
+def test_a_bayer_pattern_names_the_first_two_rows(tmp_path, pattern):
+    tile = np.array([{"r": 200, "g": 120, "b": 30}[letter] for letter in pattern], np.uint8)
+    entry = image(np.tile(tile.reshape(2, 2), (4, 4)), f"bayer_{pattern}8")
+    assert (first_shot(tmp_path, entry).load() == (200, 120, 30)).all()
+
+
+@pytest.mark.parametrize(
+    ("encoding", "red"), [("yuv422", [90, 81, 240, 81]), ("yuv422_yuy2", [81, 90, 81, 240])]
+)
+def test_both_orders_of_yuv(tmp_path, encoding, red):
+    entry = image(np.tile(np.array(red, np.uint8).reshape(2, 2), (4, 2, 1)), encoding)
+    assert np.abs(first_shot(tmp_path, entry).load().astype(int) - (255, 0, 0)).max() <= 2
+
+
+@pytest.mark.parametrize(
+    ("ending", "format_"), [(".jpg", "jpeg"), (".png", "rgb8; png"), (".jpg", "")]
+)
+def test_compressed_images_are_passed_on_undecoded(tmp_path, ending, format_):
+    data = cv2.imencode(ending, RGB)[1].tobytes()
+    assert first_shot(tmp_path, compressed(data, format_), "mcap").load() == data
+
+
+@pytest.mark.parametrize(
+    ("entry", "cause"),
+    [
+        (image(RGB, "nv21"), "'nv21' is not read"),
+        (image(DEEP[..., 0], "16UC1"), "'16UC1' is for depth"),
+        (compressed(b"\0\0\0\1gabc", "h264"), "'h264' is not read"),
+        (compressed(b"\x89PNG", "16UC1; compressedDepth png"), "for depth"),
+        (image(RGB, width=2**31), "expected sides"),
+        (image(RGB, width=30000, height=30000, step=90000), "144 bytes in rows of 90000"),
+        (image(RGB[:, :7, :2], "yuv422"), "7 x 6 pixels of yuv422"),
+    ],
+)
+def test_what_cannot_be_read_is_named(tmp_path, entry, cause):
+    with pytest.raises(Error, match=f"/front/image_raw.*{cause}"):
+        first_shot(tmp_path, entry).load()
+
+
+@pytest.mark.parametrize("kind", ["ros1", "mcap-message"])
+def test_a_zero_stamp_gives_way_to_the_time_of_recording(tmp_path, kind):
+    assert first_shot(tmp_path, image(RGB, stamp=0, time=START + 5), kind).stamp_ns == START + 5
+
+
+def test_a_bag_without_images_lists_its_topics(tmp_path):
+    with pytest.raises(Error, match=r"no camera images.*/front/camera_info"):
+        image_streams(write_bag(tmp_path, [camera_info()]))
+
+
+@pytest.mark.parametrize(
+    ("topics", "names"),
+    [
+        (["/cam0/image_raw", "/cam1/image_raw/compressed"], ["cam0", "cam1"]),
+        (["/car/front/color/image_raw", "/car/rear/color/image_rect_color"], ["front", "rear"]),
+        (["/cameras/front", "/cameras/rear_image"], ["front", "rear"]),
+        (["/zed/left/image", "/zed/right/image", "/back/image"], ["zed_left", "zed_right", "back"]),
+        (["/image_0", "/image_1"], ["image_0", "image_1"]),
+        (["/usb_cam/image_raw"], ["usb_cam"]),
+    ],
+)
+def test_cameras_are_named_after_their_topics(topics, names):
+    assert camera_names(topics) == names
+    assert preferred(topics) == sorted(topics)
+
+
+def test_one_topic_stands_for_each_camera():
+    ends = ["image_rect", "image_mono", "image_raw/theora", "image_raw/compressed", "image_raw"]
+    for count in range(1, 6):
+        best = ends[1] if count == 3 else ends[count - 1]
+        assert preferred(f"/a/{end}" for end in ends[:count]) == [f"/a/{best}"]
