@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import cv2
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from fastbev.calibration.mounts import height_of, mount
 from fastbev.data.images import Image
@@ -64,8 +64,13 @@ def on_ground(xy: Floats) -> Floats:
 
 
 def pyramid(image: Image) -> list[Singles]:
-    """Grey copies of an RGB image, each half the size of the one before."""
-    levels = [np.asarray(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY), np.float32)]
+    """The `halvings` of an RGB image in grey."""
+    return halvings(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY))
+
+
+def halvings(image: ArrayLike) -> list[Singles]:
+    """An image, and copies of it that are each half the size of the one before."""
+    levels = [np.asarray(image, np.float32)]
     while len(levels) < LEVELS:
         levels.append(np.asarray(cv2.pyrDown(levels[-1]), np.float32))
     return levels
@@ -85,18 +90,21 @@ class Sampler:
         step = np.sqrt(longest * np.sqrt(area))
         self._level = np.log2(np.maximum(step, 1)).clip(0, LEVELS - 1)
 
-    def detail(self, levels: list[Singles]) -> Singles:
-        """Local contrast in log brightness, which exposure and vignetting leave alone."""
-        grey = np.zeros(self.seen.shape, np.float32)
+    def read(self, levels: list[Singles]) -> Singles:
+        """Grey or colour as the levels are, and 0 where unseen."""
+        total = np.zeros(self.seen.shape + levels[0].shape[2:], np.float32)
         for index, level in enumerate(levels):
             share = np.maximum(1 - np.abs(self._level - index), 0) * self.seen
             if share.any():
-                at = self._pixels / 2**index
-                grey += share * cv2.remap(
-                    level, at[..., 0], at[..., 1], cv2.INTER_LINEAR, None, cv2.BORDER_REPLICATE
-                )
+                u, v = np.moveaxis(self._pixels / 2**index, -1, 0)
+                found = cv2.remap(level, u, v, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
+                total += (share.T * found.T).T
+        return total
+
+    def detail(self, levels: list[Singles]) -> Singles:
+        """Local contrast in log brightness, which exposure and vignetting leave alone."""
         seen = self.seen.astype(np.float32)
-        log = np.log(grey + DARK) * seen
+        log = np.log(self.read(levels) + DARK) * seen
         fine, broad = (
             cv2.GaussianBlur(log, (0, 0), sigma) / (cv2.GaussianBlur(seen, (0, 0), sigma) + 1e-9)
             for sigma in (0.8, 3.0)

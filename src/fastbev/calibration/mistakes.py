@@ -1,0 +1,211 @@
+"""The mistakes that show in a rig's numbers alone."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from fastbev.calibration.findings import Finding
+from fastbev.calibration.mounts import aim, mount
+from fastbev.calibration.slips import (
+    LOWEST,
+    SENSIBLE,
+    TILTED,
+    aimed,
+    find_slips,
+    name_agreement,
+    named_direction,
+    oddness,
+)
+from fastbev.geometry import Camera, Footprint, Rig
+from fastbev.geometry.checks import Floats
+
+# In metres.
+HIGH, UNUSUALLY_HIGH, TOO_HIGH = 4.0, 8.0, 40.0
+LONGEST_VEHICLE = 60.0
+UNITS = {"millimetres": 1000, "centimetres": 100}
+PROBES = 48  # along each side of an image
+
+_HEADINGS = ("forward", "forward and left", "left", "back and left", "back")
+_HEADINGS += ("back and right", "right", "forward and right")
+
+
+def geometry_findings(rig: Rig) -> list[Finding]:
+    """Each camera gets the likeliest cause of an odd pose, not every symptom of it."""
+    found = [finding for camera in rig for finding in _lens_findings(camera)]
+    poses = {camera.name: mount(camera).copy() for camera in rig}
+    footprint = rig.footprint
+    if footprint is not None and (length := _length(footprint)) > LONGEST_VEHICLE:
+        found.append(
+            Finding("units", (), f"the footprint is {length:g} m long", "Give it in metres.")
+        )
+        footprint = None
+    for name, (unit, sure) in _wrong_units(poses, footprint).items():
+        height = poses[name][2, 3]
+        problem = f"it is at a height of {height:.4g} m; if that is {unit}, it is at "
+        problem += f"{height / UNITS[unit]:.3g} m"
+        remedy = "Give every length in metres: divide millimetres by 1000, centimetres by 100."
+        found.append(Finding("units", (name,), problem, remedy, sure))
+        if sure:
+            poses[name][:3, 3] /= UNITS[unit]
+    typed = {c.name: poses[c.name] for c in rig if c.ego_from_camera is not None}
+    slips, radians = find_slips(typed, footprint), _in_radians(typed)
+    for camera in rig:
+        name, placed = camera.name, poses[camera.name]
+        if name in slips:
+            slip = slips[name]
+            problem = f"{slip.cause}. As given, it {describe(placed)}; "
+            problem += f"put right, it {describe(slip.undo(placed))}"
+            found.append(Finding(slip.kind, (name,), problem, slip.remedy))
+        elif name in radians:
+            problem = "its angles are radians: read so, it " + describe(radians[name])
+            remedy = "Give roll_deg, pitch_deg and yaw_deg in degrees: multiply radians by 57.296."
+            found.append(Finding("radians", (name,), problem, remedy))
+        elif symptom := _symptom(name, placed):
+            found.append(symptom)
+        if not any(one.sure and name in one.cameras for one in found) and not sees_ground(camera):
+            remedy = "Check its pitch (positive looks down), its mask and the rig's footprint."
+            problem = f"it sees no ground. It {describe(placed)}"
+            found.append(Finding("no_ground", (name,), problem, remedy))
+    flagged = {name for one in found for name in one.cameras}
+    for one, other in itertools.combinations(rig.names, 2):
+        if not flagged & {one, other} and np.allclose(poses[one], poses[other], 0, 1e-9):
+            remedy = "Unless they are parts of one image, give each its own pose."
+            found.append(
+                Finding("same_pose", (one, other), "they have the same pose", remedy, False)
+            )
+    return found
+
+
+def describe(ego_from_camera: Floats) -> str:
+    """Such as "is at (1.70, 0.00, 1.50) m and looks forward, 10 degrees down"."""
+    roll, pitch, yaw = aim(ego_from_camera)
+    x, y, z = ego_from_camera[:3, 3].round(2) + 0.0
+    place, way = f"is at ({x:.2f}, {y:.2f}, {z:.2f}) m", "down" if pitch > 0 else "up"
+    if abs(pitch) > 80:
+        return f"{place} and looks straight {way}"
+    slope = f"{abs(pitch):.0f} degrees {way}" if abs(pitch) >= 1.5 else "level"
+    lean = ", upside down" if abs(roll) > 135 else ", on its side" if abs(roll) > 45 else ""
+    return f"{place} and looks {_HEADINGS[round(yaw / 45) % 8]}, {slope}{lean}"
+
+
+def sees_ground(camera: Camera) -> bool:
+    columns, rows = (np.linspace(0, size - 1, PROBES) for size in (camera.width, camera.height))
+    return bool(camera.ground_points(np.stack(np.meshgrid(columns, rows), axis=-1))[1].any())
+
+
+def _symptom(name: str, placed: Floats) -> Finding | None:
+    right, down, ahead, position = placed[:3].T
+    roll, pitch, _ = aim(placed)
+
+    def finding(kind: str, what: str, remedy: str, sure: bool = True) -> Finding:
+        return Finding(kind, (name,), f"{what}. It {describe(placed)}", remedy, sure)
+
+    if position[2] < LOWEST:
+        remedy = "Measure heights up from the ground, not from a lidar, an IMU or an axle: add "
+        remedy += "that origin's height to every camera's z."
+        return finding("under_ground", "it is not above the ground", remedy)
+    if pitch < -20 and abs(roll) < 45:
+        return finding(
+            "pitch_sign", "it looks up", "Negate pitch_deg: a positive pitch looks down."
+        )
+    if name_agreement(name, placed) is not None:
+        x, y = named_direction(name)
+        against = (y * ahead[1] if y else x * ahead[0]) / np.hypot(*ahead[:2])
+        if against < -0.5:
+            remedy = "Check that the pose is this camera's, and that x is forward, y is left and "
+            remedy += "a positive yaw turns left (in CARLA and Unreal, y and yaw go right)."
+            return finding("wrong_way", "it faces away from where its name says", remedy)
+    if down[2] > TILTED and abs(roll) > 135:
+        remedy = "Unless its images are upside down too, add 180 to roll_deg."
+        return finding("upside_down", "it is upside down", remedy, sure=False)
+    if abs(right[2]) > 2 * TILTED:
+        remedy = "Unless the horizon is upright in its images, check the rotation's convention."
+        return finding("on_its_side", "it lies on its side", remedy, sure=False)
+    return None
+
+
+def _length(footprint: Footprint) -> float:
+    return float(np.ptp([footprint.x, footprint.y], axis=1).max())
+
+
+def _wrong_units(
+    poses: Mapping[str, Floats], footprint: Footprint | None
+) -> dict[str, tuple[str, bool]]:
+    """The unit of each camera that is too high, and whether a mast or a drone is ruled out."""
+    heights = {name: abs(float(placed[2, 3])) for name, placed in poses.items()}
+    ordinary = [height for height in heights.values() if 5 * LOWEST <= height <= HIGH]
+    usual, limit = 1.0, TOO_HIGH
+    if ordinary:
+        usual = float(np.median(ordinary))
+        limit = min(limit, 25 * usual)
+    elif footprint is not None:
+        usual = _length(footprint) / 3
+        limit = min(limit, 25 * usual)
+    limit = max(limit, HIGH)
+    return {
+        name: (min(UNITS, key=lambda u: abs(math.log(height / UNITS[u] / usual))), height > limit)
+        for name, height in heights.items()
+        if height > min(limit, UNUSUALLY_HIGH)
+    }
+
+
+def _in_radians(poses: Mapping[str, Floats]) -> dict[str, Floats]:
+    """The poses meant by cameras whose angles are all so small that they may be radians."""
+    meant, telling = {}, 0
+    for name, placed in poses.items():
+        angles = np.array(aim(placed))
+        turned = aimed(placed, *np.degrees(angles))
+        if not 0.02 < np.abs(angles).max() < 2 * math.pi + 0.01:
+            continue
+        if oddness(name, turned, None) < SENSIBLE:
+            meant[name] = turned
+            telling += _fits_when_turned(name, turned)
+    if telling >= 2:
+        return meant
+    # The two cameras of a stereo pair are also called left and right, and are never quite parallel.
+    return {
+        name: turned
+        for name, turned in meant.items()
+        if _fits_when_turned(name, turned)
+        and (named_direction(name)[0] < 0 or not _has_twin(name, poses))
+    }
+
+
+def _fits_when_turned(name: str, turned: Floats) -> bool:
+    """Whether the name or else the position says that the camera faces this way, not forward."""
+    x, y = turned[:2, 3]
+    yaw = aim(turned)[2]
+    agreement = name_agreement(name, turned)
+    if abs(yaw) < 40 or agreement is not None:
+        return abs(yaw) >= 40 and agreement is not None and agreement > 0.8
+    is_round = abs(yaw - 5 * round(yaw / 5)) < 0.2
+    return bool(is_round and (x <= 0 if abs(yaw) > 150 else y * yaw > 0))
+
+
+def _has_twin(name: str, poses: Mapping[str, Floats]) -> bool:
+    """Whether another camera mirrors this one across the vehicle, and looks the same way."""
+    own = poses[name]
+    return any(
+        other != name
+        and np.abs(placed[(0, 2), 3] - own[(0, 2), 3]).max() < 0.05
+        and placed[:3, 2] @ own[:3, 2] > 0.99
+        for other, placed in poses.items()
+    )
+
+
+def _lens_findings(camera: Camera) -> Iterator[Finding]:
+    lens, name = camera.lens, (camera.name,)
+    across, down = (2 * lens.cx + 1) / camera.width, (2 * lens.cy + 1) / camera.height
+    # A crop moves the centre too, but seldom by the same factor both ways.
+    if across > 0 and not 0.78 < across < 1.22 and abs(down / across - 1) < 0.15:
+        size = f"{camera.width} x {camera.height}"
+        problem = f"its lens is centred at ({lens.cx:.0f}, {lens.cy:.0f}), as for an image "
+        problem += f"{across:.2g} times the size of its {size}"
+        remedy = "Scale fx, fy, cx and cy with the image, or give the size it was calibrated at."
+        yield Finding("lens_size", name, problem, remedy)
+    elif (focal := max(lens.pixels_per_radian)) < max(camera.width, camera.height) / 20:
+        problem = f"its focal length is {focal:.3g} pixels, in an image {camera.width} wide"
+        remedy = "Give fx and fy in pixels: millimetres times image width over sensor width."
+        yield Finding("focal_length", name, problem, remedy)

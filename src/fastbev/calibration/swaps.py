@@ -1,0 +1,147 @@
+"""The mistakes that show in images: a wrong size, the wrong camera's, turned or mirrored."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from fastbev.calibration.findings import Finding
+from fastbev.calibration.likeness import likeness
+from fastbev.calibration.overlaps import pyramid
+from fastbev.calibration.seams import measure_seams
+from fastbev.data.images import Image
+from fastbev.geometry import Camera, Rig
+from fastbev.geometry.checks import Floats, Integers
+
+MOST_CAMERAS = 12  # the work grows with the fourth power of this
+BEAM = 3000
+# In likeness, summed over pairs.
+CHANGE_COST = 0.03
+CLEAR_GAIN, LEAST_GAIN, LEAST_RATIO = 0.4, 0.1, 1.25
+CONFIRMED = 0.2
+ALIGNED = 1.5  # degrees
+
+_TURNED, _MIRRORED = -1, 1  # as cv2.flip has them
+
+
+class Choice(NamedTuple):
+    """The image given for camera `source`, perhaps flipped."""
+
+    source: str
+    flip: int | None = None
+
+    def of(self, images: Mapping[str, Image]) -> Image:
+        image = images[self.source]
+        return image if self.flip is None else np.asarray(cv2.flip(image, self.flip), np.uint8)
+
+
+def fits(camera: Camera, image: Image) -> bool:
+    return image.shape[:2] == (camera.height, camera.width)
+
+
+def size_findings(rig: Rig, images: Mapping[str, Image]) -> Iterator[Finding]:
+    wrong = [c for c in rig if c.name in images and not fits(c, images[c.name])]
+    for camera in wrong:
+        image = images[camera.name]
+        height, width = image.shape[:2]
+        problem = f"its image is {width} x {height} pixels, but its calibration is for "
+        problem += f"{camera.width} x {camera.height}"
+        if owners := [other.name for other in wrong if fits(other, image)]:
+            yield _swapped(camera.name, f"{problem}; that is the size of camera {owners[0]!r}")
+            continue
+        if (width, height) == (camera.height, camera.width):
+            remedy = "Turn the image by a quarter, back to how it was when calibrated."
+        elif abs(width * camera.height / (height * camera.width) - 1) < 0.01:
+            remedy = "If the images were scaled, scale the rig too: camera.resize(width, height)."
+        else:
+            remedy = "Use images of the calibrated size, or follow their crop with camera.crop()."
+        yield Finding("image_size", (camera.name,), problem, remedy)
+
+
+def repeat_findings(images: Mapping[str, Image]) -> Iterator[Finding]:
+    for one, other in itertools.combinations(images, 2):
+        if np.array_equal(images[one], images[other]) and np.ptp(images[one], axis=(0, 1)).any():
+            remedy = "Give each camera its own image, as NAME=PATH."
+            yield Finding("same_image", (one, other), "they have the same image", remedy)
+
+
+def swap_findings(rig: Rig, images: Mapping[str, Image]) -> tuple[list[Finding], set[str]]:
+    """Tries every way to deal out the images. Also names the cameras whose own clearly fit."""
+    choices = {
+        camera.name: [
+            *(Choice(camera.name, flip) for flip in (None, _TURNED, _MIRRORED)),
+            *(Choice(n) for n in rig.names if n != camera.name and fits(camera, images[n])),
+        ]
+        for camera in rig
+    }
+    tables = _tables(rig, images, choices)
+    best = _best_deal(list(choices.values()), tables)
+    dealt = {name: choices[name][index] for name, index in zip(rig.names, best, strict=True)}
+    changed = [(pair, table) for pair, table in tables.items() if best[list(pair)].any()]
+    before = sum(table[0, 0] for _, table in changed)
+    gain = sum(table[best[i], best[j]] for (i, j), table in changed) - before
+    if gain >= max(LEAST_GAIN, (LEAST_RATIO - 1) * before) and (
+        gain >= CLEAR_GAIN
+        or _aligned(rig, {name: choice.of(images) for name, choice in dealt.items()})
+        > LEAST_RATIO * _aligned(rig, images)
+    ):
+        found = [_finding(n, choice) for n, choice in dealt.items() if choice != Choice(n)]
+    else:
+        found = []
+    good = {
+        rig.names[i] for pair, table in tables.items() if table[0, 0] >= CONFIRMED for i in pair
+    }
+    return found, good
+
+
+def _tables(
+    rig: Rig, images: Mapping[str, Image], choices: Mapping[str, list[Choice]]
+) -> dict[tuple[int, int], Floats]:
+    pyramids = {choice: pyramid(choice.of(images)) for choice in set().union(*choices.values())}
+    tables = {}
+    for i, j in itertools.combinations(range(len(rig)), 2):
+        ours, theirs = ([pyramids[c] for c in choices[rig.names[k]]] for k in (i, j))
+        if (table := likeness(rig[i], rig[j], ours, theirs)) is not None:
+            tables[i, j] = table
+    return tables
+
+
+def _best_deal(choices: list[list[Choice]], tables: Mapping[tuple[int, int], Floats]) -> Integers:
+    """A beam search for each camera's choice, with no image used twice."""
+    numbers = {own[0].source: number for number, own in enumerate(choices)}
+    deals, used, merit = np.zeros((1, 0), np.int64), np.zeros(1, np.int64), np.zeros(1)
+    for camera, own in enumerate(choices):
+        bits = np.array([1 << numbers[choice.source] for choice in own])
+        deal, choice = np.nonzero(used[:, None] & bits == 0)
+        merit = merit[deal] - CHANGE_COST * (choice > 0)
+        deals, used = np.column_stack([deals[deal], choice]), used[deal] | bits[choice]
+        for (i, j), table in tables.items():
+            if j == camera:
+                merit += table[deals[:, i], choice]
+        kept = np.argsort(-merit, kind="stable")[:BEAM]
+        deals, used, merit = deals[kept], used[kept], merit[kept]
+    return np.asarray(deals[0])
+
+
+def _aligned(rig: Rig, images: Mapping[str, Image]) -> int:
+    """The patches of ground that line up: a slower second opinion."""
+    seams = measure_seams(rig, images)
+    return sum(len(s.points) for s in seams if s.degrees is not None and s.degrees < ALIGNED)
+
+
+def _finding(name: str, choice: Choice) -> Finding:
+    if choice.flip == _TURNED:
+        problem = "its image fits the others only when turned upside down"
+        return Finding("upside_down", (name,), problem, "Add 180 to roll_deg, or turn the images.")
+    if choice.flip == _MIRRORED:
+        remedy = "Turn off the camera's mirroring, which rear cameras often have, or use "
+        remedy += "camera.flip() on its calibration."
+        return Finding("mirrored", (name,), "its image fits the others only when mirrored", remedy)
+    return _swapped(name, f"its image seems to be the one given for {choice.source!r}")
+
+
+def _swapped(name: str, problem: str) -> Finding:
+    remedy = "The images are swapped: rename the files, or give each as NAME=PATH."
+    return Finding("swapped_images", (name,), problem, remedy)

@@ -1,0 +1,155 @@
+import json
+import re
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fastbev import data, files
+from fastbev.calibration import check_pictures
+from fastbev.calibration.check import RigCheck, check_rig
+from fastbev.calibration.findings import Finding
+from fastbev.cli.options import JsonOption, print_json
+from fastbev.data.image_headers import read_header
+from fastbev.data.images import Image, image_bytes
+from fastbev.errors import Error
+from fastbev.geometry import Camera, Rig
+
+REPORT = "report.json"
+MAX_PIXELS = 1 << 26  # of an image that is unlike its camera
+WIDTH = 100
+
+_SIGNATURE = b'{\n  "command": "fastbev rig check",'
+_PICTURE = re.compile(r"(coverage|seams|grid-\d+(-[\w-]+)?)\.png")
+
+
+def command(
+    rig_path: Annotated[Path, typer.Argument(metavar="RIG", help="The rig file.")],
+    images: Annotated[
+        list[str] | None, typer.Argument(help="Images or a recording, as for view.")
+    ] = None,
+    folder: Annotated[
+        Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")
+    ] = Path("rig-check"),
+    at: Annotated[float, typer.Option(metavar="S", help="Seconds into a recording.")] = 0.0,
+    as_json: JsonOption = False,
+) -> None:
+    """Look for the usual mistakes in a rig, and draw its ground grid, coverage and seams."""
+    from fastbev.geometry import rig_file  # pydantic is slow to import
+
+    cameras, footprint, masks = rig_file.read(rig_path)
+    rig = Rig(cameras, footprint)
+    earlier = _earlier_pictures(folder)
+    frames, inputs = _read(rig, images, at, [folder, *masks]) if images else (None, ())
+    ours = {path.resolve() for path in (*earlier, folder / REPORT)}
+    for path in (rig_path, *masks, *inputs):
+        if path.resolve() in ours:
+            raise Error(f"{path} is one of the inputs: choose another folder with -o")
+    check = check_rig(rig, frames)
+    report = _write(check, folder, earlier)
+    if as_json:
+        print_json(report)
+    else:
+        print("\n".join(_summary(check, folder)))
+    if not check.ok:
+        raise typer.Exit(1)
+
+
+def _read(
+    rig: Rig, sources: Sequence[str], at: float, ignored: Sequence[Path]
+) -> tuple[dict[str, Image], tuple[Path, ...]]:
+    """Stills are read at their own size, so that a wrong one is a finding and not a refusal."""
+    from fastbev.data.recordings.opening import read_moment
+    from fastbev.data.recordings.sources import find_sources
+
+    def as_stored(camera: Camera) -> Camera:
+        if (path := stills.get(camera.name)) is None:
+            return camera
+        width, height, orientation, _ = read_header(image_bytes(path, camera), path)
+        turned_to_fit = orientation > 4 and (height, width) == (camera.width, camera.height)
+        if turned_to_fit or width * height > MAX_PIXELS:
+            return camera
+        return camera.resize(width, height)
+
+    stills = find_sources(rig.names, sources, ignored, still=True).stills
+    moment = read_moment(rig.map(as_stored), sources, at=at, ignored=ignored)
+    return moment.images, moment.inputs
+
+
+def _earlier_pictures(folder: Path) -> list[Path]:
+    """Pictures named after cameras must not land among the user's images, to be taken for them."""
+    if folder.exists() and not folder.is_dir():
+        raise Error(f"{folder} is not a folder: choose another with -o")
+    report = folder / REPORT
+    if report.is_file():
+        with open(report, "rb") as file:
+            if file.read(len(_SIGNATURE)) == _SIGNATURE:
+                return [path for path in folder.iterdir() if _PICTURE.fullmatch(path.name)]
+    if folder.is_dir() and any(folder.iterdir()):
+        raise Error(f"{folder} holds other files: give -o a new or empty folder")
+    return []
+
+
+def _write(check: RigCheck, folder: Path, earlier: list[Path]) -> dict[str, object]:
+    # The number keeps names apart that differ only in case, or in what is left out.
+    grids = {
+        name: "-".join(["grid", str(number), *re.findall(r"\w+", name[:40])]) + ".png"
+        for number, name in enumerate(check.rig.names, 1)
+    }
+    seams = "seams.png" if check.images else None
+    pictures = {"coverage": "coverage.png", "seams": seams, "grids": grids}
+    report = {"command": "fastbev rig check", **check.as_json(), "pictures": pictures}
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise Error(f"cannot make the folder {folder}: {error.strerror}") from None
+    files.write_atomically(folder / REPORT, f"{json.dumps(report, indent=2)}\n".encode())
+    for path in earlier:  # so that none is taken for this rig's
+        path.unlink()
+    data.write_image(folder / "coverage.png", check.coverage_picture())
+    if seams:
+        data.write_image(folder / seams, check.seam_picture())
+    for name, file in grids.items():
+        data.write_image(folder / file, check.grid_picture(name))
+    return report
+
+
+def _summary(check: RigCheck, folder: Path) -> list[str]:
+    coverage = check.coverage
+    side = coverage.grid.x[1] - coverage.grid.x[0]
+    start = "the vehicle's edge" if check.rig.footprint else "the middle of the cameras"
+    blind = [f"{way} {check_pictures.blind_text(m)}" for way, m in coverage.blind.items()]
+    lines = [
+        f"Coverage: {coverage.seen:.0%} of the ground in a {side:g} m square is seen, "
+        f"{coverage.seen_twice:.0%} by two cameras or more",
+        f"Blind from {start}:",
+        *(f"  {', '.join(half)}" for half in (blind[:4], blind[4:])),
+    ]
+    if check.images:
+        lines.append("Misalignment on the ground:" + " no two cameras overlap" * (not check.seams))
+    for seam in check.seams:
+        detail = seam.reason or f"{seam.degrees:.1f} degrees"
+        detail += "; only lines to go by" * seam.lines_only
+        lines.append(f"  {' and '.join(seam.cameras)}: {check_pictures.seam_text(seam)} ({detail})")
+    lines += _listed("Doubt", check.doubts) + _listed("Mistake", check.mistakes)
+    count = len(check.mistakes)
+    verdict = f"{count or 'No'} mistake{'s' * (count != 1)} found"
+    verdict += "" if check.images else " in the geometry; give images to check them too"
+    return [*lines, "", f"{verdict}. The pictures are in {folder}"]
+
+
+def _listed(title: str, findings: list[Finding]) -> list[str]:
+    """Findings that share a remedy give it once."""
+    lines = []
+    for remedy in dict.fromkeys(finding.remedy for finding in findings):
+        lines.append("")
+        for finding in findings:
+            if finding.remedy == remedy:
+                who = " and ".join(map(repr, finding.cameras))
+                who = who and f"camera{'s' * (len(finding.cameras) > 1)} {who}: "
+                text = f"{title}: {who}{finding.problem}."
+                lines += textwrap.wrap(text, WIDTH, subsequent_indent="    ")
+        lines += textwrap.wrap(f"  Remedy: {remedy}", WIDTH, subsequent_indent="    ")
+    return lines
