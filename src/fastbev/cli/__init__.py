@@ -1,6 +1,7 @@
 """The `fastbev` command."""
 
 import io
+import os
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -71,6 +72,7 @@ def _options(
 def main(arguments: Sequence[str] | None = None) -> None:
     # OpenCV would print its own lines about a damaged image before ours.
     getattr(cv2.utils, "logging", cv2).setLogLevel(0)  # it moved between releases
+    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # and so would FFmpeg
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a path need not fit the terminal
     try:

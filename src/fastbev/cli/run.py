@@ -1,17 +1,16 @@
-import signal
 import sys
-import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from fastbev.cli import options
+from fastbev.cli import options, streaming
 from fastbev.cli.engines import engine_for
-from fastbev.data import is_simulated, open_dataset
+from fastbev.cli.run_sources import RecordedFrames, StoredFrames
+from fastbev.data import Dataset, is_simulated, open_dataset
+from fastbev.data.recordings.datasets import is_dataset
 from fastbev.data.video import write_video
 from fastbev.errors import Error
 from fastbev.runtime import Bundle, records, showing
@@ -22,7 +21,10 @@ _MIN_SCORES = {".jsonl": 0.05, ".json": 0.0, ".mp4": showing.LEAST_SCORE}
 
 def run(
     bundle_name: options.BundleArgument,
-    data: Annotated[str, typer.Argument(help="A data folder, nuScenes tables or an info file.")],
+    data: Annotated[
+        list[str],
+        typer.Argument(help="A data set, or a recording: folders, videos, a bag or NAME=SOURCE."),
+    ],
     output: Annotated[
         Path,
         typer.Option(
@@ -41,6 +43,17 @@ def run(
     no_reuse: Annotated[
         bool, typer.Option("--no-reuse", help="Run the whole decoder and heads on every frame.")
     ] = False,
+    rig: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A recording's rig, if not the bundle's.")
+    ] = None,
+    odometry: Annotated[
+        str | None, typer.Option(metavar="TOPIC", help="Where a bag has the vehicle's poses.")
+    ] = None,
+    standing: Annotated[
+        bool, typer.Option("--standing", help="The cameras of this recording do not move.")
+    ] = False,
+    fps: streaming.FpsOption = None,
+    tolerance: streaming.ToleranceOption = None,
     any_rig: options.AnyRigOption = False,
     root: options.RootOption = None,
     version: options.VersionOption = None,
@@ -49,17 +62,28 @@ def run(
     device: options.DeviceOption = options.Device.cpu,
     as_json: options.JsonOption = False,
 ) -> None:
-    """Run a bundle on stored frames, and write what it finds."""
+    """Run a bundle on a data set or a recording, and write what it finds."""
     if (kind := output.suffix.lower()) not in _MIN_SCORES:
         raise Error(f"cannot tell what to write to {output}: end it in .jsonl, .json or .mp4")
     if with_map and kind != ".jsonl":
         raise Error("--map is for JSON Lines: end the output's name in .jsonl")
-    options.check_output(output, data, root)
+    options.require_folder_of(output)
     for model in filter(None, (bundle_name, checkpoint)):
         if output.resolve() == Path(model).resolve():
             raise Error(f"{output} is the model: choose another name")
     bundle = Bundle.open(bundle_name)
-    dataset = open_dataset(data, root=root, version=version, drives=drives or None)
+    source: RecordedFrames | StoredFrames
+    if (dataset := _open_dataset(data, root, version, drives)) is None:
+        source = RecordedFrames(bundle, data, output, rig, odometry, standing, fps, tolerance)
+    elif rig or odometry or standing or fps is not None or tolerance is not None:
+        raise Error(
+            f"{data[0]} has its own rigs, poses and stamps: leave out --rig, --odometry, "
+            "--standing, --fps and --tolerance"
+        )
+    else:
+        options.check_output(output, data[0], root)
+        source = StoredFrames(dataset)
+    simulated = dataset is not None and is_simulated(dataset)
     engine = engine_for(bundle_name, device, checkpoint)
     driver = Driver(
         bundle,
@@ -71,25 +95,26 @@ def run(
         reuse=not no_reuse,
     )
     totals = _Totals()
-    count = min(len(dataset), frames or len(dataset))
-    with _unwinding_on_sigterm(), options.progress_bar("running", count) as advance:
-        steps = totals.counting(driver.along(dataset, frames), advance)
+    count = min(source.count, frames or source.count)
+    with streaming.unwinding_on_sigterm(), options.progress_bar("running", count) as advance:
+        steps = totals.counting(source.steps(driver, frames), advance)
         if kind == ".jsonl":
             records.write_lines(output, steps, bundle, with_map)
         elif kind == ".json":
             records.write_submission(output, steps, bundle)
         else:
-            caption = showing.caption_of(bundle, is_simulated(dataset))
+            caption = showing.caption_of(bundle, simulated)
             pictures = showing.pictures(steps, bundle, bundle.grid, caption)
-            write_video(output, pictures, showing.frame_rate(dataset))
+            write_video(output, source.paced(pictures), source.rate)
     report = {
         "output": str(output),
         "device": device.value,
         "engine": str(engine),
-        "simulated": is_simulated(dataset),
+        "simulated": simulated,
         "warning": bundle.warning,
         "reuse": bundle.reuses and not no_reuse,
         **totals.report(),
+        **source.report(),
     }
     if as_json:
         options.print_json(report)
@@ -97,21 +122,18 @@ def run(
         print(_as_text(report))
     if totals.first_problem:
         print(f"fastbev: {totals.first_problem}", file=sys.stderr)
-    if report["failed"]:
-        raise typer.Exit(1)
+    streaming.finish(report, failed=bool(report["failed"]))
 
 
-@contextmanager
-def _unwinding_on_sigterm() -> Iterator[None]:
-    """By default it ends the process at once, which would leave the partial output behind."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, usual)
+def _open_dataset(
+    sources: list[str], root: str | None, version: str | None, drives: list[str] | None
+) -> Dataset | None:
+    """None if the sources are a recording."""
+    if len(sources) == 1 and (version or is_dataset(Path(sources[0]))):
+        return open_dataset(sources[0], root=root, version=version, drives=drives or None)
+    if root or version or drives:
+        raise Error(f"--root, --version and --drive are for one data set, and {sources[0]} is none")
+    return None
 
 
 class _Totals:
@@ -157,6 +179,7 @@ def _as_text(report: dict[str, Any]) -> str:
     lines = [
         f"wrote {report['output']}: {report['frames']} {'simulated ' * report['simulated']}frames, "
         f"{report['degraded']} degraded, {report['failed']} failed",
+        streaming.dropped_text(report),
         report["warning"],
         f"reuse left {report['work_share']:.1%} of the work in decoder and heads" * report["reuse"],
         f"mean milliseconds on {report['device']}, by {report['engine']}:",

@@ -1,46 +1,161 @@
-import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from fastbev import data, draw
-from fastbev.cli.options import Device, DeviceOption
+from fastbev.cli import options, streaming
+from fastbev.data import images, video
+from fastbev.data.images import Image
+from fastbev.data.recordings import Recording, open_recording
+from fastbev.data.recordings.threads import ahead
 from fastbev.errors import Error
 from fastbev.geometry import Rig
-from fastbev.runtime import SurroundView
+from fastbev.runtime.top_views import TopViews
 
 Extent = tuple[float, float] | None
+
+_EARLIEST_UNIX_NS = 10**18
 
 
 def view(
     rig_path: Annotated[Path, typer.Argument(metavar="RIG", help="The rig file.")],
-    images: Annotated[list[str], typer.Argument(help="Files, folders or NAME=PATH.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The picture to write.")],
+    sources: Annotated[
+        list[str], typer.Argument(help="Images, folders, videos, a bag or NAME=SOURCE.")
+    ],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="A picture, a video, or a folder for pictures.")
+    ],
     x: Annotated[Extent, typer.Option("--x", metavar="MIN MAX", help="Metres forward.")] = None,
     y: Annotated[Extent, typer.Option("--y", metavar="MIN MAX", help="Metres left.")] = None,
     cell: Annotated[float | None, typer.Option(metavar="M", help="Metres to a pixel.")] = None,
-    device: DeviceOption = Device.cpu,
+    labels: Annotated[
+        bool, typer.Option("--labels", help="The images hold class numbers. Unseen is 255.")
+    ] = False,
+    at: Annotated[
+        float, typer.Option(metavar="SECONDS", min=0, help="Start this far into a recording.")
+    ] = 0,
+    frames: Annotated[int | None, typer.Option(min=1, help="Stop after this many.")] = None,
+    fps: streaming.FpsOption = None,
+    tolerance: streaming.ToleranceOption = None,
+    device: options.DeviceOption = options.Device.cpu,
+    as_json: options.JsonOption = False,
 ) -> None:
-    """Stitch one image from each camera into a view from above."""
+    """Stitch the cameras' images, or a whole recording, into a view from above."""
     from fastbev.geometry import rig_file  # pydantic is slow to import
 
-    data.check_image_name(output)
+    single = _is_one_picture(output, labels)
     cameras, footprint, masks = rig_file.read(rig_path)
     rig = Rig(cameras, footprint)
     # An earlier picture may be named after a camera, but its size tells it from a frame.
-    earlier = [] if any(data.could_be_from(output, camera) for camera in rig) else [output]
-    paths = data.match_images(rig.names, images, ignored=[*earlier, *masks])
-    if os.path.realpath(output) in map(os.path.realpath, (*paths.values(), *masks)):
-        raise Error(f"{output} is one of the inputs: choose another output")
+    earlier = [output] if single and not any(data.could_be_from(output, c) for c in rig) else []
     grid = draw.fit_grid(rig, x, y, cell)
-    frames = {camera.name: data.read_image(paths[camera.name], camera) for camera in rig}
-    surround = SurroundView(rig, grid, antialias=True, device=device.value)
-    extent = f"x {grid.x[0]:g} to {grid.x[1]:g} m, y {grid.y[0]:g} to {grid.y[1]:g} m"
-    if not surround.seen.any():
-        raise Error(f"no camera sees the ground at {extent}: change --x and --y")
-    picture = draw.mark_unseen(surround(frames), surround.seen, grid, rig.footprint)
-    data.write_image(output, picture)
-    print(
-        f"wrote {output}: {picture.shape[1]} x {len(picture)} pixels of {grid.cell:g} m, {extent}"
+    recording = open_recording(
+        rig,
+        sources,
+        fps=fps,
+        tolerance=tolerance,
+        labels=labels,
+        ignored=[*earlier, *masks],
+        prefer_stills=single,
     )
+    streaming.require_no_input(output, [*recording.inputs, *masks, rig_path])
+    views = TopViews(rig, grid, labels, device.value)
+    extent = f"x {grid.x[0]:g} to {grid.x[1]:g} m, y {grid.y[0]:g} to {grid.y[1]:g} m"
+    if not views.surround.seen.any():
+        raise Error(f"no camera sees the ground at {extent}: change --x and --y")
+    if single and not recording.still:
+        recording.notes.append(f"this is the frame at {at:g} s: for all of them, write a .mp4")
+    started = time.perf_counter()
+    count, encoding = _write(output, single, recording, views, at, 1 if single else frames)
+    seconds = time.perf_counter() - started
+    report = {
+        "output": str(output).encode(errors="backslashreplace").decode(),
+        "width": grid.shape[1],
+        "height": grid.shape[2],
+        "cell": grid.cell,
+        "x": grid.x,
+        "y": grid.y,
+        "frames": count,
+        "frames_per_second": count / seconds,
+        "decoding_ms": 1e3 * recording.decoding_seconds / count,
+        "stitching_ms": 1e3 * views.seconds / count,
+        "encoding_ms": 1e3 * encoding / count,
+        **streaming.recording_report(recording),
+    }
+    if as_json:
+        options.print_json(report)
+    else:
+        print(_as_text(report, extent, single))
+    streaming.finish(report)
+
+
+def _is_one_picture(output: Path, labels: bool) -> bool:
+    options.require_folder_of(output)
+    suffix = output.suffix.lower()
+    if suffix not in ("", *images.SUFFIXES, *video.SUFFIXES):
+        raise Error(
+            f"cannot tell what to write to {output}: end it in .png, .jpg or .mp4, or give a "
+            "folder with no suffix"
+        )
+    if labels and suffix not in ("", *images.LABEL_SUFFIXES):
+        raise Error(f"{suffix} would change the labels: write a .png, or a folder of them")
+    return suffix in images.SUFFIXES
+
+
+def _write(
+    output: Path, single: bool, recording: Recording, views: TopViews, at: float, frames: int | None
+) -> tuple[int, float]:
+    """How many frames were written, and the processor time that encoding them took."""
+    count = 0
+
+    def counted(
+        pictures: Iterable[tuple[int, Image]], advance: Callable[[int], None]
+    ) -> Iterator[tuple[int, Image]]:
+        nonlocal count
+        for picture in pictures:
+            yield picture
+            count += 1
+            advance(1)
+
+    left = max(recording.count - int(min(at * recording.rate, recording.count)), 1)
+    stitched = ((m.stamp_ns, views(m.images)) for m in recording.moments(at, frames))
+    with (
+        streaming.unwinding_on_sigterm(),
+        options.progress_bar("stitching", min(left, frames or left)) as advance,
+        closing(ahead(stitched)) as made,
+    ):
+        pictures, started = counted(made, advance), time.thread_time()
+        if single:
+            [(_, picture)] = pictures
+            data.write_image(output, picture)
+        elif output.suffix:
+            paced = video.paced(pictures, recording.period_ns, views.blank)
+            video.write_video(output, paced, recording.rate)
+        else:
+            video.write_images(output, _named(pictures, recording.period_ns))
+        return count, time.thread_time() - started
+
+
+def _named(pictures: Iterable[tuple[int, Image]], period_ns: int) -> Iterator[tuple[str, Image]]:
+    """By Unix time where that is known, and else by the frame's place in time."""
+    number = -1
+    for stamp, picture in pictures:
+        number = stamp if stamp >= _EARLIEST_UNIX_NS else max(round(stamp / period_ns), number + 1)
+        yield f"{number:06d}.png", picture
+
+
+def _as_text(report: dict[str, Any], extent: str, single: bool) -> str:
+    size = f"{report['width']} x {report['height']} pixels of {report['cell']:g} m, {extent}"
+    stages = (f"{s} {report[f'{s}_ms']:.1f}" for s in ("decoding", "stitching", "encoding"))
+    lines = [
+        f"wrote {report['output']}: {size}",
+        f"{report['frames']} frames at {report['rate']:.4g} a second, "
+        f"made at {report['frames_per_second']:.1f} a second" * (not single),
+        f"milliseconds a frame, overlapping: {', '.join(stages)}" * (not single),
+        streaming.dropped_text(report),
+    ]
+    return "\n".join(filter(None, lines))

@@ -1,41 +1,87 @@
-"""Reading and writing RGB images."""
+"""Reading and writing RGB images, and label images."""
 
 import struct
+import zlib
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
 from fastbev import files
+from fastbev.data import image_headers
 from fastbev.errors import Error
 from fastbev.geometry import Camera
 
 Image = NDArray[np.uint8]
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".ppm", ".tif", ".tiff", ".webp")
+READ_SUFFIXES = (*SUFFIXES, ".pgm")
+LABEL_SUFFIXES = (".png", ".bmp", ".tif", ".tiff")
 MAX_BYTES_PER_PIXEL = 8  # uncompressed 16-bit RGBA
 MAX_METADATA_BYTES = 16 << 20
+MAX_UNSIZED_BYTES = 256 << 20  # of a file whose camera is not known yet
 
-_PNG, _JPEG = b"\x89PNG\r\n\x1a\n", b"\xff\xd8\xff"
-_JPEG_FRAME_MARKERS = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+# By EXIF orientation, the steps through the rows and columns of the transposed image.
+_TURNS = {5: (1, 1), 6: (1, -1), 7: (-1, -1), 8: (-1, 1)}
+_PNG_GREY, _PNG_PALETTE = 0, 3
+
+
+class UnsuitableImage(Error):
+    """A sound image that is not what was asked for, as the rest of its recording will not be."""
+
+
+class WrongSize(UnsuitableImage):
+    camera: str
+    size: tuple[int, int]  # the image's width and height
 
 
 def read_image(path: Path, camera: Camera) -> Image:
-    """A camera's (H, W, 3) RGB image, as stored: calibration knows nothing of EXIF rotation."""
+    """A camera's (H, W, 3) RGB image. It is turned as EXIF says only if it fits no other way."""
+    return as_image(image_bytes(path, camera), path, camera)
+
+
+def image_size(path: Path) -> tuple[int, int]:
+    """Width and height as stored."""
+    return declared_size(path, files.read_bytes(path, MAX_UNSIZED_BYTES))
+
+
+def declared_size(subject: object, data: bytes) -> tuple[int, int]:
+    return image_headers.read_header(data, subject)[:2]
+
+
+def image_bytes(path: Path, camera: Camera) -> bytes:
     limit = camera.width * camera.height * MAX_BYTES_PER_PIXEL + MAX_METADATA_BYTES
-    data = files.read_bytes(path, limit)
-    if declared := _declared_size(path, data):
-        _check_size(path, camera, *declared)
-    try:
-        flags = cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION
-        image = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
-    except cv2.error:
-        image = None
-    if image is None:
-        raise Error(f"{path} is not a readable image: it is damaged, or of another format")
-    _check_size(path, camera, image.shape[1], image.shape[0])
-    return np.asarray(cv2.cvtColor(image, cv2.COLOR_BGR2RGB), np.uint8)
+    return files.read_bytes(path, limit)
+
+
+def as_image(content: bytes | NDArray[Any], subject: object, camera: Camera) -> Image:
+    """8-bit RGB from a file's bytes, or from grey, RGB or RGBA pixels of 8 or 16 bits."""
+    if isinstance(content, bytes):
+        stored = _decode(content, subject, camera, cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION)
+        return np.asarray(cv2.cvtColor(stored, cv2.COLOR_BGR2RGB), np.uint8)
+    check_size(subject, camera, content.shape[1], len(content))
+    pixels = np.atleast_3d(content >> 8 if content.itemsize == 2 else content)
+    rgb = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., :1].repeat(3, axis=2)
+    return np.ascontiguousarray(rgb, np.uint8)
+
+
+def as_labels(content: bytes | NDArray[Any], subject: object, camera: Camera) -> Image:
+    """(H, W) class numbers: grey levels as they are, or a palette's indices."""
+    if isinstance(content, bytes):
+        if image_headers.read_header(content, subject).lossy:
+            raise UnsuitableImage(f"{subject} is lossy, which changes labels: save them as PNG")
+        data, step = _with_plain_levels(content)
+        content = _decode(data, subject, camera, cv2.IMREAD_UNCHANGED) // step
+    check_size(subject, camera, content.shape[1], len(content))
+    channels = np.atleast_3d(content)
+    labels = channels[..., 0]
+    if channels.shape[2] >= 3 and (channels[..., 1:3] != channels[..., :1]).any():
+        raise UnsuitableImage(f"{subject} is in colour: labels are grey levels or a palette PNG")
+    if labels.dtype.kind not in "iu" or labels.min() < 0 or labels.max() > 255:
+        raise UnsuitableImage(f"{subject} holds labels that are not whole numbers from 0 to 255")
+    return np.ascontiguousarray(labels, np.uint8)
 
 
 def could_be_from(path: Path, camera: Camera) -> bool:
@@ -51,11 +97,22 @@ def check_image_name(path: Path) -> None:
         raise Error(f"{path} is not the name of an image: end it in .png or .jpg")
 
 
+def check_size(subject: object, camera: Camera, width: int, height: int) -> None:
+    if (width, height) != (camera.width, camera.height):
+        error = WrongSize(
+            f"{subject} is {width} x {height} pixels, but camera {camera.name!r} is calibrated "
+            f"for {camera.width} x {camera.height}"
+        )
+        error.camera, error.size = camera.name, (width, height)
+        raise error
+
+
 def write_image(path: Path, image: Image) -> None:
-    """Writes an RGB image whole or not at all, in the format that the name's suffix says."""
+    """Writes an RGB or (H, W) image whole or not at all, in the format that the suffix says."""
     check_image_name(path)
     try:
-        encoded, data = cv2.imencode(path.suffix, cv2.cvtColor(image, cv2.COLOR_RGB2BGR))
+        stored = image if image.ndim == 2 else cv2.cvtColor(image, cv2.COLOR_RGB2BGR)
+        encoded, data = cv2.imencode(path.suffix, stored)
     except cv2.error:  # how older releases refuse
         encoded = False
     if not encoded:
@@ -63,29 +120,34 @@ def write_image(path: Path, image: Image) -> None:
     files.write_atomically(path, data.tobytes())
 
 
-def _check_size(path: Path, camera: Camera, width: int, height: int) -> None:
-    if (width, height) != (camera.width, camera.height):
-        raise Error(
-            f"{path} is {width} x {height} pixels, but camera {camera.name!r} is calibrated for "
-            f"{camera.width} x {camera.height}"
-        )
+def _decode(data: bytes, subject: object, camera: Camera, flags: int) -> NDArray[Any]:
+    width, height, orientation, _ = image_headers.read_header(data, subject)
+    turned = orientation in _TURNS and camera.width == height != width == camera.height
+    if not turned:
+        check_size(subject, camera, width, height)
+    try:
+        image = cv2.imdecode(np.frombuffer(image_headers.as_stored(data), np.uint8), flags)
+    except cv2.error:
+        image = None
+    if image is None or image.shape[:2] != (height, width):
+        raise image_headers.unreadable(subject)
+    if not turned:
+        return image
+    rows, columns = _TURNS[orientation]
+    return np.ascontiguousarray(image.swapaxes(0, 1)[::rows, ::columns])
 
 
-def _declared_size(path: Path, data: bytes) -> tuple[int, int] | None:
-    """Width and height of a whole PNG or JPEG, so that a huge one is refused before decoding."""
-    if data.startswith(_PNG):
-        if data.find(b"IEND\xaeB`\x82", 24) < 0:
-            raise Error(f"{path} is truncated")
-        return struct.unpack_from(">II", data, 16)
-    if data.startswith(_JPEG):
-        # Segment by segment, to step over a thumbnail's own markers.
-        at = 2
-        while at + 9 <= len(data) and data[at] == 0xFF and data[at + 1] not in _JPEG_FRAME_MARKERS:
-            at += 1 if data[at + 1] == 0xFF else 2 + int.from_bytes(data[at + 2 : at + 4], "big")
-        # Some OpenCV releases would fill what is missing with grey.
-        if data.find(b"\xff\xd9", at + 9) < 0:
-            raise Error(f"{path} is truncated")
-        if data[at] == 0xFF:
-            height, width = struct.unpack_from(">HH", data, at + 5)
-            return width, height
-    return None
+def _with_plain_levels(data: bytes) -> tuple[bytes, int]:
+    """A PNG that decodes to its stored numbers times a step. OpenCV cannot give the indices."""
+    if not data.startswith(image_headers.PNG):
+        return data, 1
+    depth, colours = struct.unpack_from("BB", data, 24)
+    if colours == _PNG_GREY and depth in (1, 2, 4):
+        return data, 255 // (2**depth - 1)
+    for kind, start, end in image_headers.png_chunks(data):
+        if kind == b"PLTE" and colours == _PNG_PALETTE:
+            greys = np.arange(2 ** min(depth, 8), dtype=np.uint8).repeat(3).tobytes()
+            chunk = struct.pack(">I", len(greys)) + kind + greys
+            chunk += struct.pack(">I", zlib.crc32(kind + greys))
+            return data[: start - 8] + chunk + data[end + 4 :], 1
+    return data, 1

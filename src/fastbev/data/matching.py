@@ -3,10 +3,10 @@
 import os
 import re
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
-from fastbev.data.images import SUFFIXES
+from fastbev.data.images import READ_SUFFIXES
 from fastbev.errors import Error
 
 
@@ -17,46 +17,59 @@ def match_images(
 
     NAME=PATH overrules the rest. `ignored` files count only when they are given that way.
     """
-    named, listed, found = _sort_arguments(names, arguments)
-    taken = {os.path.realpath(path) for path in (*ignored, *named.values())}
-    candidates: dict[str, list[Path]] = {name: [] for name in names if name not in named}
-    for path in (*listed, *found):
-        if os.path.realpath(path) in taken:
+    named, given = sort_arguments(names, arguments)
+    listed = [path for path in given if not os.path.isdir(path)]
+    found = [p for path in given if os.path.isdir(path) for p in entries(path) if is_image(p)]
+    wanted = [name for name in names if name not in named]
+    fitting = candidates(names, wanted, listed, found, [*ignored, *named.values()])
+    return {name: named[name] if name in named else only(name, fitting[name]) for name in names}
+
+
+def candidates(
+    names: Sequence[str],
+    wanted: Sequence[str],
+    listed: Iterable[Path],
+    found: Iterable[Path],
+    ignored: Iterable[Path],
+) -> dict[str, list[Path]]:
+    """What is named after each wanted camera. A `listed` file must be named after some camera."""
+    taken = set(map(os.path.realpath, ignored))
+    fitting: dict[str, list[Path]] = {name: [] for name in wanted}
+    for path, required in (*((p, True) for p in listed), *((p, False) for p in found)):
+        if (real := os.path.realpath(path)) in taken:
             continue
-        taken.add(os.path.realpath(path))
-        fits = _cameras_in(path.stem, names)
-        if path in listed and not (fits := fits or _cameras_in(path.parent.name, names)):
+        taken.add(real)
+        fits = cameras_in(path.name if os.path.isdir(path) else path.stem, names)
+        if required and not (fits := fits or cameras_in(path.parent.name, names)):
             raise Error(f"{path} names none of the cameras ({', '.join(names)}): give NAME={path}")
-        for name in candidates.keys() & fits:
+        for name in fitting.keys() & fits:
             if len(fits) > 1:
                 raise Error(f"{path} names cameras {' and '.join(fits)}: give each as NAME=PATH")
-            candidates[name].append(path)
-    for name, paths in candidates.items():
-        if not paths:
-            raise Error(
-                f"no image for camera {name!r}: put that in a file's name, or add {name}=PATH"
-            )
-        if len(paths) > 1:
-            raise Error(
-                f"{len(paths)} images fit camera {name!r}, such as {paths[0]} and {paths[1]}: "
-                f"choose one with {name}=PATH"
-            )
-    return {name: named[name] if name in named else candidates[name][0] for name in names}
+            fitting[name].append(path)
+    return fitting
 
 
-def _sort_arguments(
+def only(name: str, paths: Sequence[Path], kind: str = "images") -> Path:
+    if not paths:
+        raise Error(f"no image for camera {name!r}: put that in a file's name, or add {name}=PATH")
+    if len(paths) > 1:
+        raise Error(
+            f"{len(paths)} {kind} fit camera {name!r}, such as {paths[0]} and {paths[1]}: "
+            f"choose one with {name}=PATH"
+        )
+    return paths[0]
+
+
+def sort_arguments(
     names: Sequence[str], arguments: Sequence[str]
-) -> tuple[dict[str, Path], list[Path], list[Path]]:
-    """Images given by camera name, files given, and images found in the folders given."""
+) -> tuple[dict[str, Path], list[Path]]:
+    """What is given by camera name, and the other files and folders."""
     named: dict[str, Path] = {}
-    listed: list[Path] = []
-    found: list[Path] = []
+    given: list[Path] = []
     for argument in arguments:
         name, equals, rest = argument.partition("=")
-        if os.path.isdir(argument):
-            found += sorted(filter(_is_image, Path(argument).iterdir()))
-        elif os.path.exists(argument):
-            listed.append(Path(argument))
+        if os.path.exists(argument):
+            given.append(Path(argument))
         elif not equals:
             raise Error(f"{argument}: no such file or folder")
         elif name not in names:
@@ -65,14 +78,18 @@ def _sort_arguments(
             raise Error(f"camera {name!r} is given twice")
         else:
             named[name] = Path(os.path.expanduser(rest))  # a shell may leave this ~ alone
-    return named, listed, found
+    return named, given
 
 
-def _is_image(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES and not path.name.startswith(".") and path.is_file()
+def entries(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
 
 
-def _cameras_in(text: str, names: Sequence[str]) -> list[str]:
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in READ_SUFFIXES and not path.name.startswith(".") and path.is_file()
+
+
+def cameras_in(text: str, names: Sequence[str]) -> list[str]:
     """The names that occur in the text as whole words, other than inside a longer name."""
     if text in names:
         return [text]

@@ -1,7 +1,7 @@
 """A bundle run along the drives of a data set."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -42,21 +42,26 @@ class Driver:
 
     def along(self, dataset: Dataset, frames: int | None = None) -> Iterator[Step]:
         """An image that cannot be read degrades its frame. A refused rig raises."""
+        count = min(len(dataset), frames or len(dataset))
+        return self.through((dataset[index], True) for index in range(count))
+
+    def through(self, frames: Iterable[tuple[Frame, bool]]) -> Iterator[Step]:
+        """Frames, each with whether its pose is known. If not, it has no history and is none."""
         try:
-            for index in range(min(len(dataset), frames or len(dataset))):
-                yield self._step(dataset, index)
+            started = time.perf_counter()
+            for frame, posed in frames:
+                yield self._step(frame, frame.drive if posed else None, started)
+                started = time.perf_counter()
         finally:
             self._close()
 
-    def _step(self, dataset: Dataset, index: int) -> Step:
-        started = time.perf_counter()
-        frame = dataset[index]
-        mounted = self._used(frame.mounted_rig)
+    def _step(self, frame: Frame, drive: str | None, started: float) -> Step:
+        mounted = used_by(self._bundle, frame.mounted_rig)
         images, problems = self._read(frame, mounted)
         reading = time.perf_counter() - started
         with checks.about(f"frame {frame.name!r}"):
-            pipeline = self._ready_for(mounted, frame.drive)
-        fired = self._used(frame.rig)
+            pipeline = self._ready_for(mounted, drive)
+        fired = used_by(self._bundle, frame.rig)
         poses = None if fired == mounted else {c.name: c.ego_from_camera for c in fired}
         result, started = None, time.perf_counter()
         try:
@@ -74,14 +79,9 @@ class Driver:
         message = "; ".join(filter(None, [said, *problems]))
         return Step(replace(frame, rig=fired, images=images), result, message, reading, seconds)
 
-    def _used(self, rig: Rig) -> Rig:
-        """Without the cameras that the model does not know, whose images need not be read."""
-        names = self._bundle.rig.names
-        return Rig(rig[name] for name in names) if set(names) <= set(rig.names) else rig
-
     def _read(self, frame: Frame, rig: Rig) -> tuple[dict[str, Image], list[str]]:
         images, problems = {}, []
-        for name in rig.names:
+        for name in (name for name in rig.names if name in frame.images):
             try:
                 images[name] = frame.images[name]
             except Error as error:
@@ -90,13 +90,13 @@ class Driver:
             images = {name: image * 0 + GREY for name, image in images.items()}
         return images, problems
 
-    def _ready_for(self, rig: Rig, drive: str) -> Pipeline:
+    def _ready_for(self, rig: Rig, drive: str | None) -> Pipeline:
         if self._pipeline is None or _sizes(rig) != _sizes(self._pipeline.rig):
             self._close()
             self._pipeline = Pipeline.load(self._bundle, rig=rig, **self._options)
         elif rig != self._pipeline.rig:
             self._pipeline.set_rig(rig)
-        if drive != self._drive:
+        if drive is None or drive != self._drive:
             self._pipeline.reset()
             self._drive = drive
         return self._pipeline
@@ -105,6 +105,12 @@ class Driver:
         if self._pipeline is not None:
             self._pipeline.close()
         self._pipeline = None
+
+
+def used_by(bundle: Bundle, rig: Rig) -> Rig:
+    """Without the cameras that the model does not know, whose images need not be read."""
+    names = bundle.rig.names
+    return Rig(rig[name] for name in names) if set(names) <= set(rig.names) else rig
 
 
 def _sizes(rig: Rig) -> list[tuple[str, int, int]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from fastbev.ops.native import (
     stream_of,
 )
 from fastbev.ops.plan import require_scene
+from fastbev.runtime.labels import LabelView
 from fastbev.runtime.staging import Staging
 
 # A CUDA graph uses a view's tables but cannot own them.
@@ -86,6 +87,17 @@ class SurroundView:
             describe("out", picture, writable=True)  # refuses a read-only one
             self._staging.render(self._view, ordered, picture)
         return picture
+
+    def labels(self, images: Mapping[str, NDArray[np.uint8] | None]) -> NDArray[np.uint8]:
+        """{name: (H, W) uint8} class numbers to (X, Y), with 255 where nothing is seen.
+
+        Each pixel is the nearest one of the camera with the best view: none is blended or scaled.
+        """
+        return self._label_view(self._in_rig_order(images))
+
+    @cached_property
+    def _label_view(self) -> LabelView:
+        return LabelView(self._rig, self._grid, SurroundView(self._rig, self._grid, balance=False))
 
     def __reduce__(self) -> tuple[Callable[[Rig, Grid], SurroundView], tuple[Rig, Grid]]:
         return self._rebuild, (self._rig, self._grid)

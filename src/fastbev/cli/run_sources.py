@@ -1,0 +1,100 @@
+"""The two things that `fastbev run` follows: a data set and a recording."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fastbev.cli import streaming
+from fastbev.data import Dataset, Frame, video
+from fastbev.data.images import Image
+from fastbev.data.recordings import open_recording
+from fastbev.data.recordings.frames import frames_of
+from fastbev.data.recordings.odometry import Trajectory
+from fastbev.errors import Error
+from fastbev.geometry import Rig
+from fastbev.runtime import Bundle, showing
+from fastbev.runtime.driving import Driver, Step, used_by
+
+
+class StoredFrames:
+    def __init__(self, dataset: Dataset) -> None:
+        self._dataset, self.count = dataset, len(dataset)
+
+    @property
+    def rate(self) -> float:
+        return showing.frame_rate(self._dataset)
+
+    def steps(self, driver: Driver, frames: int | None) -> Iterator[Step]:
+        return driver.along(self._dataset, frames)
+
+    def paced(self, pictures: Iterable[Image]) -> Iterable[Image]:
+        return pictures
+
+    def report(self) -> dict[str, Any]:
+        return {}
+
+
+class RecordedFrames:
+    def __init__(
+        self,
+        bundle: Bundle,
+        sources: Sequence[str],
+        output: Path,
+        rig_path: Path | None,
+        odometry: str | None,
+        standing: bool,
+        fps: float | None,
+        tolerance: float | None,
+    ) -> None:
+        from fastbev.geometry import rig_file  # pydantic is slow to import
+
+        if standing and odometry:
+            raise Error("give only one of --standing and --odometry")
+        rig, masks = bundle.rig, list[Path]()
+        if rig_path is not None:
+            cameras, footprint, mask_files = rig_file.read(rig_path)
+            rig, masks = used_by(bundle, Rig(cameras, footprint)), [*mask_files]
+        recording = open_recording(rig, sources, fps=fps, tolerance=tolerance, ignored=masks)
+        streaming.require_no_input(output, [*recording.inputs, *filter(None, [rig_path])])
+        if rig_path is None:
+            recording.notes.append("the cameras are taken to be the bundle's: see --rig")
+        self._poses = None if standing else recording.poses(odometry)
+        self._needs_poses = output.suffix.lower() == ".json"
+        self._recording, self._standing = recording, standing
+        self._uses_history = bundle.history_seconds > 0
+        self.count, self.rate = recording.count, recording.rate
+        self._without_pose = self._stamp_ns = 0
+
+    def steps(self, driver: Driver, frames: int | None) -> Iterator[Step]:
+        recording = self._recording
+        trajectory = Trajectory(self._poses(), recording.report) if self._poses else None
+        with closing(recording.moments(frames=frames)) as moments:
+            posed = frames_of(moments, recording.rig, trajectory, self._standing)
+            yield from driver.through(self._noted(*each) for each in posed)
+
+    def paced(self, pictures: Iterable[Image]) -> Iterable[Image]:
+        stamped = ((self._stamp_ns, picture) for picture in pictures)
+        return video.paced(stamped, self._recording.period_ns, np.zeros_like)
+
+    def report(self) -> dict[str, Any]:
+        report = streaming.recording_report(self._recording)
+        if self._without_pose and self._uses_history:
+            report["notes"] = [
+                *report["notes"],
+                f"{self._without_pose} frames have no odometry, so they ran without history and "
+                "their velocities mean little: if the cameras do not move, add --standing",
+            ]
+        return report | {"without_pose": self._without_pose}
+
+    def _noted(self, frame: Frame, posed: bool) -> tuple[Frame, bool]:
+        if self._needs_poses and not posed:
+            raise Error(
+                f"frame {frame.name} has no odometry, but a submission is in the world frame: "
+                "write JSON Lines (.jsonl)"
+            )
+        self._without_pose += not posed
+        self._stamp_ns = frame.stamp_ns
+        return frame, posed

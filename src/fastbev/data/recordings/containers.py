@@ -1,0 +1,100 @@
+"""Whether a video file is whole, which its decoder does not say.
+
+Counting frames cannot tell: a sound file has fewer than it declares if its rate varies.
+"""
+
+import os
+import struct
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple
+
+_MP4_STARTS = (b"ftyp", b"moov", b"mdat", b"free", b"wide", b"skip")
+_MATROSKA = b"\x1a\x45\xdf\xa3"
+_TRANSPORT_PACKETS = {0: 188, 4: 192}  # by the place of the first sync byte
+_MAX_PARTS = 1 << 20
+_SOUND_OVERHANG = 1.0  # seconds by which a file's sound may outlast its pictures
+
+
+class Container(NamedTuple):
+    cut: bool = False
+    seconds: float | None = None  # of the shortest track, after any edits
+    overhang: float = _SOUND_OVERHANG  # how far the declared length may pass the last frame
+
+
+def inspect(file: BinaryIO) -> Container:
+    size = os.fstat(file.fileno()).st_size
+    start = _read(file, 0, 200)
+    try:
+        if start[4:8] in _MP4_STARTS:
+            return _mp4(file, size)
+        if start.startswith(b"RIFF"):
+            return Container(_avi_is_cut(file, size), overhang=0)
+        if start.startswith(_MATROSKA):
+            return Container(_matroska_is_cut(file, size))
+    except (struct.error, IndexError):
+        return Container(cut=True)
+    for sync, packet in _TRANSPORT_PACKETS.items():
+        if start[sync::packet] == b"GG":
+            return Container(size % packet != 0)
+    return Container()
+
+
+def _read(file: BinaryIO, at: int, count: int) -> bytes:
+    return os.pread(file.fileno(), count, at)
+
+
+def _mp4(file: BinaryIO, size: int) -> Container:
+    cut, scale, lengths = False, 0, []
+    for kind, start, end in _boxes(file, 0, size):
+        # Some cameras append notes of their own, which look like a box of any length.
+        cut |= end > size and kind in (b"mdat", b"moov", b"moof")
+        for part, inside, stop in _boxes(file, start, min(end, size)) if kind == b"moov" else ():
+            if part == b"mvhd":
+                scale = _field(file, inside, ">12xI", ">20xI")
+            for leaf, at, _ in _boxes(file, inside, min(stop, size)) if part == b"trak" else ():
+                if leaf == b"tkhd":
+                    lengths.append(_field(file, at, ">20xI", ">28xQ"))
+    return Container(cut, min(lengths) / scale if lengths and scale else None, 0)
+
+
+def _field(file: BinaryIO, at: int, narrow: str, wide: str) -> int:
+    """A number whose place depends on its box's version."""
+    data = _read(file, at, 36)
+    return int(struct.unpack_from(wide if data[0] else narrow, data)[0])
+
+
+def _boxes(file: BinaryIO, at: int, end: int) -> Iterator[tuple[bytes, int, int]]:
+    for _ in range(_MAX_PARTS):
+        if at + 8 > end:
+            return
+        data = _read(file, at, 16)
+        (size, kind), head = struct.unpack_from(">I4s", data), 8
+        if size == 1:
+            (size,), head = struct.unpack_from(">Q", data, 8), 16
+        stop = at + max(size, head) if size else end
+        yield kind, at + head, stop
+        at = stop
+
+
+def _avi_is_cut(file: BinaryIO, size: int) -> bool:
+    at = 0
+    while at < size and (data := _read(file, at, 8)).startswith(b"RIFF"):
+        (length,) = struct.unpack_from("<I", data, 4)
+        if not length:  # its writer never finished
+            return True
+        at += 8 + length + length % 2
+    return at > size + 1
+
+
+def _matroska_is_cut(file: BinaryIO, size: int) -> bool:
+    """An element of unknown length, as a live recorder writes, is entered instead of passed."""
+    at = 0
+    for _ in range(_MAX_PARTS):
+        if at >= size or not (data := _read(file, at, 16))[0]:
+            break
+        name = 9 - data[0].bit_length()
+        width = 9 - data[name].bit_length()
+        unknown = (1 << 7 * width) - 1
+        length = int.from_bytes(data[name : name + width], "big") & unknown
+        at += name + width + (0 if length == unknown else length)
+    return at > size

@@ -1,0 +1,39 @@
+"""A data set's frames as streams, with its drives one after another."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from fastbev.data.folder_schema import HEADER
+from fastbev.data.frame import Dataset, ImageFiles
+from fastbev.data.images import image_bytes
+from fastbev.data.layouts import open_dataset
+from fastbev.data.recordings.stream import Shot, Stream
+
+_FIRST_STEP_NS = 500_000_000
+
+
+def is_dataset(path: Path) -> bool:
+    if not path.is_dir():
+        return path.name == HEADER or path.suffix.lower() in (".pkl", ".pickle")
+    return any(any(path.glob(mark)) for mark in (HEADER, "sample.json", "*/sample.json", "*.pkl"))
+
+
+def dataset_streams(path: Path) -> dict[str, Stream]:
+    dataset = open_dataset(path)
+    return {
+        name: Stream(name, len(dataset), partial(_shots, dataset, name))
+        for name in dataset[0].rig.names
+    }
+
+
+def _shots(dataset: Dataset, camera: str) -> Iterator[Shot]:
+    before, now, step = None, 0, _FIRST_STEP_NS
+    for index in range(len(dataset)):
+        frame = dataset[index]
+        if before is not None and before.drive == frame.drive:
+            step = frame.stamp_ns - before.stamp_ns
+        now, before = frame.stamp_ns if before is None else now + step, frame
+        if isinstance(frame.images, ImageFiles) and camera in frame.images:
+            path = frame.images.paths[camera]
+            yield Shot(now, str(path), partial(image_bytes, path, frame.rig[camera]))

@@ -1,0 +1,96 @@
+"""Opening a recording, whatever its kind."""
+
+import os
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from fastbev.data import bags
+from fastbev.data.image_headers import read_header
+from fastbev.data.images import image_bytes
+from fastbev.data.recordings.recording import Moment, Recording
+from fastbev.data.recordings.sequences import sequence_streams, still_stream
+from fastbev.data.recordings.sources import Sources, find_sources
+from fastbev.data.recordings.stream import Poses
+from fastbev.data.recordings.videos import video_stream
+from fastbev.errors import Error
+from fastbev.files import PathLike
+from fastbev.geometry import Rig
+
+DEFAULT_FPS = 10.0
+FPS_LIMITS = 0.01, 600.0
+MAX_TOLERANCE = 60.0
+
+
+def open_recording(
+    rig: Rig,
+    sources: PathLike | Sequence[PathLike],
+    *,
+    fps: float | None = None,
+    tolerance: float | None = None,
+    labels: bool = False,
+    ignored: Collection[Path] = (),
+    prefer_stills: bool = False,
+) -> Recording:
+    """Stills, image sequences, videos, a bag or a data set. See docs/recordings.md.
+
+    A source is a path, NAME=PATH or NAME=TOPIC. `fps` times images that have only numbers, and
+    `tolerance` is in seconds. `ignored` files count only when they are given by NAME=PATH.
+    """
+    if fps is not None and not FPS_LIMITS[0] <= fps <= FPS_LIMITS[1]:
+        raise Error(f"fps is {fps:g}, expected {FPS_LIMITS[0]:g} to {FPS_LIMITS[1]:g}")
+    if tolerance is not None and not 0 <= tolerance <= MAX_TOLERANCE:
+        raise Error(f"tolerance is {tolerance:g}, expected 0 to {MAX_TOLERANCE:g} seconds")
+    several = [sources] if isinstance(sources, str | os.PathLike) else sources
+    found = find_sources(rig.names, [os.fspath(each) for each in several], ignored, prefer_stills)
+    period_ns = round(1e9 / (fps or DEFAULT_FPS))
+    streams, numbered = sequence_streams(found.sequences, rig, period_ns)
+    streams |= found.topics | {n: still_stream(path, rig[n]) for n, path in found.stills.items()}
+    notes = _ignored_rotations(found, rig)
+    for name, path in found.videos.items():
+        streams[name], degrees = video_stream(path, rig[name], labels)
+        if degrees:
+            notes.append(f"{path} is turned by {degrees} degrees, as its metadata asks")
+    if numbered and fps is None and not prefer_stills:
+        notes.append(f"the images have no stamps, so {DEFAULT_FPS:g} a second is taken: see --fps")
+    if fps is not None and not numbered and not found.stills:
+        notes.append("--fps is not used, since the recording has stamps of its own")
+    return Recording(
+        rig,
+        streams,
+        inputs=found.paths,
+        notes=notes,
+        still=bool(found.stills),
+        labels=labels,
+        period_ns=period_ns,
+        tolerance_ns=None if tolerance is None else round(tolerance * 1e9),
+        poses=partial(_poses, found.archive),
+    )
+
+
+def read_moment(
+    rig: Rig, sources: Sequence[PathLike], *, at: float = 0.0, ignored: Collection[Path] = ()
+) -> Moment:
+    """An image from every camera: the stills, or a recording's from `at` seconds in."""
+    return open_recording(rig, sources, ignored=ignored, prefer_stills=True).moment(at)
+
+
+def _poses(archive: Path | None, topic: str | None) -> Callable[[], Poses] | None:
+    if archive is not None and bags.is_bag(archive):
+        return bags.odometry(archive, topic)
+    if topic is not None:
+        raise Error(f"only a bag has a topic such as {topic}")
+    return None
+
+
+def _ignored_rotations(found: Sources, rig: Rig) -> list[str]:
+    """Where the size cannot tell whether the calibration is of the stored or the turned image."""
+    notes = []
+    for name, path in (found.stills | {n: p[0] for n, p in found.sequences.items()}).items():
+        with suppress(Error):  # reading it will say so
+            camera = rig[name]
+            header = read_header(image_bytes(path, camera) if path.is_file() else b"", path)
+            if header.orientation != 1 and header[:2] == (camera.width, camera.height):
+                notes.append(f"{path} has an EXIF rotation, which is ignored: it is read as stored")
+    return notes

@@ -1,0 +1,182 @@
+"""A recording's moments: every camera's image at one time, a few in memory at once."""
+
+import itertools
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from fastbev.data.images import Image, UnsuitableImage, as_image, as_labels
+from fastbev.data.recordings import pairing
+from fastbev.data.recordings.stream import Poses, Shot, Stream
+from fastbev.data.recordings.threads import ahead
+from fastbev.errors import Error
+from fastbev.geometry import Rig
+
+MAX_PROBLEMS = 20  # that are kept to be shown
+_PROBED_SHOTS = 32
+_SEARCHED_MOMENTS = 100  # for one that has every camera
+_LEAST_CLOCK_OFFSET_NS = 10**10
+
+
+@dataclass(frozen=True)
+class Moment:
+    stamp_ns: int
+    images: dict[str, Image]  # RGB or labels, without the cameras that were dropped
+    stamps_ns: dict[str, int]  # when each of them was taken
+    inputs: tuple[Path, ...]  # the recording's files and folders
+
+
+class Recording:
+    """Made by `open_recording`. The counts and problems are those of the latest `moments`."""
+
+    def __init__(
+        self,
+        rig: Rig,
+        streams: Mapping[str, Stream],
+        *,
+        inputs: tuple[Path, ...],
+        notes: list[str],
+        still: bool,
+        labels: bool,
+        period_ns: int,
+        tolerance_ns: int | None,
+        poses: Callable[[str | None], Callable[[], Poses] | None],
+    ) -> None:
+        self.rig, self.inputs, self.notes, self.still, self.poses = rig, inputs, notes, still, poses
+        self._streams = {name: streams[name] for name in rig.names}
+        self._convert = as_labels if labels else as_image
+        self._tolerance_ns = tolerance_ns
+        self._lock = threading.Lock()
+        self._start_counting()
+
+        probed = {name: _first_stamps(stream) for name, stream in self._streams.items()}
+        known = {
+            name: period
+            for name, stamps in probed.items()
+            if stamps and (period := streams[name].period_ns or pairing.typical_period(stamps))
+        } or {rig.names[0]: period_ns}
+        self.period_ns = known[pairing.pacemaker(known)]
+        self._periods = known | {name: self.period_ns for name in rig.names if name not in known}
+        lengths = [streams[name].count * period for name, period in self._periods.items()]
+        self.count = round(max(lengths) / self.period_ns)  # about
+        self._require_one_clock({n: s[0] for n, s in probed.items() if s}, max(lengths))
+
+    @property
+    def rate(self) -> float:
+        return 1e9 / self.period_ns
+
+    def moments(self, start: float = 0, frames: int | None = None) -> Generator[Moment, None, None]:
+        """From `start` seconds in. What is unreadable is left out, and listed in `problems`."""
+        self._start_counting()
+        with closing(ahead(self._decoded(start, frames))) as moments:
+            for moment in moments:
+                self.dropped.update(name for name in self.rig.names if name not in moment.images)
+                yield moment
+
+    def moment(self, at: float = 0) -> Moment:
+        """The first from `at` seconds on in which no camera is missing."""
+        with closing(self.moments(at, _SEARCHED_MOMENTS)) as moments:
+            for moment in moments:
+                if len(moment.images) == len(self.rig):
+                    return moment
+        if self.problems:
+            raise Error(self.problems[0])
+        name = self.dropped.most_common(1)[0][0]
+        raise Error(f"no moment near {at:g} s has every camera: {name!r} is missing most often")
+
+    def report(self, problem: str) -> None:
+        with self._lock:
+            if problem not in self.problems and len(self.problems) < MAX_PROBLEMS:
+                self.problems.append(problem)
+
+    def _start_counting(self) -> None:
+        self.problems: list[str] = []
+        self.dropped: Counter[str] = Counter()
+        self.decoding_seconds = 0.0  # of processor time, over all cameras
+        self._suitable: set[str] = set()
+
+    def _decoded(self, start: float, frames: int | None) -> Iterator[Moment]:
+        with ExitStack() as stack:
+            pool = stack.enter_context(ThreadPoolExecutor(len(self.rig)))
+            shots = {
+                name: stack.enter_context(closing(ahead(self._rising(stream))))
+                for name, stream in self._streams.items()
+            }
+            first, seconds, made, empty = None, 0.0, 0, True
+            for stamp, paired in pairing.pair(shots, self._periods, self._tolerance_ns):
+                first = stamp if first is None else first
+                seconds = (stamp - first) / 1e9
+                if seconds + 0.5 / self.rate < start:
+                    continue
+                loaded = zip(paired, pool.map(self._load, paired, paired.values()), strict=True)
+                images = {name: image for name, image in loaded if image is not None}
+                yield Moment(stamp, images, {n: paired[n].stamp_ns for n in images}, self.inputs)
+                made, empty = made + 1, empty and not images
+                if made == frames:
+                    break
+        if empty and self.problems:
+            raise Error(self.problems[0])
+        if first is None:
+            raise Error("the recording holds no images")
+        if not made:
+            raise Error(f"the recording ends after {seconds:.2f} s, so it has nothing at {start} s")
+
+    def _rising(self, stream: Stream) -> Iterator[Shot]:
+        shots, latest, skipped = stream.shots(), None, 0
+        try:
+            while True:
+                with self._timed():
+                    shot = next(shots, None)
+                if shot is None:
+                    break
+                if latest is not None and shot.stamp_ns <= latest:
+                    skipped += 1
+                    continue
+                latest = shot.stamp_ns
+                yield shot
+        except Error as error:
+            self.report(str(error))
+        if skipped:
+            self.report(f"{stream.name}: left out {skipped} images whose stamps do not rise")
+
+    def _load(self, name: str, shot: Shot) -> Image | None:
+        try:
+            with self._timed():
+                image = self._convert(shot.load(), shot.name, self.rig[name])
+        except Error as error:
+            if self.still or (isinstance(error, UnsuitableImage) and name not in self._suitable):
+                raise
+            self.report(str(error))
+            return None
+        self._suitable.add(name)
+        return image
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        started = time.thread_time()
+        yield
+        with self._lock:
+            self.decoding_seconds += time.thread_time() - started
+
+    def _require_one_clock(self, starts: Mapping[str, int], length_ns: int) -> None:
+        ordered = sorted(starts, key=starts.__getitem__)
+        offset = starts[ordered[-1]] - starts[ordered[0]] if starts else 0
+        if offset > max(length_ns, _LEAST_CLOCK_OFFSET_NS):
+            early, late = (self._streams[ordered[end]].name for end in (0, -1))
+            raise Error(
+                f"{late} starts {offset / 1e9:.0f} s after {early}, when that has ended: "
+                "the cameras' stamps must come from one clock"
+            )
+
+
+def _first_stamps(stream: Stream) -> list[int]:
+    stamps = []
+    with suppress(Error):  # it is reported when the moments get that far
+        for shot in itertools.islice(stream.shots(), 1 if stream.period_ns else _PROBED_SHOTS):
+            stamps.append(shot.stamp_ns)
+    return stamps

@@ -1,0 +1,89 @@
+"""Image files as streams: by the stamps in their names, or else by their numbers."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+from fastbev.data.images import image_bytes
+from fastbev.data.recordings.pairing import typical_period
+from fastbev.data.recordings.stream import Shot, Stream
+from fastbev.errors import Error
+from fastbev.geometry import Camera, Rig
+
+# Unix time from 2001 on: in milli-, micro- or nanoseconds, or in seconds with any fraction.
+_UNIX = re.compile(r"(?<!\d)([1-3]\d{9})(?:((?:\d{3}){1,3})|\.(\d+)|[_-](\d{9}))?(?!\d)")
+_SECONDS = re.compile(r"(?:\D*[_ -])?(\d{1,9})\.(\d+)\D*")
+
+Number = tuple[int, ...]
+
+
+def sequence_streams(
+    files: Mapping[str, Sequence[Path]], rig: Rig, period_ns: int
+) -> tuple[dict[str, Stream], bool]:
+    """Each camera's stream, and whether any has numbers only, which are `period_ns` apart."""
+    stamped = {name: found for name, paths in files.items() if (found := _by_stamp(paths))}
+    numbered = {name: _by_number(paths) for name, paths in files.items() if name not in stamped}
+    _require_common_numbers(numbered)
+    ranks = {number: i for i, number in enumerate(sorted(set().union(*numbered.values())))}
+    streams = {
+        name: _stream(timed, rig[name], typical_period(sorted(timed)))
+        for name, timed in stamped.items()
+    }
+    for name, paths in numbered.items():
+        timed = {ranks[number] * period_ns: path for number, path in paths.items()}
+        streams[name] = _stream(timed, rig[name], period_ns)
+    return streams, bool(numbered)
+
+
+def still_stream(path: Path, camera: Camera) -> Stream:
+    return _stream({0: path}, camera, None)
+
+
+def _stream(timed: Mapping[int, Path], camera: Camera, period_ns: int | None) -> Stream:
+    def shots() -> Iterator[Shot]:
+        for stamp in sorted(timed):
+            yield Shot(stamp, str(timed[stamp]), partial(image_bytes, timed[stamp], camera))
+
+    return Stream(str(timed[min(timed)].parent), len(timed), shots, period_ns)
+
+
+def _by_stamp(paths: Sequence[Path]) -> dict[int, Path]:
+    """Empty unless every name holds a stamp of its own."""
+    timed = {}
+    for path in paths:
+        times = [*_UNIX.finditer(path.stem)]
+        if not (found := times[-1] if times else _SECONDS.fullmatch(path.stem)):
+            return {}
+        seconds, *fraction = found.groups("")
+        timed[int(seconds + "".join(fraction)[:9].ljust(9, "0"))] = path
+    return timed if len(timed) == len(paths) else {}
+
+
+def _by_number(paths: Sequence[Path]) -> dict[Number, Path]:
+    """A file's number is those runs of digits in its name that change from file to file."""
+    runs = {path: tuple(map(int, re.findall(r"\d+", path.stem))) for path in paths}
+    usual = Counter(map(len, runs.values())).most_common(1)[0][0]
+    example = next(path for path in paths if len(runs[path]) == usual)
+    if stray := next((path for path in paths if not 0 < len(runs[path]) == usual), None):
+        cause = f"is not numbered like {example.name}" if usual else "has no number in its name"
+        raise Error(f"{stray} {cause}, so its place in the sequence is unknown")
+    changing = [i for i in range(usual) if len({run[i] for run in runs.values()}) > 1] or [-1]
+    numbered: dict[Number, Path] = {}
+    for path, run in runs.items():
+        if (twin := numbered.setdefault(tuple(run[i] for i in changing), path)) != path:
+            raise Error(f"{twin} and {path} have the same number: remove one")
+    return numbered
+
+
+def _require_common_numbers(numbered: Mapping[str, Mapping[Number, Path]]) -> None:
+    if not numbered:
+        return
+    longest = max(numbered.values(), key=len)
+    for paths in numbered.values():
+        if longest.keys().isdisjoint(paths):
+            raise Error(
+                f"{longest[min(longest)]} and {paths[min(paths)]} start sequences that share no "
+                "number: give the images of one moment the same number, or name them by Unix time"
+            )

@@ -1,0 +1,181 @@
+"""Finding each camera's source among the files, folders, videos and topics that a user names."""
+
+import os
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fastbev.data import bags, matching
+from fastbev.data.images import READ_SUFFIXES
+from fastbev.data.recordings import videos
+from fastbev.data.recordings.datasets import dataset_streams, is_dataset
+from fastbev.data.recordings.stream import Stream
+from fastbev.errors import Error
+
+
+@dataclass
+class Sources:
+    """Each camera is in just one of the mappings."""
+
+    stills: dict[str, Path] = field(default_factory=dict)
+    sequences: dict[str, list[Path]] = field(default_factory=dict)
+    videos: dict[str, Path] = field(default_factory=dict)
+    topics: dict[str, Stream] = field(default_factory=dict)
+    archive: Path | None = None  # the bag or data set that holds the topics
+
+    def add(self, name: str, path: Path) -> None:
+        if os.path.isdir(path):
+            self.sequences[name] = _sequence_in(path)
+        else:
+            (self.videos if _is_video(path) else self.stills)[name] = path
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        frames = (path for paths in self.sequences.values() for path in paths)
+        archives = [self.archive] if self.archive else []
+        return (*self.stills.values(), *frames, *self.videos.values(), *archives)
+
+
+def find_sources(
+    names: Sequence[str], arguments: Sequence[str], ignored: Collection[Path], still: bool
+) -> Sources:
+    """Where a folder holds both stills and a recording, `still` chooses the stills."""
+    named, given = matching.sort_arguments(names, arguments)
+    archives = [path for path in given if _is_archive(path, names, still)]
+    if archives and len(given) > 1:
+        other = next(path for path in given if path is not archives[0])
+        raise Error(f"{archives[0]} holds a whole recording: give it without {other}")
+    if archives:
+        return _in_archive(archives[0], names, named)
+    sources = Sources()
+    for name, path in named.items():
+        sources.add(name, path)
+    if wanted := [name for name in names if name not in named]:
+        _find_files(sources, names, wanted, given, [*ignored, *named.values()], still)
+    skipped = set(map(os.path.abspath, ignored))
+    for name, paths in sources.sequences.items():
+        sources.sequences[name] = [p for p in paths if os.path.abspath(p) not in skipped] or paths
+    if sources.stills and (moving := [*sources.sequences, *sources.videos]):
+        name, path = next(iter(sources.stills.items()))
+        if not os.path.lexists(path):
+            raise Error(f"{path}: no such file or folder")
+        raise Error(f"camera {name!r} has the one image {path}, but {moving[0]!r} has a recording")
+    return sources
+
+
+def _find_files(
+    sources: Sources,
+    names: Sequence[str],
+    wanted: Sequence[str],
+    given: Sequence[Path],
+    ignored: Collection[Path],
+    still: bool,
+) -> None:
+    folders = [path for path in given if os.path.isdir(path)]
+    listed = [path for path in given if path not in folders]
+    inside = [path for folder in folders for path in matching.entries(folder)]
+    pictures = matching.candidates(
+        names,
+        wanted,
+        [path for path in listed if not _is_video(path)],
+        filter(matching.is_image, inside),
+        ignored,
+    )
+    one_each = all(len(paths) == 1 for paths in pictures.values())
+    films: dict[str, list[Path]] = {name: [] for name in wanted}
+    if not (one_each and still) or any(map(_is_video, listed)):
+        found = [path for path in inside if _is_video(path) or _holds_images(path)]
+        found += [path for path in folders if _is_one_camera_s(path, names)]
+        films = matching.candidates(names, wanted, [*filter(_is_video, listed)], found, ignored)
+    moving = sources.sequences or sources.videos or any(films.values())
+    # Beside stills, a second image of one camera is a retake, and not a sequence.
+    if not moving and min(map(len, pictures.values())) < 2:
+        _require_any(pictures, "image", given, inside)
+        sources.stills |= {name: matching.only(name, pictures[name]) for name in wanted}
+        return
+    _require_any({n: films[n] or pictures[n] for n in wanted}, "video or images", given, inside)
+    for name in wanted:
+        if films[name]:
+            sources.add(name, matching.only(name, films[name], "recordings"))
+        elif len(pictures[name]) > 1:
+            sources.sequences[name] = pictures[name]
+        else:
+            sources.stills[name] = pictures[name][0]
+
+
+def _require_any(
+    found: Mapping[str, Sequence[Path]], kind: str, given: Sequence[Path], inside: Sequence[Path]
+) -> None:
+    for name, paths in found.items():
+        if not paths:
+            seen = _listing(path.name for path in inside or given)
+            raise Error(
+                f"no {kind} for camera {name!r} among {seen}: put that in a file's or folder's "
+                f"name, or add {name}=PATH"
+            )
+
+
+def _in_archive(path: Path, names: Sequence[str], named: Mapping[str, Path]) -> Sources:
+    streams = bags.image_streams(path) if bags.is_bag(path) else dataset_streams(path)
+    sources, offer = Sources(archive=path), f"{path} has images in {_listing(streams, 24)}"
+    by_name = {topic.strip("/"): stream for topic, stream in streams.items()}
+    for name, topic in named.items():
+        if (stream := by_name.pop(str(topic).strip("/"), None)) is None:
+            twice = any(str(topic).strip("/") == each.strip("/") for each in streams)
+            raise Error(f"{name}={topic} {'is given twice' if twice else 'is not there'}: {offer}")
+        sources.topics[name] = stream
+    for name in (name for name in names if name not in named):
+        fits = [s for topic, s in by_name.items() if matching.cameras_in(topic, names) == [name]]
+        fits = list(streams.values()) if len(names) == 1 and not fits else fits
+        fits = [streams[topic] for topic in bags.preferred([stream.name for stream in fits])]
+        if len(fits) > 1:
+            choices = _listing(stream.name for stream in fits)
+            raise Error(f"{choices} all fit camera {name!r}: choose one with {name}=TOPIC")
+        if not fits:
+            raise Error(f"nothing is named after camera {name!r}, so add {name}=TOPIC: {offer}")
+        sources.topics[name] = fits[0]
+    return sources
+
+
+def _is_archive(path: Path, names: Sequence[str], still: bool) -> bool:
+    if not (bags.is_bag(path) or is_dataset(path)):
+        return False
+    images = filter(matching.is_image, matching.entries(path)) if still and path.is_dir() else ()
+    return not any(matching.cameras_in(image.stem, names) for image in images)
+
+
+def _is_video(path: Path) -> bool:
+    return path.suffix.lower() in videos.SUFFIXES
+
+
+def _images_folder(folder: Path) -> Path | None:
+    """KITTI and EuRoC keep a camera's images one level down."""
+    for each in (folder, folder / "data"):
+        if os.path.isdir(each) and os.access(each, os.R_OK):
+            with os.scandir(each) as entries:
+                if any(matching.is_image(Path(entry)) for entry in entries):
+                    return each
+    return None
+
+
+def _holds_images(path: Path) -> bool:
+    return _images_folder(path) is not None
+
+
+def _is_one_camera_s(folder: Path, names: Sequence[str]) -> bool:
+    """Whether only the folder's name can say whose images it holds."""
+    if not matching.cameras_in(folder.name, names) or not _holds_images(folder):
+        return False
+    return not any(matching.cameras_in(path.stem, names) for path in matching.entries(folder))
+
+
+def _sequence_in(folder: Path) -> list[Path]:
+    if (images := _images_folder(folder)) is None:
+        raise Error(f"{folder} holds no images ({', '.join(READ_SUFFIXES)})")
+    return list(filter(matching.is_image, matching.entries(images)))
+
+
+def _listing(items: Iterable[str], most: int = 12) -> str:
+    names = list(items)
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return (", ".join(names[:most]) or "nothing") + more

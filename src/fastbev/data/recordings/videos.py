@@ -1,0 +1,110 @@
+"""A video file as a stream."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from fastbev.data.images import UnsuitableImage, check_size
+from fastbev.data.recordings import containers
+from fastbev.data.recordings.pairing import typical_period
+from fastbev.data.recordings.stream import Shot, Stream
+from fastbev.errors import Error
+from fastbev.geometry import Camera
+
+SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".ts", ".mts", ".m2ts", ".mpg")
+
+_TURNS = {90: cv2.ROTATE_90_CLOCKWISE, 180: cv2.ROTATE_180, 270: cv2.ROTATE_90_COUNTERCLOCKWISE}
+_LOSSLESS = (b"ffv1", b"png ", b"mpng")
+_PROBED_FRAMES = 12
+_RETRIES = 64  # a damaged frame fails just as the end does, but the frames after it do not
+_UNKNOWN_PERIOD_NS = 40_000_000
+
+
+def video_stream(path: Path, camera: Camera, labels: bool = False) -> tuple[Stream, int]:
+    """Its frames from time 0, and the degrees by which they are turned, as its metadata asks."""
+    with _opened(path) as (capture, container):
+        if not capture.isOpened():
+            if not container.cut:
+                raise Error(f"{path} is not a readable video: it is damaged, or of another format")
+            return Stream(str(path), 0, partial(_nothing, path)), 0
+        degrees = _degrees(capture, path, camera)
+        codec = (int(capture.get(cv2.CAP_PROP_FOURCC)) % 2**32).to_bytes(4, "little")
+        if labels and codec.lower() not in _LOSSLESS:
+            raise UnsuitableImage(f"{path} is lossy, which changes labels: use FFV1 or PNG files")
+        count, rate = capture.get(cv2.CAP_PROP_FRAME_COUNT), capture.get(cv2.CAP_PROP_FPS)
+        declared = round(1e9 / rate) if 1e-3 < rate < 1e6 else _UNKNOWN_PERIOD_NS
+        stamps = [_stamp(capture) for _ in range(_PROBED_FRAMES) if capture.grab()]
+    measured = typical_period(stamps) or declared
+    # The declared rate is exact where stamps are rounded, but only a mean where the rate varies.
+    period = declared if math.isclose(declared, measured, rel_tol=0.03) else measured
+    count = int(count) if 0 < count < 2**31 else 0
+    seconds = min(count * declared / 1e9, math.inf if (s := container.seconds) is None else s)
+    shots = partial(_shots, path, degrees, period, count, seconds)
+    return Stream(str(path), count, shots, period), degrees
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[tuple[cv2.VideoCapture, containers.Container]]:
+    if not path.is_file():
+        raise Error(f"cannot read {path}: there is no such file")
+    with open(path, "rb") as file:
+        # FFmpeg would take some names for addresses or patterns, and OpenCV needs them in UTF-8.
+        name = f"/dev/fd/{file.fileno()}"
+        capture = cv2.VideoCapture(name, cv2.CAP_FFMPEG, [cv2.CAP_PROP_N_THREADS, 1])
+        try:
+            capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 0)
+            yield capture, containers.inspect(file)
+        finally:
+            capture.release()
+
+
+def _degrees(capture: cv2.VideoCapture, path: Path, camera: Camera) -> int:
+    """As a player turns it, unless only the stored frames have the calibrated size."""
+    width = int(capture.get(cv2.CAP_PROP_FRAME_WIDTH))
+    height = int(capture.get(cv2.CAP_PROP_FRAME_HEIGHT))
+    degrees = round(capture.get(cv2.CAP_PROP_ORIENTATION_META)) % 360
+    if degrees in (90, 270) and (height, width) == (camera.width, camera.height):
+        return degrees
+    check_size(path, camera, width, height)
+    return 180 if degrees == 180 else 0
+
+
+def _stamp(capture: cv2.VideoCapture) -> int:
+    return round(capture.get(cv2.CAP_PROP_POS_MSEC) * 1e6)
+
+
+def _nothing(path: Path) -> Iterator[Shot]:
+    yield from ()
+    raise Error(f"{path} is truncated before its index, so none of it can be read")
+
+
+def _shots(path: Path, degrees: int, period_ns: int, count: int, seconds: float) -> Iterator[Shot]:
+    held: Shot | None = None  # the last frame of a cut file may be half decoded
+    damaged, read = False, 0
+    with _opened(path) as (capture, container):
+        for read in itertools.count():
+            failures = next((n for n in range(_RETRIES) if capture.grab()), None)
+            if failures is None or not (decoded := capture.retrieve())[0]:
+                break
+            damaged |= failures > 0
+            stamp, frame = _stamp(capture), decoded[1]
+            if held is not None:
+                stamp = stamp if stamp > held.stamp_ns else held.stamp_ns + period_ns
+                yield held
+            cv2.cvtColor(frame, cv2.COLOR_BGR2RGB, frame)
+            frame = cv2.rotate(frame, _TURNS[degrees]) if degrees else frame
+            held = Shot(stamp, f"{path}: frame {read}", partial(np.asarray, frame))
+    reached = 0 if held is None else held.stamp_ns / 1e9
+    if container.cut:
+        raise Error(f"{path} is truncated: {max(read - 1, 0)} frames were read, to {reached:.2f} s")
+    if held is not None:
+        yield held
+    early = read < count and reached + 3 * period_ns / 1e9 + container.overhang < seconds
+    if damaged or early or not read:
+        raise Error(f"{path} is damaged: {read} of its {count} frames were read")
