@@ -4,7 +4,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from fastbev.geometry import Camera, Fisheye, Footprint, Grid, Pinhole, Rig, inverse, pose
+from fastbev.geometry import (
+    Camera,
+    DoubleSphere,
+    Fisheye,
+    Footprint,
+    Grid,
+    Pinhole,
+    Polynomial,
+    Rig,
+    Unified,
+    inverse,
+    pose,
+)
 
 RATIONAL = (0.4, -0.12, 0.004, -0.006, 0.01, 0.7, -0.05, 0.02)
 FOOTPRINT = Footprint(x=(-0.93, 2.87), y=(-0.71, 0.94))
@@ -36,6 +48,23 @@ def lopsided_rig():
     cameras[1] = replace(cameras[1], mask=blotched_mask(250, 190))
     cameras[3] = cameras[3].resize(131, 97)
     return Rig(cameras, FOOTPRINT)
+
+
+def wide_rig():
+    """The other lens models, each with its fold or rim in the image and past 90 degrees."""
+    lenses = {
+        "front": Unified(171, 175, 122.4, 97.1, (0.02, 0.6, 0.003, -0.002), xi=2.2),
+        "left": DoubleSphere(47, 48, 122.4, 97.1, xi=-0.19, alpha=0.61),
+        "right": Polynomial(1, 1.02, 122.4, 97.1, (61, -5, 8, -1.2, 0.1, -0.2, 0.03, -0.04)),
+        "back": Unified(103, 101, 122.4, 97.1, (-0.09, 0.003, -0.002, 0.003), xi=0.9),
+        "roof": DoubleSphere(81, 79, 122.4, 97.1, 200, xi=0.4, alpha=0.45),
+    }
+    front, left, right, back, roof = (
+        Camera(camera.name, 250, 190, lenses[camera.name], camera.ego_from_camera)
+        for camera in lopsided_rig()
+    )
+    changed = left.crop(9, 4, 230, 180), right.flip().resize(201, 157), back.pad(7, 3, 12, 9)
+    return Rig([front, *changed, roof.flip(False, True)], FOOTPRINT)
 
 
 def lopsided_grid(heights=(-0.3, 0.0, 0.85)):

@@ -115,7 +115,14 @@ FASTBEV_API fastbev_status fastbev_copy_kernel(const fastbev_tensor* from, const
 
 /* ---- Geometry. Zero a struct, then set what you need. ---------------------------------------- */
 
-enum { FASTBEV_LENS_PINHOLE = 0, FASTBEV_LENS_FISHEYE = 1 };
+/* Each with what its `distortion` holds. */
+enum {
+  FASTBEV_LENS_PINHOLE = 0,       /* k1 k2 p1 p2 k3 k4 k5 k6 */
+  FASTBEV_LENS_FISHEYE = 1,       /* k1 k2 k3 k4 */
+  FASTBEV_LENS_UNIFIED = 2,       /* k1 k2 p1 p2 xi */
+  FASTBEV_LENS_DOUBLE_SPHERE = 3, /* xi alpha */
+  FASTBEV_LENS_POLYNOMIAL = 4     /* k1..k8, for a radius of k1 t + k2 t^2 + ... at the angle t */
+};
 enum {
   FASTBEV_PLACED_BY_POSE = 0,
   FASTBEV_PLACED_BY_HOMOGRAPHY = 1,
@@ -125,7 +132,7 @@ enum {
 typedef struct fastbev_lens {
   int32_t model;
   double fx, fy, cx, cy;
-  double distortion[16]; /* pinhole: k1 k2 p1 p2 k3 k4 k5 k6; fisheye: k1..k4; the rest 0 */
+  double distortion[16]; /* the model's numbers, as above; the rest 0 */
   double fov_deg;        /* the full cone that the lens sees, or 0 for no limit */
 } fastbev_lens;
 

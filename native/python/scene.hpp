@@ -34,7 +34,9 @@ class Cameras {
 
   static fastbev_lens lens_of(nb::handle from) {
     const auto number = [&](const char* name) { return nb::cast<double>(from.attr(name)); };
-    const std::vector<std::string> models = {"pinhole", "fisheye"};  // in the enum's order
+    // In the enum's order.
+    const std::vector<std::string> models = {"pinhole", "fisheye", "unified", "double_sphere",
+                                             "polynomial"};
     const auto model =
         std::find(models.begin(), models.end(), nb::cast<std::string>(from.attr("model")));
     fastbev_lens lens{int32_t(model - models.begin()),
@@ -44,7 +46,7 @@ class Cameras {
                       number("cy"),
                       {},
                       from.attr("fov_deg").is_none() ? 0 : number("fov_deg")};
-    copy(from.attr("distortion"), lens.distortion);
+    copy(from.attr("parameters"), lens.distortion);
     return lens;
   }
 

@@ -103,6 +103,13 @@ TEST(cells_of_every_placement_with_and_without_optics) {
   }
 }
 
+TEST(cells_of_wide_lenses) {
+  RigOptions options;
+  options.wide = true;
+  const LiveRig rig(options, layered_street());
+  expect_cells(live_cells(rig, frustum_of(kDepths)), rig, frustum_of(kDepths));
+}
+
 TEST(cells_of_one_masked_calibration_in_every_spacing_repeat_without_allocating) {
   const LiveRig rig({FASTBEV_PLACED_BY_POSE, 1, 4, true, true, true}, layered_street());
   const fastbev_frustum frustum = frustum_of(kDepths, -INFINITY, INFINITY);

@@ -58,6 +58,25 @@ TEST(a_fisheye_sees_beyond_ninety_degrees) {
   EXPECT(sampled_u(camera, -0.173648, -0.984808, 1) == 0);
 }
 
+TEST(wide_lenses_see_beyond_ninety_degrees_and_stop_at_their_folds) {
+  const auto column_at = [](const fastbev_lens& lens, double degrees) {
+    fastbev_camera camera = posed_camera("wide", 1280, 1280, 300, {0, 0, 1}, 0, 0);
+    camera.lens = lens;
+    return sampled_u(camera, std::cos(degrees * M_PI / 180), -std::sin(degrees * M_PI / 180), 1);
+  };
+  // All three fold back at 120 degrees.
+  const fastbev_lens unified{FASTBEV_LENS_UNIFIED, 300, 300, 640, 640, {0, 0, 0, 0, 2}, 0};
+  const fastbev_lens spheres{FASTBEV_LENS_DOUBLE_SPHERE, 300, 300, 640, 640, {0, 2.0 / 3}, 0};
+  const fastbev_lens polynomial{FASTBEV_LENS_POLYNOMIAL, 1, 1, 640, 640, {400, -300 / M_PI}, 0};
+  EXPECT_NEAR(column_at(unified, 100), 801.766, 1e-3);
+  EXPECT_NEAR(column_at(spheres, 100), 1125.299, 1e-3);
+  EXPECT_NEAR(column_at(polynomial, 100), 1047.243, 1e-3);
+  for (const fastbev_lens& lens : {unified, spheres, polynomial}) {
+    EXPECT(column_at(lens, 119.9) > 800);
+    EXPECT(column_at(lens, 120.1) == 0);
+  }
+}
+
 TEST(distortion_does_not_fold_back) {
   fastbev_camera camera = level_camera();
   camera.lens.distortion[0] = -0.3;

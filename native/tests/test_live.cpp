@@ -191,6 +191,12 @@ TEST(live_every_placement_with_and_without_optics) {
   }
 }
 
+TEST(live_wide_lenses) {
+  RigOptions options;
+  options.wide = true;
+  expect_right({options, small_street()}, {}, {Format{}});
+}
+
 TEST(live_one_calibration_serves_a_batch) {
   expect_right({{FASTBEV_PLACED_BY_POSE, 1, 4, true, true, true}, small_street()}, {},
                few_formats());

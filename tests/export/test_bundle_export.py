@@ -11,6 +11,7 @@ import onnx
 import pytest
 import torch
 from nn.deployable import RIG, model_of
+from rigs import wide_rig
 
 import fastbev
 from fastbev import Bundle, Error, Rig
@@ -69,6 +70,18 @@ def test_masks_lenses_and_mixed_sizes_reach_the_bundle(old):
 def test_a_model_trained_on_ideal_lenses_follows_distorted_ones(old):
     rig = RIG.map(lambda c: replace(c, lens=replace(c.lens, distortion=(-0.1, 0.02, 0.001, 0))))
     assert export_bundle(model_of("splat_alone"), old, "float32", rig).errors["rays"] < 1e-5
+
+
+@pytest.mark.parametrize("names", [("front", "left"), ("right", "back")])
+def test_wide_lenses_reach_the_bundle_and_its_rays(old, names):
+    middles = (wide_rig()[name].crop(45, 40, 140, 80) for name in names)
+    rig = Rig(
+        replace(camera, lens=middle.resize(camera.width, camera.height).lens)
+        for camera, middle in zip(RIG, middles, strict=True)
+    )
+    found = export_bundle(model_of("splat_alone"), old, "float32", rig, any_rig=True)
+    assert found.errors["rays"] < 1e-5
+    assert Bundle.open(old).rig == rig
 
 
 def test_any_rig_may_have_another_number_of_cameras(old):

@@ -7,7 +7,8 @@ from numpy.testing import assert_allclose
 from rigs import RATIONAL
 
 from fastbev import Error
-from fastbev.geometry import Fisheye, Pinhole
+from fastbev.geometry import DoubleSphere, Fisheye, Pinhole, Polynomial, Unified
+from fastbev.geometry.lenses import lens_from_entry
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -22,6 +23,14 @@ LENSES = {
     "equidistant": Fisheye(300, 310, 633.0, 641.5),
     "fisheye": Fisheye(302, 320, 496.6, 331.2, (-0.044, 0.022, -0.026, 0.008), fov_deg=200),
     "folding fisheye": Fisheye(303, 322, 486.5, 323.9, (-0.036, -0.02, 0.026, -0.0097)),
+    "unified": Unified(610, 622, 640.3, 355.1, (-0.21, 0.04, 0.002, -0.003), xi=0.85),
+    "outlined unified": Unified(1336.3, 1335.8, 716.9, 705.8, (0.017, 1.65, 4e-4, -6e-4), xi=2.21),
+    "folding unified": Unified(600, 610, 640.3, 355.1, (-1 / 9,), xi=1),
+    "double sphere": DoubleSphere(350, 340, 640.3, 355.1, xi=-0.2, alpha=0.6),
+    "open double sphere": DoubleSphere(350, 340, 640.3, 355.1, xi=0.3, alpha=0.4),
+    "outlined double sphere": DoubleSphere(350, 340, 640.3, 355.1, xi=2, alpha=1),
+    "polynomial": Polynomial(1, 1, 643.4, 479.4, (339.7, -32.0, 48.3, -7.2), fov_deg=200),
+    "folding polynomial": Polynomial(300, 310, 640.3, 355.1, (1, -0.25)),
 }
 
 
@@ -67,6 +76,11 @@ def test_tangential_distortion_folds_on_one_side():
         ("pole", math.atan(2)),
         ("equidistant", math.pi),
         ("fisheye", math.radians(100)),
+        ("unified", math.acos(-0.85)),
+        ("outlined unified", math.acos(-1 / 2.21)),
+        ("folding unified", math.radians(120)),
+        ("outlined double sphere", math.radians(120)),
+        ("folding polynomial", 2),
     ],
 )
 def test_max_angle(name, angle):
@@ -84,7 +98,59 @@ def test_nothing_is_valid_past_max_angle(lens):
     assert not lens.project(rays_at(angles))[1].any()
 
 
-def test_agrees_with_opencv_where_both_are_valid(lens):
+@pytest.mark.parametrize("name", [name for name in LENSES if "double" in name])
+def test_a_double_sphere_is_valid_just_while_its_radius_grows(name):
+    lens, angles = LENSES[name], np.linspace(0, np.pi, 20_000)
+    z = lens.xi + np.cos(angles)
+    radii = np.sin(angles) / (lens.alpha * np.hypot(np.sin(angles), z) + (1 - lens.alpha) * z)
+    assert lens.max_angle == pytest.approx(angles[radii.argmax()], abs=2e-4)
+    pixels, valid = lens.project(np.stack([np.sin(angles), 0 * z, np.cos(angles)], axis=-1))
+    assert_allclose(pixels[valid, 0], lens.cx + lens.fx * radii[angles < lens.max_angle])
+
+
+def test_a_polynomial_by_hand():
+    pixel, valid = LENSES["folding polynomial"].project([0, -math.sin(1.8), math.cos(1.8)])
+    assert valid
+    assert_allclose(pixel, [640.3, 355.1 - 310 * 0.99])
+
+
+# From cv2.omnidir.projectPoints, which only OpenCV's contrib build has.
+OMNIDIR = {
+    "unified": [
+        [705.22914006, 322.00122478],
+        [257.15474804, 615.55502374],
+        [881.56829137, 982.95923716],
+    ],
+    "outlined unified": [
+        [798.76439367, 664.88374536],
+        [266.58157541, 1005.89995339],
+        [980.3445771, 1364.76188465],
+    ],
+}
+
+
+@pytest.mark.parametrize("name", OMNIDIR)
+def test_unified_agrees_with_opencv(name):
+    pixels, _ = LENSES[name].project([[0.2, -0.1, 1], [-3, 2, 1], [2, 5, -1]])
+    assert_allclose(pixels, OMNIDIR[name], rtol=0, atol=1e-7)
+
+
+def test_pixels_per_radian_is_the_slope_on_the_axis(lens):
+    pixel, _ = lens.project([1e-7, 1e-7, 1])
+    assert_allclose((pixel - (lens.cx, lens.cy)) / 1e-7, lens.pixels_per_radian, rtol=1e-5)
+
+
+def test_both_stored_forms_give_the_lens_back(lens):
+    assert lens_from_entry(lens.entry()) == lens
+    focal, centre = (lens.fx, lens.fy), (lens.cx, lens.cy)
+    back = lens.of_parameters(focal, centre, lens.parameters, lens.fov_deg)
+    assert back.parameters == lens.parameters
+    assert_allclose(back.project([1, 2, 9])[0], lens.project([1, 2, 9])[0])
+
+
+@pytest.mark.parametrize("name", [n for n in LENSES if LENSES[n].model in ("pinhole", "fisheye")])
+def test_agrees_with_opencv_where_both_are_valid(name):
+    lens = LENSES[name]
     rays = rays_at(np.linspace(0, min(lens.max_angle * 0.9, 1.3), 500))
     matrix = np.array([[lens.fx, 0, lens.cx], [0, lens.fy, lens.cy], [0, 0, 1]])
     distortion = np.zeros(len(lens.coefficients))
@@ -153,6 +219,12 @@ def test_distortion_may_be_an_opencv_row():
         (lambda: Fisheye(1, 1, 0, 0, [np.inf]), "holds inf"),
         (lambda: Fisheye(1, 1, 0, 0, fov_deg=0), "fov_deg is 0"),
         (lambda: Fisheye(1, 1, 0, 0, fov_deg=361), "fov_deg is 361"),
+        (lambda: Unified(1, 1, 0, 0, xi=-1), "xi is -1, expected more"),
+        (lambda: DoubleSphere(1, 1, 0, 0, xi=0, alpha=1.2), "alpha is 1.2"),
+        (lambda: DoubleSphere(1, 1, 0, 0, xi=0, alpha=0, distortion=[1]), "it has none"),
+        (lambda: Polynomial(1, 1, 0, 0, (0, 300)), "k1 = 0, expected a positive"),
+        (lambda: lens_from_entry({"model": "unified"}), "a unified lens needs xi"),
+        (lambda: lens_from_entry({"model": "Pinhole", "xi": 1}), "a pinhole lens has no xi"),
         (lambda: Fisheye(1, 1, 0, 0).project([1, 2]), r"shape \(2,\), expected \(..., 3\)"),
     ],
 )

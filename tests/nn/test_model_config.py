@@ -8,14 +8,14 @@ import pytest
 import safetensors.torch
 import torch
 from nn import toy
-from rigs import lopsided_rig
+from rigs import lopsided_rig, wide_rig
 
 from fastbev import Error, Rig, pose
 from fastbev.nn.checkpoint import save_model
 from fastbev.nn.models import build_model
 from fastbev.nn.presets import ABLATIONS, PRESETS, load_config
 from fastbev.nn.profile import multiply_adds
-from fastbev.nn.rigs import StoredRig
+from fastbev.nn.rigs import StoredRig, require_same_rig
 
 
 def test_tiny_keeps_to_its_limits(tmp_path):
@@ -109,6 +109,19 @@ def test_another_rig_is_refused(rig, message):
     with pytest.raises(Error, match=message):
         model.input_rig(rig)
     assert len(model.input_rig(rig, any_rig=True)) == 2
+
+
+def test_wide_lenses_are_stored_and_held_to_their_pixels_per_radian():
+    rig = wide_rig()
+    assert StoredRig.of(rig).build() == rig
+    front = rig["front"]
+
+    def with_lens(**changes):
+        return Rig([replace(front, lens=replace(front.lens, **changes))])
+
+    require_same_rig(with_lens(xi=2.52, fx=171 * 1.1, fy=175 * 1.1), with_lens())
+    with pytest.raises(Error, match=r"differs by 9\.1%"):
+        require_same_rig(with_lens(xi=2.52), with_lens())
 
 
 @pytest.mark.parametrize("top", [0, 450], ids=["cropped", "padded"])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from nn import toy
-from rigs import lopsided_rig
+from rigs import lopsided_rig, wide_rig
 from torch.testing import assert_close
 
 from fastbev import Calibration, Grid, Rig, pose
@@ -82,8 +82,9 @@ def test_a_large_size_decodes_to_a_finite_box():
     assert box_codes.decode(torch.full((10,), 12, dtype=torch.float16)).isfinite().all()
 
 
-def test_points_project_as_the_cameras_say(device):
-    rig = Rig(replace(camera, footprint=None) for camera in lopsided_rig())
+@pytest.mark.parametrize("make", [lopsided_rig, wide_rig])
+def test_points_project_as_the_cameras_say(device, make):
+    rig = Rig(replace(camera, footprint=None) for camera in make())
     points = torch.randn(200, 3, 3) * torch.tensor([8, 8, 1])
     projected = project_points(Calibration.of(rig).to(device), points.to(device))
     for camera, pixels, valid, hidden in zip(rig, *(p[0].cpu() for p in projected), strict=True):
@@ -95,8 +96,9 @@ def test_points_project_as_the_cameras_say(device):
 
 
 @pytest.mark.parametrize("name", lopsided_rig().names)
-def test_rays_return_to_their_pixels(name, device):
-    camera = replace(lopsided_rig()[name], footprint=None)
+@pytest.mark.parametrize("make", [lopsided_rig, wide_rig])
+def test_rays_return_to_their_pixels(make, name, device):
+    camera = replace(make()[name], footprint=None)
     rays = feature_rays(Calibration.of(Rig([camera])), (9, 12), torch.empty(0, device=device))
     pixels, visible = camera.project((rays.origins + 5 * rays.directions)[0, 0].cpu().numpy())
     centres = (np.mgrid[:12, :9].T + 0.5) * (camera.width / 12, camera.height / 9) - 0.5

@@ -15,7 +15,15 @@ from ops.support import (
     lopsided_case,
     noise,
 )
-from rigs import blind_rig, homography_rig, lopsided_grid, one_cell, random_grid, random_rig
+from rigs import (
+    blind_rig,
+    homography_rig,
+    lopsided_grid,
+    one_cell,
+    random_grid,
+    random_rig,
+    wide_rig,
+)
 
 import fastbev
 from fastbev.geometry import Grid, Rig, builtin_rig
@@ -65,6 +73,12 @@ def test_random_cases(device, seed):
     features = case.features(channels, pick(DTYPES), pick([1, 2, 3]), seed)
     layouts = [*LAYOUTS, *COMMON_LAYOUTS * 4]
     case.exercise(features, device, pick(layouts), pick(layouts))
+
+
+@pytest.mark.parametrize("overlap", OVERLAPS)
+def test_wide_lenses(device, overlap):
+    case = Case(wide_rig(), lopsided_grid(), (13, 22), "bilinear", overlap)
+    case.exercise(case.features(3, batch=1), device, "planar")
 
 
 EDGES = {

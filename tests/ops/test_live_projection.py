@@ -8,7 +8,7 @@ import pytest
 import torch
 from ops.examples import DEPTHS, GEOMETRY, GRID, MAP, RIG, assert_near, motion, placed, signed
 from ops.support import COMMON_LAYOUTS, SAMPLINGS, as_float64
-from rigs import FOOTPRINT, aimed, homography_rig, lopsided_grid, random_grid, random_rig
+from rigs import FOOTPRINT, aimed, homography_rig, lopsided_grid, random_grid, random_rig, wide_rig
 
 from fastbev import Calibration, Camera, LivePlan, LiveSplatPlan, Pinhole, Rig, ops
 from fastbev.ops import twins
@@ -50,6 +50,10 @@ def check(calibration, rigs, grid, device, shape=MAP, sampling="bilinear", overl
 @pytest.mark.parametrize("sampling", SAMPLINGS)
 def test_every_lens_and_image_operation(device, sampling, overlap):
     check(Calibration.of(RIG), [RIG] * 2, lopsided_grid(), device, (13, 22), sampling, overlap)
+
+
+def test_wide_lenses(device):
+    check(Calibration.of(wide_rig()), [wide_rig()], lopsided_grid(), device, (13, 22))
 
 
 def test_the_rigs_have_cells_that_three_cameras_see():

@@ -16,6 +16,7 @@ from rigs import (
     lopsided_grid,
     random_grid,
     random_rig,
+    wide_rig,
 )
 
 from fastbev import Camera, Fisheye, Grid, Rig, builtin_rig, ops, pose
@@ -48,6 +49,11 @@ def test_every_lens_and_image_operation(device, z_range):
     cells = check_cells(RIG, grid, (13, 22), depths, device, z_range=z_range)
     assert (cells >= 0).any(axis=(1, 2, 3)).all()
     assert set(np.unique(cells[cells >= 0] // (37 * 53))) == {0, 1, 2}
+
+
+def test_wide_lenses(device):
+    cells = check_cells(wide_rig(), lopsided_grid(), (13, 22), np.arange(0.7, 12, 0.6), device)
+    assert (cells >= 0).any(axis=(1, 2, 3)).all()
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from rigs import by_homography, lopsided_rig
+from rigs import by_homography, lopsided_rig, wide_rig
 
 from fastbev import Error
 from fastbev.geometry import Rig, builtin_rig, pose
@@ -14,6 +14,12 @@ from fastbev.simulate import MAX_OBJECTS, Simulator, casting
 def every_lens():
     """Two frames through distorted, fisheye, mirrored, padded and masked cameras."""
     rig = lopsided_rig().map(lambda camera: camera.resize(camera.width // 2, camera.height // 2))
+    return rig, Simulator(rig, samples=1).clips([1, 4], [[5.0], [5.0]])
+
+
+@pytest.fixture(scope="module")
+def wide_lenses():
+    rig = wide_rig().map(lambda camera: camera.resize(camera.width // 2, camera.height // 2))
     return rig, Simulator(rig, samples=1).clips([1, 4], [[5.0], [5.0]])
 
 
@@ -42,8 +48,9 @@ def ranges_to_boxes(camera, boxes):
     return np.where((enter < leave) & (valid & camera.shows(pixels))[..., None], enter, np.inf)
 
 
-def test_objects_are_inside_their_boxes_and_fill_them(every_lens):
-    rig, clips = every_lens
+@pytest.mark.parametrize("lenses", ["every_lens", "wide_lenses"])
+def test_objects_are_inside_their_boxes_and_fill_them(request, lenses):
+    rig, clips = request.getfixturevalue(lenses)
     drawn = expected = 0
     for drive, camera, _, instances in views(rig, clips):
         boxes = clips.boxes[drive, 0][clips.classes[drive, 0] >= 0].double().numpy()

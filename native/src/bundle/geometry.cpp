@@ -14,13 +14,14 @@ constexpr double kFarthest = 1e6;  // metres
 int32_t side(const Json& json) { return int32_t(json.whole(1, FASTBEV_MAX_SIDE)); }
 
 fastbev_lens lens_of(const Json& json) {
-  fastbev_lens lens{json["model"].choice({"pinhole", "fisheye"}),
-                    json["fx"].number(),
-                    json["fy"].number(),
-                    json["cx"].number(),
-                    json["cy"].number(),
-                    {},
-                    0};
+  fastbev_lens lens{
+      json["model"].choice({"pinhole", "fisheye", "unified", "double_sphere", "polynomial"}),
+      json["fx"].number(),
+      json["fy"].number(),
+      json["cx"].number(),
+      json["cy"].number(),
+      {},
+      0};
   double* next = lens.distortion;
   for (const Json& value : json["distortion"].items(0, std::size(lens.distortion))) {
     *next++ = value.number();

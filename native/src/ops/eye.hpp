@@ -153,7 +153,8 @@ struct Calibration {
 
   FASTBEV_INLINE void read_optics(int batch, int camera, Eye<float>& eye) const {
     const auto optic = [&](int i) { return optics.as<float>(batch, camera, i); };
-    eye.lens.model = optic(kModel) == FASTBEV_LENS_FISHEYE ? FASTBEV_LENS_FISHEYE : 0;
+    const float model = optic(kModel);
+    eye.lens.model = model >= 0 && model <= FASTBEV_LENS_POLYNOMIAL ? int32_t(model) : 0;
     for (int i = 0; i < 8; ++i) {
       eye.lens.k[i] = optic(kCoefficients + i);
       eye.lens.distorted |= eye.lens.k[i] != 0;

@@ -35,17 +35,29 @@ class HostStage : public StageOf<Spec> {
   std::vector<Mirrored> outputs_;
 };
 
+// Where the ray (x, y, z) from xi behind the centre leaves the unit sphere.
+Ray<double> onto_sphere(double x, double y, double z, double xi) {
+  const double length = std::hypot(x, y, z), sine = std::hypot(x, y) / length;
+  const double reach =
+      (xi * z / length + std::sqrt(greater(1 - xi * xi * sine * sine, 0.0))) / length;
+  return {reach * x, reach * y, reach * z - xi};
+}
+
 // By the few fixed-point steps of nn/rays.py, so that a pixel with no true ray gets what it got in
 // training.
 Ray<double> trained_ray(const Lens<double>& lens, double a, double b) {
   constexpr int kSteps = 8;
   const double* k = lens.k;
-  if (lens.model == FASTBEV_LENS_FISHEYE) {
+  if (lens.model == FASTBEV_LENS_DOUBLE_SPHERE) {
+    const double alpha = lens.alpha(), s = a * a + b * b;
+    const double divisor = alpha * std::sqrt(greater(1 - (2 * alpha - 1) * s, 0.0)) + 1 - alpha;
+    return onto_sphere(a, b, (1 - alpha * alpha * s) / greater(divisor, 1e-6), lens.xi());
+  }
+  if (lens.model == FASTBEV_LENS_FISHEYE || lens.model == FASTBEV_LENS_POLYNOMIAL) {
     const double radius = greater(std::hypot(a, b), 1e-6);
-    double angle = radius;
+    double angle = radius / lens.first_term();
     for (int step = 0; step < kSteps; ++step) {
-      const double s = angle * angle;
-      angle = clamp(radius / (1 + s * (k[0] + s * (k[1] + s * (k[2] + s * k[3])))), 0.0, M_PI);
+      angle = clamp(radius / lens.per_radian(angle), 0.0, M_PI);
     }
     return {a * std::sin(angle) / radius, b * std::sin(angle) / radius, std::cos(angle)};
   }
@@ -57,7 +69,9 @@ Ray<double> trained_ray(const Lens<double>& lens, double a, double b) {
     x = (a - k[2] * xy - k[3] * (s + 2 * x * x)) / factor;
     y = (b - k[3] * xy - k[2] * (s + 2 * y * y)) / factor;
   }
-  return {clamp(x, -100.0, 100.0), clamp(y, -100.0, 100.0), 1};
+  x = clamp(x, -100.0, 100.0);
+  y = clamp(y, -100.0, 100.0);
+  return lens.spherical() ? onto_sphere(x, y, 1, lens.xi()) : Ray<double>{x, y, 1};
 }
 
 class Rays : public HostStage<RaysSpec> {

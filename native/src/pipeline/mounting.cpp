@@ -111,9 +111,11 @@ void require_trained(const fastbev_camera& camera, const fastbev_camera& trained
   const Pose change = relative(pose_of(trained), pose_of(camera));
   refuse("is turned", angle_of(change) * 180 / M_PI, kMaxDegrees, " degrees");
   refuse("has moved", std::hypot(change.m[0][3], change.m[1][3], change.m[2][3]), kMaxMetres, " m");
+  const double zoom = make_lens(camera.lens, camera.name).slope_on_axis() /
+                      make_lens(trained.lens, camera.name).slope_on_axis();
   refuse("differs in focal length",
-         100 * greater(std::abs(camera.lens.fx / trained.lens.fx - 1),
-                       std::abs(camera.lens.fy / trained.lens.fy - 1)),
+         100 * greater(std::abs(zoom * camera.lens.fx / trained.lens.fx - 1),
+                       std::abs(zoom * camera.lens.fy / trained.lens.fy - 1)),
          100 * kMaxFocalChange, "%");
 }
 

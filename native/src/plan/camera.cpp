@@ -125,8 +125,9 @@ void Camera::measure_mask() {
 double Camera::log_quality(const Sight& sight) const {
   const Ray<double> ray = sight.ray;
   const double angle = ray.angle_from_axis();
-  const double resolution = std::sqrt(description_.lens.fx * description_.lens.fy /
-                                      (ray.x * ray.x + ray.y * ray.y + ray.z * ray.z));
+  const double resolution =
+      lens_.slope_on_axis() * std::sqrt(description_.lens.fx * description_.lens.fy /
+                                        (ray.x * ray.x + ray.y * ray.y + ray.z * ray.z));
   double edge = std::min({sight.u - left_, right_ - sight.u, sight.v - top_, bottom_ - sight.v});
   if (!distance_to_hidden_.empty()) {
     edge = lesser<double>(edge, distance_to_hidden_[nearest_pixel(sight)]);

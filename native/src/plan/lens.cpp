@@ -58,17 +58,45 @@ double first_fold(const Polynomial& top, const Polynomial& bottom) {
   return lesser(first_root(rise), first_root(bottom));
 }
 
+// Of the ray that is seen at `angle` from xi behind the centre, or of the sphere's outline.
+double angle_before_shift(double angle, double xi) {
+  if (xi * std::sin(lesser(angle, M_PI / 2)) >= 1) return std::acos(-1 / xi);
+  return angle + std::asin(xi * std::sin(angle));
+}
+
+// The angle from the axis at which the model stops being one-to-one.
+double fold_angle(const Lens<double>& lens) {
+  const double* k = lens.k;
+  switch (lens.model) {
+    case FASTBEV_LENS_FISHEYE:
+      return lesser(std::sqrt(first_fold({1, k[0], k[1], k[2], k[3]}, {1})), M_PI);
+    case FASTBEV_LENS_UNIFIED:
+      return angle_before_shift(std::atan(std::sqrt(first_fold({1, k[0], k[1]}, {1}))), lens.xi());
+    case FASTBEV_LENS_DOUBLE_SPHERE: {
+      const double least = lesser(lens.alpha(), 1 - lens.alpha());
+      return angle_before_shift(std::acos(-least / (1 - least)), lens.xi());
+    }
+    case FASTBEV_LENS_POLYNOMIAL: {
+      Polynomial slope;
+      for (int i = 0; i < 8; ++i) slope.push_back((i + 1) * k[i]);
+      return lesser(first_root(slope), M_PI);
+    }
+    default:
+      return std::atan(std::sqrt(first_fold({1, k[0], k[1], k[4]}, {1, k[5], k[6], k[7]})));
+  }
+}
+
 }  // namespace
 
 Lens<double> make_lens(const fastbev_lens& description, const char* owner) {
-  const bool fisheye = description.model == FASTBEV_LENS_FISHEYE;
-  FASTBEV_REQUIRE(fisheye || description.model == FASTBEV_LENS_PINHOLE, "%s: unknown lens model %d",
+  constexpr size_t kCoefficients[] = {8, 4, 5, 2, 8};  // in the enum's order
+  FASTBEV_REQUIRE(size_t(description.model) < std::size(kCoefficients), "%s: unknown lens model %d",
                   owner, description.model);
   FASTBEV_REQUIRE(description.fov_deg >= 0 && description.fov_deg <= 360,
                   "%s: fov_deg is %g, expected 0 to 360", owner, description.fov_deg);
   Lens<double> lens{};
   lens.model = description.model;
-  const size_t coefficients = fisheye ? 4 : 8;
+  const size_t coefficients = kCoefficients[lens.model];
   for (size_t i = 0; i < std::size(description.distortion); ++i) {
     const double value = description.distortion[i];
     FASTBEV_REQUIRE(std::isfinite(value), "%s: distortion[%zu] is %g", owner, i, value);
@@ -78,14 +106,18 @@ Lens<double> make_lens(const fastbev_lens& description, const char* owner) {
     if (i < coefficients) lens.k[i] = value;
     lens.distorted |= value != 0;
   }
-  const double* k = lens.k;
-  lens.max_angle =
-      fisheye ? lesser(std::sqrt(first_fold({1, k[0], k[1], k[2], k[3]}, {1})), M_PI)
-              : std::atan(std::sqrt(first_fold({1, k[0], k[1], k[4]}, {1, k[5], k[6], k[7]})));
+  FASTBEV_REQUIRE(!lens.spherical() || lens.xi() > -1, "%s: xi is %g, expected more than -1", owner,
+                  lens.xi());
+  FASTBEV_REQUIRE(
+      lens.model != FASTBEV_LENS_DOUBLE_SPHERE || (lens.alpha() >= 0 && lens.alpha() <= 1),
+      "%s: alpha is %g, expected 0 to 1", owner, lens.alpha());
+  FASTBEV_REQUIRE(lens.first_term() > 0, "%s: k1 is %g, expected a positive value", owner,
+                  lens.first_term());
+  lens.max_angle = fold_angle(lens);
   if (description.fov_deg > 0) {
     lens.max_angle = lesser(lens.max_angle, description.fov_deg * M_PI / 360);
   }
-  lens.max_radius2 = std::pow(std::tan(lens.max_angle), 2);
+  lens.max_radius2 = lens.spherical() ? kFarthestRoot : std::pow(std::tan(lens.max_angle), 2);
   return lens;
 }
 

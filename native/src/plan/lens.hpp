@@ -26,18 +26,60 @@ struct Lens {
   // To the plane that the focal lengths scale. False where the lens is not valid.
   template <class Number>
   FASTBEV_INLINE bool project(Ray<Number> ray, Number& a, Number& b) const {
-    return model == FASTBEV_LENS_FISHEYE ? fisheye(ray, a, b) : pinhole(ray, a, b);
+    using std::atan2, std::sqrt;
+    if (model != FASTBEV_LENS_PINHOLE) {
+      const Number square = ray.x * ray.x + ray.y * ray.y;
+      const Number across = sqrt(square), angle = atan2(across, ray.z);
+      if (!(angle <= max_angle)) return false;
+      if (!spherical()) {
+        const Number scale = across > 0 ? angle * per_radian(angle) / across : first_term() / ray.z;
+        a = ray.x * scale;
+        b = ray.y * scale;
+        return across > 0 || ray.z > 0;
+      }
+      ray.z = ray.z + xi() * sqrt(square + ray.z * ray.z);
+      if (model == FASTBEV_LENS_DOUBLE_SPHERE) {
+        const Number depth = ray.z + alpha() * (sqrt(square + ray.z * ray.z) - ray.z);
+        a = ray.x / depth;
+        b = ray.y / depth;
+        return depth > 0;
+      }
+    }
+    return pinhole(ray, a, b);
+  }
+
+  // These put a ray on the unit sphere, and look at it from xi behind the centre.
+  FASTBEV_INLINE bool spherical() const {
+    return model == FASTBEV_LENS_UNIFIED || model == FASTBEV_LENS_DOUBLE_SPHERE;
+  }
+  FASTBEV_INLINE Real xi() const { return model == FASTBEV_LENS_UNIFIED ? k[4] : k[0]; }
+  FASTBEV_INLINE Real alpha() const { return k[1]; }
+
+  FASTBEV_INLINE Real first_term() const { return model == FASTBEV_LENS_POLYNOMIAL ? k[0] : 1; }
+
+  // Focal lengths per radian.
+  FASTBEV_INLINE Real slope_on_axis() const { return spherical() ? 1 / (1 + xi()) : first_term(); }
+
+  // The radius over the angle, for a fisheye or a polynomial.
+  template <class Number>
+  FASTBEV_INLINE Number per_radian(Number t) const {
+    const bool fisheye = model == FASTBEV_LENS_FISHEYE;
+    if (fisheye) t = t * t;
+    Number sum = k[3];
+    if (!fisheye) sum = sum + t * (k[4] + t * (k[5] + t * (k[6] + t * k[7])));
+    sum = k[0] + t * (k[1] + t * (k[2] + t * sum));
+    return fisheye ? 1 + t * sum : sum;
   }
 
   // A pinhole's radial factor at the squared radius s, and its derivative by s. False past a pole.
   template <class Number>
   FASTBEV_INLINE bool radial(Number s, Number& factor, Number& slope) const {
-    const Number top = 1 + s * (k[0] + s * (k[1] + s * k[4]));
+    const Real k3 = model == FASTBEV_LENS_PINHOLE ? k[4] : 0;
+    const Number top = 1 + s * (k[0] + s * (k[1] + s * k3));
     const Number bottom = 1 + s * (k[5] + s * (k[6] + s * k[7]));
     factor = top / bottom;
-    slope =
-        (k[0] + s * (2 * k[1] + 3 * s * k[4]) - factor * (k[5] + s * (2 * k[6] + 3 * s * k[7]))) /
-        bottom;
+    slope = (k[0] + s * (2 * k[1] + 3 * s * k3) - factor * (k[5] + s * (2 * k[6] + 3 * s * k[7]))) /
+            bottom;
     return bottom > 0;
   }
 
@@ -59,18 +101,6 @@ struct Lens {
     const Number yy = factor + 2 * y * y * slope + 2 * p2 * x + 6 * p1 * y;
     const Number xy = 2 * (x * y * slope + p1 * x + p2 * y);
     return xx > 0 && xx * yy > xy * xy;
-  }
-
-  template <class Number>
-  FASTBEV_INLINE bool fisheye(Ray<Number> ray, Number& a, Number& b) const {
-    using std::atan2, std::sqrt;
-    const Number across = sqrt(ray.x * ray.x + ray.y * ray.y);
-    const Number angle = atan2(across, ray.z), s = angle * angle;
-    const Number radius = angle * (1 + s * (k[0] + s * (k[1] + s * (k[2] + s * k[3]))));
-    const Number scale = across > 0 ? radius / across : 1 / ray.z;
-    a = ray.x * scale;
-    b = ray.y * scale;
-    return angle <= max_angle && (across > 0 || ray.z > 0);
   }
 };
 

@@ -31,18 +31,39 @@ Rows inverted(const Rows& m) {
   return result;
 }
 
-// OpenCV's models, from (x / z, y / z) for a pinhole and from the angles off the axis for a
-// fisheye.
-Pixel distorted(const fastbev_lens& lens, double x, double y) {
-  const double *k = lens.distortion, s = x * x + y * y;
-  if (lens.model == FASTBEV_LENS_FISHEYE) {
-    const double factor = 1 + s * (k[0] + s * (k[1] + s * (k[2] + s * k[3])));
-    return {x * factor, y * factor};
-  }
+Pixel opencv_distorted(const double* k, double x, double y) {
+  const double s = x * x + y * y;
   const double factor =
       (1 + s * (k[0] + s * (k[1] + s * k[4]))) / (1 + s * (k[5] + s * (k[6] + s * k[7])));
   return {x * factor + 2 * k[2] * x * y + k[3] * (s + 2 * x * x),
           y * factor + 2 * k[3] * x * y + k[2] * (s + 2 * y * y)};
+}
+
+// From (x / z, y / z) for a pinhole, and from the angles off the axis for the others.
+Pixel distorted(const fastbev_lens& lens, double x, double y) {
+  const double *k = lens.distortion, s = x * x + y * y, angle = std::sqrt(s);
+  const double sinc = angle > 0 ? std::sin(angle) / angle : 1;
+  double factor = 0;
+  switch (lens.model) {
+    case FASTBEV_LENS_PINHOLE:
+      return opencv_distorted(k, x, y);
+    case FASTBEV_LENS_UNIFIED: {
+      const double first_four[8] = {k[0], k[1], k[2], k[3]};
+      factor = sinc / (std::cos(angle) + k[4]);
+      return opencv_distorted(first_four, x * factor, y * factor);
+    }
+    case FASTBEV_LENS_DOUBLE_SPHERE: {
+      const double z = std::cos(angle) + k[0];
+      factor = sinc / (k[1] * std::hypot(std::sin(angle), z) + (1 - k[1]) * z);
+      break;
+    }
+    case FASTBEV_LENS_POLYNOMIAL:
+      for (int i = 0; i < 8; ++i) factor += k[i] * std::pow(angle, i);
+      break;
+    default:
+      factor = 1 + s * (k[0] + s * (k[1] + s * (k[2] + s * k[3])));
+  }
+  return {x * factor, y * factor};
 }
 
 // The lenses here fold back only outside their fields of view.
@@ -69,6 +90,18 @@ void give_optics(fastbev_camera& camera, int64_t index) {
     std::copy_n(padding, 4, camera.padding);
   }
 }
+
+constexpr fastbev_lens kWideLenses[] = {
+    {FASTBEV_LENS_UNIFIED, 41.3, 40.1, 30.2, 18.7, {-0.05, 0.11, 0.004, -0.003, 1.7}, 205},
+    {FASTBEV_LENS_DOUBLE_SPHERE, 12.3, 11.9, 30.2, 18.7, {-0.19, 0.59}, 201},
+    {FASTBEV_LENS_POLYNOMIAL,
+     17.3,
+     16.9,
+     30.2,
+     18.7,
+     {0.83, -0.07, 0.11, -0.02, 0.003, -0.002, 0.001, -0.0004},
+     197},
+    {FASTBEV_LENS_UNIFIED, 27.1, 26.3, 30.2, 18.7, {-0.09, 0.01, -0.002, 0.003, 0.93}, 191}};
 
 Rows rows_of(const fastbev_camera& camera, int64_t sample, const RigOptions& options) {
   Rows rows{};
@@ -108,7 +141,7 @@ std::optional<Pixel> LiveCamera::project(Point point) const {
   if (!within_view(camera.lens, ray)) return {};
   const double radius = std::hypot(ray[0], ray[1]);
   const double scale =
-      camera.lens.model == FASTBEV_LENS_FISHEYE ? std::atan2(radius, ray[2]) / radius : 1 / ray[2];
+      camera.lens.model != FASTBEV_LENS_PINHOLE ? std::atan2(radius, ray[2]) / radius : 1 / ray[2];
   const auto [a, b] = distorted(camera.lens, ray[0] * scale, ray[1] * scale);
   return Pixel{rows[3][0] * a + rows[3][1] * b + rows[3][2],
                rows[4][0] * a + rows[4][1] * b + rows[4][2]};
@@ -119,15 +152,18 @@ std::optional<Point> LiveCamera::point_at(Pixel pixel, double depth) const {
                                            {rows[4][0], rows[4][1], 0, rows[4][2]},
                                            {0, 0, 1, 0}}}),
                                 {pixel.u, pixel.v, 0});
-  double x = 0, y = 0;
-  for (int step = 0; step < 40; ++step) {
+  double x = 0, y = 0, miss = 1;
+  for (int step = 0; step < 200 && miss > 1e-12; ++step) {
     const auto [a, b] = distorted(camera.lens, x, y);
     x += plane[0] - a;
     y += plane[1] - b;
+    miss = std::hypot(plane[0] - a, plane[1] - b);
   }
+  if (!(miss < 1e-8)) return {};
   Point ray{x * depth, y * depth, depth};
-  if (camera.lens.model == FASTBEV_LENS_FISHEYE) {
+  if (camera.lens.model != FASTBEV_LENS_PINHOLE) {
     const double angle = std::hypot(x, y), scale = depth * std::sin(angle) / angle;
+    if (angle > M_PI) return {};
     ray = {x * scale, y * scale, depth * std::cos(angle)};
   }
   if (!within_view(camera.lens, ray)) return {};
@@ -155,6 +191,7 @@ LiveRig::LiveRig(const RigOptions& chosen, Scene ground)
                                            {1.3, 0.21 - 0.13 * (n % 4), 1.7},
                                            kYaws[n % 4] + 0.37 * n + 5.3 * b, 19.3 + 0.11 * n);
       if (options.optics) give_optics(camera, n);
+      if (options.wide) camera.lens = kWideLenses[n % 4];
       if (options.masks) camera.mask = &masks[cameras.size() * kHeight * kWidth];
       if (b == 0) scene.cameras.push_back(camera);
       cameras.push_back({camera, options.placement, rows_of(camera, b, options)});

@@ -25,6 +25,7 @@ struct RigOptions {
   int32_t placement = FASTBEV_PLACED_BY_POSE;
   int64_t batch = 2, cameras = 4;
   bool optics = true, intrinsics = true, masks = false;
+  bool wide = false;  // lenses of the other models, all past 90 degrees
 };
 
 // Overlapping cameras. With optics they are in turn plain, distorted, a fisheye and padded. The

@@ -53,7 +53,7 @@ def _well_seen_ground(camera: Camera) -> Floats:
     # Three rays to the corners of a unit triangle on the ground enclose the camera's height.
     height = abs(np.linalg.det(camera.rays_to([[0, 0, 0], [1, 0, 0], [0, 1, 0]])))
     # A pixel stretches over distance^2 / (height * focal length).
-    reach = height * math.sqrt(STRETCH_LIMIT * camera.lens.fy)
+    reach = height * math.sqrt(STRETCH_LIMIT * camera.lens.pixels_per_radian[1])
     return points[distance <= max(reach, 2 * distance.min(initial=math.inf)), :2]
 
 

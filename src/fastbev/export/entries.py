@@ -54,7 +54,7 @@ def rig_keys(rig: Rig, stem: str, entries: Entries) -> dict[str, Any]:
     for index, camera in enumerate(rig):
         lens = camera.lens
         optics = {name: getattr(lens, name) for name in ("model", "fx", "fy", "cx", "cy")}
-        optics["distortion"] = list(lens.distortion)
+        optics["distortion"] = list(lens.parameters)
         if lens.fov_deg is not None:
             optics["fov_deg"] = lens.fov_deg
         keys = {

@@ -37,7 +37,7 @@ def lens_from_entry(entry: Mapping[str, Any]) -> Lens:
     model = values.pop("model")
     kind = LENSES.get(model.lower())
     if kind is None:
-        raise Error(f"lens.model is {checks.shown(model)}, expected {' or '.join(LENSES)}")
+        raise Error(f"lens.model is {checks.shown(model)}, expected one of {', '.join(LENSES)}")
     for name in _KEYWORDS:
         if (name in values) != (name in kind.keywords):
             raise Error(f"a {kind.model} lens {'has no' if name in values else 'needs'} {name}")

@@ -46,7 +46,7 @@ class StoredCamera(Settings):
             lens=lens.model,
             focal=(lens.fx, lens.fy),
             centre=(lens.cx, lens.cy),
-            distortion=lens.distortion,
+            distortion=lens.parameters,
             fov_deg=lens.fov_deg,
             mirror=camera.mirror,
             padding=camera.padding,
@@ -56,7 +56,9 @@ class StoredCamera(Settings):
     def build(self) -> Camera:
         if self.lens not in LENSES:
             raise Error(f"lens is {checks.shown(self.lens)}, expected {' or '.join(LENSES)}")
-        lens = LENSES[self.lens](*self.focal, *self.centre, self.distortion, self.fov_deg)
+        lens = LENSES[self.lens].of_parameters(
+            self.focal, self.centre, self.distortion, self.fov_deg
+        )
         pose = np.array(self.ego_from_camera)
         return Camera(
             self.name, self.width, self.height, lens, pose, mirror=self.mirror, padding=self.padding
@@ -109,7 +111,7 @@ def _difference(camera: Camera, trained: Camera) -> str | None:
         return f"{subject} is turned by {degrees:.2f} degrees, past the limit of {MAX_DEGREES:g}"
     if (metres := math.dist(pose[:3, 3], expected[:3, 3])) > MAX_METRES + _ROUNDING:
         return f"{subject} has moved by {metres:.3f} m, past the limit of {MAX_METRES:g}"
-    change = max(abs(lens.fx / trained.lens.fx - 1), abs(lens.fy / trained.lens.fy - 1))
+    change = np.abs(np.divide(lens.pixels_per_radian, trained.lens.pixels_per_radian) - 1).max()
     if change > MAX_FOCAL_CHANGE + _ROUNDING:
         return (
             f"the focal length of {subject} differs by {change:.1%}, "

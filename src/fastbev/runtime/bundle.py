@@ -109,19 +109,13 @@ class Bundle:
     def _camera(self, stored: dict[str, Any]) -> Camera:
         lens, width, height = stored["lens"], int(stored["width"]), int(stored["height"])
         kind, mask = LENSES[lens["model"]], stored.get("mask")
-        distortion = lens.get("distortion", ())[: len(kind.coefficients)]
+        parameters = lens.get("distortion", ())[: len(kind.coefficients + kind.keywords)]
+        focal, centre = (lens["fx"], lens["fy"]), (lens["cx"], lens["cy"])
         return Camera(
             stored["name"],
             width,
             height,
-            kind(
-                lens["fx"],
-                lens["fy"],
-                lens["cx"],
-                lens["cy"],
-                distortion,
-                lens.get("fov_deg") or None,
-            ),
+            kind.of_parameters(focal, centre, parameters, lens.get("fov_deg") or None),
             np.reshape([*stored["ego_from_camera"], 0, 0, 0, 1], (4, 4)),
             mask=self._mask(mask, height, width) if mask else None,
             mirror=stored.get("mirror") or (False, False),

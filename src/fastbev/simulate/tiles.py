@@ -43,15 +43,15 @@ def posed(camera: Camera) -> Camera:
 
 def tile_rig(rig: Rig, samples: int, device: torch.device) -> Tiles:
     height, width = max(c.height for c in rig), max(c.width for c in rig)
-    focal = float(np.median([camera.lens.fx for camera in rig]))
+    focals = np.array([camera.lens.pixels_per_radian[0] for camera in rig])
     # The second bound keeps the number of tiles small for a lens of very short focal length.
-    side = max(_TILE_RADIANS * focal, np.sqrt(height * width) / 64, _LEAST_SIDE)
+    side = max(_TILE_RADIANS * np.median(focals), np.sqrt(height * width) / 64, _LEAST_SIDE)
     side = min(2 ** round(np.log2(side)), 64)
     rows, columns = -(-height // side), -(-width // side)
     each = [_tile_camera(camera, samples, side, rows, columns) for camera in rig]
     rays, axis, radius, shown = (np.concatenate(part) for part in zip(*each, strict=True))
     camera, v, u = np.mgrid[: len(rig), :height, :width].astype(np.int32)
-    pitch = np.repeat([1 / each.lens.fx for each in rig], rows * columns)
+    pitch = np.repeat(1 / focals, rows * columns)
     arrays = (
         np.moveaxis(rays, -1, 0),
         axis.T.astype(np.float32),

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -57,8 +58,25 @@ class Lens(ABC):
 
     @property
     def parameters(self) -> tuple[float, ...]:
-        """Every coefficient, then the keywords' values: `distortion` in the C API."""
+        """`distortion` as the C API and models keep it: any keywords follow all coefficients."""
+        if not self.keywords:
+            return self.distortion
         return self._all_coefficients + tuple(getattr(self, name) for name in self.keywords)
+
+    @classmethod
+    def of_parameters(
+        cls,
+        focal: Sequence[float],
+        centre: Sequence[float],
+        parameters: Sequence[float],
+        fov_deg: float | None,
+    ) -> "Lens":
+        """Undoes `parameters`. Those left off the end are 0."""
+        start, end = len(cls.coefficients), len(cls.coefficients) + len(cls.keywords)
+        keywords = dict.fromkeys(cls.keywords, 0.0)
+        keywords.update(zip(cls.keywords, parameters[start:end], strict=False))
+        (fx, fy), (cx, cy), distortion = focal, centre, (*parameters[:start], *parameters[end:])
+        return cls(fx, fy, cx, cy, distortion=distortion, fov_deg=fov_deg, **keywords)
 
     def entry(self) -> dict[str, Any]:
         """The lens as a rig file has it, which `lens_from_entry` undoes."""

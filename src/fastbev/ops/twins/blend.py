@@ -21,7 +21,8 @@ LEAST_LOG_CLEARANCE = -14
 def blend_weight(camera: Camera, points_in_ego: Floats, pixels: Floats) -> Floats:
     """Weights, before normalising, of visible points (n, 3) at their pixels (n, 2)."""
     x, y, z = camera.rays_to(points_in_ego).T
-    resolution = math.sqrt(camera.lens.fx * camera.lens.fy) / np.sqrt(x * x + y * y + z * z)
+    focal = math.sqrt(math.prod(camera.lens.pixels_per_radian))
+    resolution = focal / np.sqrt(x * x + y * y + z * z)
     angle = np.arctan2(np.hypot(x, y), z)
 
     u, v = pixels.T

@@ -106,7 +106,7 @@ def ambiguous(
         pixels, seen = camera.project(points)
         rays = camera.rays_to(points)
         angle = np.arctan2(np.hypot(rays[..., 0], rays[..., 1]), rays[..., 2])
-        focal = min(camera.lens.fx, camera.lens.fy)
+        focal = min(camera.lens.pixels_per_radian)
         at_rim = np.abs(angle - camera.lens.max_angle) * focal < AMBIGUOUS_PIXELS
         # An undistorted pinhole's rim is infinitely far outside its image.
         result |= at_rim & (camera.lens.model != "pinhole" or camera.lens.max_angle < np.pi / 2)

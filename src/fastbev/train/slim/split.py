@@ -147,7 +147,7 @@ def _digest(frame: Frame) -> str:
     parts: list[ArrayLike] = [frame.world_from_ego]
     for camera in frame.rig:
         lens = camera.lens
-        parts += [camera.ground_homography, (lens.fx, lens.fy, lens.cx, lens.cy, *lens.distortion)]
+        parts += [camera.ground_homography, (lens.fx, lens.fy, lens.cx, lens.cy, *lens.parameters)]
     if frame.labels is not None:
         parts += [frame.labels.boxes, frame.labels.classes, frame.labels.observed]
     numbers = np.concatenate([np.ravel(each) for each in parts]).round(4)
