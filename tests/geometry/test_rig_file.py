@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from rigs import homography_rig, level_camera, lopsided_rig, random_rig
+from rigs import homography_rig, level_camera, lopsided_rig, random_rig, wide_rig
 
 from fastbev import Error
 from fastbev.geometry import Footprint, Pinhole, Rig
@@ -173,7 +173,9 @@ BAD_FILES = {
     "camera 'front': fx is -12.5": TEXT.replace("12.5", "-12.5"),
     "camera 'front': lens.fx is 'nan'": TEXT.replace("12.5", "nan"),
     "camera 'front': width is '16.5'": TEXT.replace("16", "16.5"),
-    "lens.model is 'omni', expected pinhole or fisheye": TEXT.replace("pinhole", "omni"),
+    "lens.model is 'omni', expected one of pinhole, fisheye, unified": TEXT.replace(
+        "pinhole", "omni"
+    ),
     "translation has 4 values, expected 3": TEXT.replace("1.7", "1,7"),
     "camera 'front': ego_from_camera: quaternion_wxyz has length 2": TEXT.replace("0.5", "1"),
     "ego_from_camera: add quaternion_wxyz": TEXT.replace(QUATERNION, ""),
@@ -205,3 +207,18 @@ def test_a_bad_file_is_refused_quickly_in_one_line(load, cause):
     assert time.process_time() - start < 5
     assert "rig.yaml" in str(caught.value)
     assert "\n" not in str(caught.value)
+
+
+def test_wide_lenses_are_saved_and_read_in_any_letter_case(tmp_path):
+    path = tmp_path / "rig.yaml"
+    wide_rig().save(path)
+    path.write_text(path.read_text().replace("double_sphere", "Double_Sphere"))
+    assert Rig.load(path) == wide_rig()
+
+
+@pytest.mark.parametrize("typed", ["-0,3", "0,04", "0,2, 0,001"])
+def test_decimal_commas_are_not_taken_for_more_coefficients(tmp_path, typed):
+    path = tmp_path / "rig.yaml"
+    path.write_text(TEXT.replace("0.001", typed))
+    with pytest.raises(Error, match=r"lens\.distortion is .* should have decimal points"):
+        Rig.load(path)

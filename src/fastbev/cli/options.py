@@ -51,7 +51,8 @@ def check_output(path: Path, data: str, root: str | None) -> None:
     require_folder_of(path)
     for name in filter(None, (data, root)):
         folder = Path(name).resolve()
-        if folder.suffix in (".pkl", ".pickle", ".yaml") or (folder / "sample.json").exists():
+        named_file = folder.suffix.lower() in (".pkl", ".pickle", ".yaml")
+        if named_file or (folder / "sample.json").exists():
             folder = folder.parent  # where the images of an info file, a header or tables are
         if path.exists() and path.resolve().is_relative_to(folder):
             raise Error(

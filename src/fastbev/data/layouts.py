@@ -62,7 +62,7 @@ def _source(path: Path, version: str | None) -> Path:
     if (folder / "sample.json").exists():
         return folder.absolute()  # so that "." has a parent
     tables = [table.parent for table in folder.glob("*/sample.json")]
-    choices = sorted([*tables, *folder.glob("*.pkl")])
+    choices = sorted([*tables, *folder.glob("*.[pP][kK][lL]")])
     if not choices:
         raise Error(f"{path} is not a data set: it has no {HEADER}, nuScenes tables or info file")
     if len(choices) > 1:

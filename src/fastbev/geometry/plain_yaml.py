@@ -45,11 +45,20 @@ def parse(text: str) -> object:
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         cause = ", ".join(part for part in (error.context, error.problem) if part)
-        raise Error(f"{line}not valid YAML: {cause}") from None
+        raise Error(f"{line}not valid YAML: {cause}{_invisible_cause(text, cause)}") from None
     except (yaml.YAMLError, OverflowError, ValueError) as error:
         if isinstance(error, Error):
             raise
         raise Error(f"not valid YAML: {str(error).splitlines()[0]}") from None
+
+
+def _invisible_cause(text: str, cause: str) -> str:
+    if repr("\t") in cause:
+        return "; use spaces, not tabs"
+    for number, line in enumerate(text.splitlines(), 1):
+        if "\N{NO-BREAK SPACE}" in line.partition("#")[0]:
+            return f"; line {number} has a no-break space, so retype its spaces"
+    return ""
 
 
 def _merged(entries: dict[str, object], line: int) -> dict[str, object]:

@@ -1,8 +1,9 @@
 """The keys and types of a rig file. Values are checked by the classes that they go into."""
 
+import re
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from fastbev.errors import Error
 from fastbev.geometry import checks
@@ -29,6 +30,15 @@ class LensEntry(_Entry):
     alpha: float | None = None
     distortion: list[float] | None = None
     fov_deg: float | None = None
+
+    @field_validator("distortion", mode="before")
+    @classmethod
+    def _has_no_decimal_commas(cls, values: object) -> object:
+        # Other lists have a fixed length, which gives a decimal comma away.
+        text = ",".join(map(str, values)) if isinstance(values, list) else ""
+        if "." not in text and re.search(r"(^|,)-0,[1-9]|,0\d", text):
+            raise ValueError("it should have decimal points, since a comma starts the next number")
+        return values
 
 
 class PoseEntry(_Entry):
@@ -100,4 +110,6 @@ def _describe(error: ValidationError) -> str:
             return f"{subject}{key} has {len(first['input'])} values, expected {expected}"
         case "model_type" | "dict_type":
             return f"{subject}{key or 'the entry'} is {value}, expected keys and values"
+        case "value_error":
+            return f"{subject}{key} is {value}: {first['ctx']['error']}"
     return f"{subject}{key} is {value}: {first['msg'].replace('Input should', 'it should')}"

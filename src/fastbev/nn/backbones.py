@@ -109,7 +109,9 @@ def _weights_file(source: PathLike) -> Path:
     path = Path(source)
     if path.is_dir():
         return path / WEIGHTS_FILE
-    hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(source)) and path.suffix != ".safetensors"
+    hub_name = (
+        re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(source)) and path.suffix.lower() != ".safetensors"
+    )
     if path.exists() or not hub_name:
         return path
     from huggingface_hub import hf_hub_download

@@ -56,13 +56,13 @@ def config_from(settings: object, folder: files.PathLike = ".") -> ModelConfig:
     changes = dict(settings)
     if (found := changes.pop("format", FORMAT)) not in (FORMAT, str(FORMAT)):
         raise Error(f"its format is {checks.shown(found)}, but this fastbev reads {FORMAT}")
-    reduced = changes.get("kind") == "reduced_bevformer"
+    reduced = str(changes.get("kind")).lower() == "reduced_bevformer"
     name = changes.pop("preset", "bevformer" if reduced else "tiny")
-    if not isinstance(name, str) or name not in PRESETS:
+    if not isinstance(name, str) or name.lower() not in PRESETS:
         raise Error(f"preset is {checks.shown(name)}, expected one of {', '.join(PRESETS)}")
     if isinstance(changes.get("rig"), str):
         changes["rig"] = Rig.load(Path(folder, changes["rig"]))
-    config = PRESETS[name].updated(changes)
+    config = PRESETS[name.lower()].updated(changes)
     weights = config.backbone.pretrained
     if weights and Path(folder, weights).exists():
         return config.updated({"backbone": {"pretrained": str(Path(folder, weights))}})

@@ -1,8 +1,9 @@
 """The base of every model's typed configuration."""
 
-from typing import TYPE_CHECKING, Any, TypeVar
+import re
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
 from fastbev.errors import Error
 from fastbev.geometry import checks
@@ -23,9 +24,29 @@ class Settings(BaseModel):
             except ValidationError as failure:
                 raise Error(_first_problem(failure)) from None
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_typed(cls, value: object, field: ValidationInfo) -> object:
+        return _meant(value, cls.model_fields[field.field_name or ""].annotation)
+
     def replace(self: Same, **changes: Any) -> Same:
         """A checked copy with some values changed."""
         return type(self)(**(dict(self) | changes))
+
+
+def _meant(value: object, annotation: object) -> object:
+    """Reads a choice in any letter case, and a whole number such as `1e4`."""
+    if isinstance(value, list | tuple) and get_origin(annotation) is tuple:
+        return [_meant(item, get_args(annotation)[0]) for item in value]
+    if not isinstance(value, str):
+        return value
+    if get_origin(annotation) is Literal:
+        return next((each for each in get_args(annotation) if str(each) == value.lower()), value)
+    if annotation is int and re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d+", value):
+        return float(value)  # which is refused unless it is whole
+    for part in get_args(annotation):  # of a union, or an annotated type
+        value = _meant(value, part)
+    return value
 
 
 def _first_problem(failure: ValidationError) -> str:
