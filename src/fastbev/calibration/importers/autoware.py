@@ -49,7 +49,7 @@ def read(document: Node, path: Path, answers: Answers) -> Contents:
 def _base(link: str) -> Base:
     if link.lower() == "base_link":  # Autoware has it on the ground under the rear axle
         return EGO
-    return Base(link.lower(), Kind.SENSOR, hint="or give sensors_calibration.yaml in its place")
+    return Base(link.lower(), Kind.SENSOR, hint="or instead add sensors_calibration.yaml")
 
 
 def _values(entry: Node) -> list[float]:

@@ -93,7 +93,7 @@ class _Chain:
                 self._chained[name] = first, first_from_before @ inverse(_transform(step))
 
     def mounts(self) -> dict[str, Mount]:
-        imu = Base(f"the IMU of {self._path.name}", Kind.SENSOR, self._path)
+        imu = Base("the IMU", Kind.SENSOR, self._path)
         firsts = [first for first, _ in self._chained.values()]
         mounts = {}
         for name, (first, first_from_camera) in self._chained.items():
@@ -111,7 +111,7 @@ class _Chain:
         both = {n: chained for n in self._direct if (chained := self._along_chain(n)) is not None}
         gaps = {n: separation(self._direct[n], chained) for n, chained in both.items()}
         wrong = [
-            f"{degrees:.3g} degrees and {metres:.3f} m for {n}"
+            f"{degrees:.1f} degrees and {metres:.3f} m for {n}"
             for n, (degrees, metres) in gaps.items()
             if degrees > MAX_DEGREES or metres > MAX_METRES
         ]

@@ -23,9 +23,7 @@ from fastbev.geometry import checks, inverse, pose
 from fastbev.geometry.checks import Floats
 
 _VELODYNE = Base("the Velodyne", Kind.UPRIGHT, hint="KITTI's own is 1.73 m up")
-_FIRST = Base(
-    "camera 0", Kind.CAMERA, hint="or give calib_velo_to_cam.txt too, and --height in its place"
-)
+_FIRST = Base("camera 0", Kind.CAMERA, hint="or instead add calib_velo_to_cam.txt and --height M")
 _KEY = re.compile(r"(?mi)^[ \t]*(P[0-3]|P_rect_\d\d|K_\d\d|calib_time)\b:?[ \t]+[-+.\d]")
 _RAW_KEY = re.compile(r"(?i)calib_time|corner_dist|([SKDRT]|[SRP]_rect)_\d\d")
 

@@ -15,7 +15,7 @@ def give_name(drafts: Sequence[Draft], name: str) -> None:
 
 def group(drafts: Sequence[Draft], answers: Answers) -> dict[str, list[Draft]]:
     """The drafts of each camera, in the order in which the cameras first appear."""
-    _name_lone_cameras(drafts)
+    _name_lone_cameras(drafts, answers)
     before = list(dict.fromkeys(draft.name for draft in drafts))
     renames = (answers.take("rename") or {}).items()
     new_names = {find_camera(old, before, "--rename"): new for old, new in renames}
@@ -40,7 +40,7 @@ def select(cameras: dict[str, list[Draft]], answers: Answers) -> dict[str, list[
     return usual or cameras
 
 
-def _name_lone_cameras(drafts: Sequence[Draft]) -> None:
+def _name_lone_cameras(drafts: Sequence[Draft], answers: Answers) -> None:
     """Calibrators call every camera `camera`, so the file's or the folder's name may stand in."""
     others = {draft.name.casefold(): draft.name for draft in drafts if not draft.lone}
     strangers = []
@@ -55,6 +55,8 @@ def _name_lone_cameras(drafts: Sequence[Draft]) -> None:
         draft.name = fits[0] if fits else choices[0]
         if not fits:
             strangers.append((draft, choices))
+        elif draft.name.casefold() != choices[0].casefold():
+            answers.note(f"{draft.file} is taken to be {draft.name}, by its path")
     for level in (1, 2):
         names = [draft.name.casefold() for draft, _ in strangers]
         for draft, choices in strangers:

@@ -1,5 +1,6 @@
 """Finding each camera's lens and the size of its images."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -36,6 +37,8 @@ def find_optics(
     for name, drafts in cameras.items():
         if having := [draft for draft in drafts if draft.lens]:
             draft = choose(name, having, "lenses_from", answers, partial(_agree, name))
+            if len(having) > 1:  # comparing them asks for it, whichever is then chosen
+                answers.take("lens", name)
             lens = _lens(name, draft)
             size = _stated_size(name, draft, drafts) or _given_size(name, lens, images, answers)
             found[name] = Optics(draft, lens, size)
@@ -46,7 +49,8 @@ def find_optics(
             kept = (typed("camera", other) for other in found)
             answers.ask(f"{question}, or keep just the others", *kept, camera=name)
         else:
-            answers.ask(f"{question}, and choose among them with --camera NAME", camera=name)
+            question += ", and keep only some with --camera NAME" if len(cameras) > 1 else ""
+            answers.ask(question, f"{shlex.quote(name)}=FILE", camera=name)
     sizes = {optics.size for optics in found.values()}
     for path, (width, height) in images.items():
         if found and not sizes & {(width, height), None}:

@@ -20,7 +20,8 @@ from fastbev.errors import Error
 from fastbev.geometry import checks, inverse, pose
 from fastbev.geometry.checks import Floats
 
-_UNITS = "metres forward, left and above the ground, and degrees; positive pitch looks down"
+_UNITS = "metres forward, left and above the ground, and degrees with positive pitch down"
+_NEARLY_SQUARE_DEGREES = 10
 
 
 class Placer:
@@ -120,20 +121,27 @@ class Placer:
     def _ask_for(self, base: Base, members: dict[str, Draft], movable: bool) -> None:
         name, draft = next(iter(members.items()))
         measure = f"{typed('pose', name)} {POSE}"
-        relative = f"the poses in {draft.file} are relative to {base.name}"
-        hint = f" ({base.hint})" if base.hint else ""
         if not movable:
-            question = f"measure {name} in {_UNITS}; the others follow from it"
-            self._answers.ask(f"{relative}, so {question}{hint}", measure)
+            question, addition = f"measure {name} in {_UNITS}, and the others follow", measure
         elif base.kind is Kind.UPRIGHT:
-            question = "M is its height above the ground in metres"
-            self._answers.ask(f"{relative}, so {question}{hint}", "--height M")
+            question, addition = "M is its height above the ground in metres", "--height M"
         else:
-            level = aim(pose(yaw_deg=0) @ inverse(self._in_root(draft)) @ pose(yaw_deg=0))
-            angles = " ".join(str(round(angle)) for angle in level)
-            self._answers.ask(
-                f"{relative}, so say where that is and which way its x axis faces{hint}, in "
-                f"{_UNITS}. If {name} looks forward and level the angles are {angles}; or "
-                f"instead measure one camera, {measure}, and the others follow",
+            question, addition = (
+                f"say where that is and which way it faces, in {_UNITS}{self._example(name, draft)}"
+                f"; or instead measure one camera with {measure}",
                 f"--origin {POSE}",
             )
+        hint = f"; {base.hint}" if base.hint else ""
+        self._answers.ask(
+            f"the poses in {draft.file} are relative to {base.name}, so {question}{hint}", addition
+        )
+
+    def _example(self, name: str, draft: Draft) -> str:
+        """Few people know their IMU's angles, but everyone knows where a camera looks."""
+        level = pose(yaw_deg=0)
+        angles = np.array(aim(level @ inverse(self._in_root(draft)) @ level))
+        square = np.round(angles / 90).astype(int) * 90
+        if np.abs(angles - square).max() > _NEARLY_SQUARE_DEGREES:
+            return ""
+        shown = " ".join(map(str, square))
+        return f" (if {name} is upright and looks forward, the angles are about {shown})"
