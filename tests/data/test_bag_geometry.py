@@ -3,7 +3,18 @@
 import cv2
 import numpy as np
 import pytest
-from made_bags import SECOND, START, camera_info, image, needs_rosbags, noise, odom, tf, write_bag
+from made_bags import (
+    SECOND,
+    START,
+    camera_info,
+    compressed,
+    image,
+    needs_rosbags,
+    noise,
+    odom,
+    tf,
+    write_bag,
+)
 
 from fastbev import Fisheye, Pinhole, pose
 from fastbev.data.bags import odometry, read_calibration
@@ -34,7 +45,7 @@ def test_a_camera_is_placed_through_the_tree(tmp_path, kind):
     found = calibration(
         tmp_path,
         front(),
-        image(noise(0, (4, 4)).astype(np.uint16), "16UC1", topic="/depth/image"),
+        image(noise(0, (4, 4)).astype(np.uint16), "16UC1", topic="/range/image"),
         camera_info(k=np.zeros(9), p=np.zeros(12)),
         camera_info(frame="/front"),
         tf("chassis", "base_link", pose((0, 0, -0.3))),
@@ -52,6 +63,11 @@ def test_a_camera_is_placed_through_the_tree(tmp_path, kind):
 def test_equidistant_is_a_fisheye_and_images_are_not_needed(tmp_path):
     (camera,) = calibration(tmp_path, camera_info(distortion_model="equidistant")).cameras
     assert (camera.name, camera.lens) == ("front", Fisheye(50, 52, 31, 24, D))
+
+
+def test_a_camera_that_was_recorded_as_video_still_has_its_lens(tmp_path):
+    (camera,) = calibration(tmp_path, compressed(b"\0\0\0\1gabc", "h264"), camera_info()).cameras
+    assert (camera.width, camera.lens) == (64, Pinhole(50, 52, 31, 24, D))
 
 
 def test_binning_and_a_region_crop_and_then_average(tmp_path):

@@ -110,3 +110,4 @@ def test_one_topic_stands_for_each_camera():
     for count in range(1, 6):
         best = ends[1] if count == 3 else ends[count - 1]
         assert preferred(f"/a/{end}" for end in ends[:count]) == [f"/a/{best}"]
+    assert preferred(["/a/color/image_raw", "/a/depth/image_rect_raw"]) == ["/a/color/image_raw"]

@@ -87,7 +87,8 @@ class Bag:
             for message in container.scan():
                 self._note(message, small)
         except (Error, OSError) as error:
-            raise Error(f"cannot read {part}: {getattr(error, 'strerror', error)}") from None
+            cause = getattr(error, "strerror", None) or error
+            raise Error(f"cannot read {part}: {cause}") from None
         self._containers.append(container)
         return container.damage and f"{part} {container.damage}"
 
@@ -99,7 +100,7 @@ class Bag:
         if topic.encoding not in messages.ENCODINGS:
             return
         if topic.kind in _IMAGES:
-            stamp = messages.leading_stamp(topic, message.read(messages.STAMP_BYTES))
+            stamp = messages.leading_stamp(message)
             entry = (stamp or message.time_ns, len(self._containers), *message.place)
             self._images.setdefault(topic, bytearray()).extend(_IMAGE_ENTRY.pack(*entry))
         elif topic.kind in _SMALL:

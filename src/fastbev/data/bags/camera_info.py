@@ -83,7 +83,7 @@ class CameraInfo:
             return Pinhole(*self._intrinsics(np.reshape(self.p, (3, 4))))
         if not self.k[0]:
             raise Error("K is zero, and an unrectified image needs it")
-        distortion = tuple(np.trim_zeros(list(self.d), "b"))
+        distortion = tuple(np.trim_zeros(np.array(self.d), "b").tolist())
         model = _MODELS.get(self.model.lower()) if self.model or distortion else Pinhole
         if model is None:
             raise Error(

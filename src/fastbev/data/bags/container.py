@@ -3,7 +3,6 @@
 Files are read from the front and their indexes ignored, so one cut short reads like a whole one.
 """
 
-import bz2
 import functools
 import io
 import sys
@@ -16,6 +15,7 @@ from fastbev.errors import Error
 
 MAX_RECORD_BYTES = 512 << 20  # of a message, or a chunk of them, once unpacked
 MAX_HEADER_BYTES = 16 << 20
+SQLITE_MAGIC = b"SQLite format 3\0"
 ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 _CACHED_CHUNKS = 8
@@ -38,7 +38,7 @@ class Message(NamedTuple):
     topic: Topic
     time_ns: int  # of recording
     place: Place
-    read: Callable[[int], bytes]  # its first bytes; call it at most once, before the scan goes on
+    read: Callable[[int], bytes]  # its first bytes, until the scan goes on
 
 
 class Broken(Exception):
@@ -104,7 +104,12 @@ class Reader:
         if time_ns >> 63:
             raise Broken
         place = Place(chunk, self.file.tell(), size)
-        return Message(topic, time_ns, place, lambda most: self.file.read(min(most, size)))
+
+        def read(most: int) -> bytes:
+            self.file.seek(place.offset)
+            return self.file.read(min(most, size))
+
+        return Message(topic, time_ns, place, read)
 
 
 def topic(name: bytes, kind: bytes, encoding: bytes) -> Topic:
@@ -124,6 +129,8 @@ def zstd() -> Any:
 
 def unpack(method: str, packed: bytes, most: int) -> bytes:
     """Up to `most` bytes of as much as can be unpacked."""
+    import bz2
+
     import lz4.frame  # type: ignore[import-untyped]
 
     makers = {

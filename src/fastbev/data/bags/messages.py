@@ -18,7 +18,8 @@ CAMERA_INFO = "sensor_msgs/CameraInfo"
 ODOMETRY = "nav_msgs/Odometry"
 TRANSFORMS = ("tf2_msgs/TFMessage", "tf/tfMessage")
 ENCODINGS = ("ros1", "cdr")
-STAMP_BYTES = 129 << 10  # a compressed message gives nothing short of a whole block
+
+_BLOCK_BYTES = 129 << 10  # a compressed message gives nothing short of a whole block
 
 
 def require_rosbags() -> None:
@@ -48,9 +49,11 @@ def decode(topic: Topic, data: bytes) -> Any:
         raise Error(f"a message of {topic.name} is damaged, or not a {topic.kind}") from None
 
 
-def leading_stamp(topic: Topic, start: bytes) -> int:
+def leading_stamp(message: container.Message) -> int:
     """The header's stamp from a message's first bytes, or 0."""
-    start = _unpacked(topic, start, 12)
+    topic, start = message.topic, message.read(12)
+    if start.startswith(container.ZSTD_MAGIC):
+        start = _unpacked(topic, message.read(_BLOCK_BYTES), 12)
     if len(start) < 12:
         return 0
     # It follows ROS 1's sequence number, or CDR's four bytes that give the byte order.

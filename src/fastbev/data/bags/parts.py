@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from fastbev import files
-from fastbev.data.bags import container, mcap_file, ros1_file, sqlite_file
+from fastbev.data.bags import container, mcap_file, ros1_file
 from fastbev.errors import Error
 from fastbev.geometry import plain_yaml
 
@@ -66,7 +66,9 @@ def open_part(path: Path, scratch: Path) -> container.Container:
     if start.startswith(container.ZSTD_MAGIC) and path != scratch:
         _unpack_file(path, scratch)
         return open_part(scratch, scratch)
-    if start.startswith(sqlite_file.MAGIC):
+    if start.startswith(container.SQLITE_MAGIC):
+        from fastbev.data.bags import sqlite_file  # some builds of Python lack sqlite3
+
         return sqlite_file.open_database(path, scratch)
     if start.startswith(ros1_file.MAGIC):
         return ros1_file.Ros1File(path)

@@ -25,7 +25,7 @@ _BAYER = {
     "gbrg": cv2.COLOR_BayerGR2RGB,
     "grbg": cv2.COLOR_BayerGB2RGB,
 }
-_COLORS = {
+_COLORS: dict[str, tuple[int, int | None]] = {
     "rgb": (3, None),
     "rgba": (4, None),
     "bgr": (3, cv2.COLOR_BGR2RGB),
@@ -34,7 +34,8 @@ _COLORS = {
 } | {f"bayer_{pattern}": (1, code) for pattern, code in _BAYER.items()}
 # Bytes a value, values a pixel, and the conversion.
 _RAW: dict[str, tuple[int, int, int | None]] = {
-    **{f"{name}{8 * size}": (size, *rest) for name, rest in _COLORS.items() for size in (1, 2)},
+    **{f"{name}8": (1, *rest) for name, rest in _COLORS.items()},
+    **{f"{name}16": (2, *rest) for name, rest in _COLORS.items()},
     **dict.fromkeys(("yuv422", "uyvy"), (1, 2, cv2.COLOR_YUV2RGB_UYVY)),
     **dict.fromkeys(("yuv422_yuy2", "yuyv"), (1, 2, cv2.COLOR_YUV2RGB_YUY2)),
     "8uc1": (1, 1, None),
@@ -90,10 +91,13 @@ def size(topic: Topic, message: Any) -> tuple[int, int] | None:
     """Width and height, without decoding."""
     if topic.kind == messages.IMAGE:
         return message.width, message.height
-    return images.declared_size(Path(topic.name), bytes(message.data))
+    try:
+        return images.declared_size(topic.name, bytes(message.data))
+    except Error:  # video, whose size camera_info must give
+        return None
 
 
-def content(topic: Topic, message: Any) -> Content:
+def _content(topic: Topic, message: Any) -> Content:
     _check_encoding(topic, message)
     if topic.kind == messages.IMAGE:
         return _pixels(message)
@@ -114,7 +118,7 @@ def _shots(bag: Bag, topic: Topic) -> Iterator[Shot]:
 
 def _load(bag: Bag, topic: Topic, row: NDArray[np.int64], name: str) -> Content:
     with checks.about(name):
-        return content(topic, bag.image(topic, row))
+        return _content(topic, bag.image(topic, row))
 
 
 def _refuse(topic: Topic) -> Iterator[Shot]:

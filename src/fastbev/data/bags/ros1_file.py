@@ -36,15 +36,16 @@ class Ros1File(container.Chunked):
     def unpack_chunk(self, reader: Reader) -> bytes:
         header = _fields(reader.sized())
         # A chunk's two sizes stay 0 until it is finished.
-        stored = min(reader.number(4) or MAX_RECORD_BYTES, reader.left)
-        size = _number(header[b"size"])
+        stored, size = reader.number(4), _number(header[b"size"])
+        cut = not 0 < stored <= reader.left
         if size > MAX_RECORD_BYTES:
             raise Broken
         method = header[b"compression"].decode(errors="replace")
-        packed = reader.take(stored, MAX_RECORD_BYTES)
+        packed = reader.take(reader.left if cut else stored, MAX_RECORD_BYTES)
         records = container.unpack(method, packed, (size or MAX_RECORD_BYTES) + 1)
-        if len(records) != size:
+        if not cut and len(records) != size:
             self.damage = self.damage or "has a damaged chunk"
+            return b""
         return records
 
     def _records(self, reader: Reader, chunk: int) -> Iterator[Message]:

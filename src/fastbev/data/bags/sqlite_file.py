@@ -12,7 +12,6 @@ from fastbev.data.bags import container, sqlite_pages
 from fastbev.data.bags.container import MAX_RECORD_BYTES, Message, Place
 from fastbev.errors import Error
 
-MAGIC = b"SQLite format 3\0"
 _JOURNALS = ("-wal", "-journal")
 
 _TABLES = "SELECT name FROM sqlite_master WHERE type = 'table'"
@@ -64,13 +63,18 @@ def _is_sound(path: Path) -> bool:
     try:
         with _connect(path) as database:
             return bool(database.execute("PRAGMA quick_check(1)").fetchone()[0] == "ok")
-    except (sqlite3.DatabaseError, UnicodeDecodeError):
+    except Error:
         return False
 
 
-def _connect(path: Path) -> contextlib.closing[sqlite3.Connection]:
+@contextlib.contextmanager
+def _connect(path: Path) -> Iterator[sqlite3.Connection]:
     address = f"{path.absolute().as_uri()}?immutable=1"  # no locks, and no files beside it
-    return contextlib.closing(sqlite3.connect(address, uri=True))
+    try:
+        with contextlib.closing(sqlite3.connect(address, uri=True)) as database:
+            yield database
+    except (sqlite3.Error, UnicodeDecodeError) as error:
+        raise Error(f"SQLite says {str(error)[:200]!r}") from None
 
 
 def _size(path: str) -> int:

@@ -23,7 +23,10 @@ def camera_of(topic: str) -> str:
 
 
 def preferred(topics: Iterable[str]) -> list[str]:
-    """One topic for each camera: unrectified, in colour and uncompressed, if there is a choice."""
+    """One topic for each camera: unrectified, in colour and uncompressed, if there is a choice.
+
+    Those named as depth are left out.
+    """
 
     def rank(topic: str) -> tuple[bool, bool, bool, bool, str]:
         last, packed = _split(topic)[1], _TRANSPORT.search(topic)
@@ -32,7 +35,8 @@ def preferred(topics: Iterable[str]) -> list[str]:
 
     best: dict[str, str] = {}
     for topic in sorted(topics, key=rank):
-        best.setdefault(camera_of(topic), topic)
+        if not re.search(r"(?<![a-z])depth(?![a-z])|Depth$", topic):
+            best.setdefault(camera_of(topic), topic)
     return sorted(best.values())
 
 
