@@ -1,7 +1,21 @@
 """Importing, checking and fitting the calibration of a rig."""
 
 from fastbev.calibration.check import RigCheck, check_rig
+from fastbev.calibration.fit import fit_rig
+from fastbev.calibration.fit_report import RigFit
+from fastbev.calibration.ground_points import GroundPoints
 from fastbev.calibration.importing import import_rig
+from fastbev.calibration.resection import place_camera
 from fastbev.calibration.seams import Seam, measure_seams
 
-__all__ = ["RigCheck", "Seam", "check_rig", "import_rig", "measure_seams"]
+__all__ = [
+    "GroundPoints",
+    "RigCheck",
+    "RigFit",
+    "Seam",
+    "check_rig",
+    "fit_rig",
+    "import_rig",
+    "measure_seams",
+    "place_camera",
+]

@@ -7,18 +7,17 @@ from typing import NamedTuple
 
 import cv2
 import numpy as np
-from numpy.typing import NDArray
 
-from fastbev.calibration.nudges import nearest_pose
-from fastbev.data.images import Image
+from fastbev.calibration.mounts import mount
+from fastbev.calibration.overlaps import LEVELS, Singles
 from fastbev.geometry import Camera
 from fastbev.geometry.checks import Bools, Floats, Integers
 
-Grey = NDArray[np.float32]
-Pyramid = list[Grey]
+Pyramid = list[Singles]
 
-_LEVELS = 6
-_LEAST_DIP = math.radians(5)  # below the horizon. Farther ground is too thin and seldom level.
+# Below the horizon. Farther ground is thin and seldom level, so it serves only for want of nearer.
+_DIPS = math.radians(5), math.radians(2)
+_AMPLE_AREA = math.radians(15) ** 2
 _SURVEY_CELL = math.radians(1)
 _HALF = 7  # cells each way from the middle of a patch
 _MOST_PATCHES = 500  # of a pair, over all moments
@@ -61,36 +60,34 @@ class Matches(NamedTuple):
     sharpness: Floats  # (N, 2, 2): weights of at most 1 by direction, and 0 along an edge
     correlation: Floats  # (N,)
     cell: float
-
-
-def pyramid(image: Image) -> Pyramid:
-    levels = [np.asarray(cv2.cvtColor(image.astype(np.float32), cv2.COLOR_RGB2GRAY), np.float32)]
-    while len(levels) < _LEVELS:
-        levels.append(np.asarray(cv2.pyrDown(levels[-1]), np.float32))
-    return levels
+    reach: float
 
 
 @dataclass(frozen=True)
-class Overlap:
+class Shared:
     """The part of a chart that two cameras see."""
 
     chart: Chart
     low: Floats
     high: Floats
     area: float
+    dip: float
 
     @staticmethod
-    def of(first: Camera, second: Camera) -> "Overlap | None":
-        eyes = np.array([nearest_pose(camera)[:3, 3] for camera in (first, second)])
+    def of(first: Camera, second: Camera, slack: float = 0.0) -> "Shared | None":
+        """With `slack`, also what the second would see if it were turned that far."""
+        eyes = np.array([mount(camera)[:3, 3] for camera in (first, second)])
         if eyes[:, 2].min() <= 0:
             return None
         chart = Chart(eyes.mean(0))
         places = _lattice(np.full(2, -1.0), np.ones(2), _SURVEY_CELL)
-        for camera in (first, second):
-            places = places[_look(camera, chart, places)[1]]
-        if len(places) < 10:
-            return None
-        return Overlap(chart, places.min(0), places.max(0), len(places) * _SURVEY_CELL**2)
+        for dip in _DIPS:
+            one, other = (_look(camera, chart, places, dip)[1] for camera in (first, second))
+            area = (one & other).sum() * _SURVEY_CELL**2
+            if area >= _AMPLE_AREA:
+                break
+        both = places[one & _grown(other, round(slack / _SURVEY_CELL))]
+        return Shared(chart, both.min(0), both.max(0), area, dip) if len(both) >= 10 else None
 
     def match(
         self,
@@ -103,8 +100,8 @@ class Overlap:
         radius = math.ceil(reach / cell) + 1
         margin = (radius + _HALF) * cell
         places = _lattice(self.low - margin, self.high + margin, cell)
-        first, second = (_Sampler(camera, self.chart, places) for camera in cameras)
-        room = first.whole & (cv2.dilate(second.whole.view(np.uint8), _square(radius // 2)) > 0)
+        first, second = (_View(*_look(c, self.chart, places, self.dip)) for c in cameras)
+        room = first.whole & _grown(second.whole, radius)
         border = radius + _HALF
         room[:border] = room[-border:] = room[:, :border] = room[:, -border:] = False
         wanted = max(_MOST_PATCHES / len(moments), _LEAST_PATCHES)
@@ -118,22 +115,21 @@ class Overlap:
         )
         patch, shift, sharpness, correlation = _peaks(scores)
         at = places[tuple(centres[patch % max(len(centres), 1)].T)]
-        return Matches(patch, at, at + (shift - radius) * cell, sharpness, correlation, cell)
+        return Matches(patch, at, at + (shift - radius) * cell, sharpness, correlation, cell, reach)
 
 
-class _Sampler:
+class _View:
     """Draws a camera's images on a chart, each cell from the level as coarse as it is."""
 
-    def __init__(self, camera: Camera, chart: Chart, places: Floats) -> None:
-        pixels, seen = _look(camera, chart, places)
+    def __init__(self, pixels: Floats, seen: Bools) -> None:
         self._pixels = np.where(seen[..., None], pixels, -1).astype(np.float32)
-        inner = cv2.erode(seen.view(np.uint8), _square(1)) > 0
+        inner = ~_grown(~seen, 1)
         down, across = (np.linalg.norm(d, axis=-1) for d in np.gradient(self._pixels, axis=(0, 1)))
         span = np.where(inner, np.maximum(down, across), 1)
-        self._level = (np.log2(span.clip(1)) - 0.5).clip(0, _LEVELS - 1).astype(np.float32)
-        self.whole: Bools = cv2.erode(seen.view(np.uint8), _square(_HALF + 1)) > 0
+        self._level = (np.log2(span.clip(1)) - 0.5).clip(0, LEVELS - 1).astype(np.float32)
+        self.whole = ~_grown(~seen, _HALF + 1)
 
-    def __call__(self, levels: Pyramid) -> Grey:
+    def __call__(self, levels: Pyramid) -> Singles:
         view = np.zeros_like(self._level)
         for index, level in enumerate(levels[: math.ceil(self._level.max()) + 1]):
             u, v = cv2.split(self._pixels / 2**index)
@@ -142,8 +138,9 @@ class _Sampler:
         return np.asarray(cv2.GaussianBlur(view, (0, 0), 0.7) - 128, np.float32)
 
 
-def _square(radius: int) -> NDArray[np.uint8]:
-    return np.ones((2 * radius + 1, 2 * radius + 1), np.uint8)
+def _grown(cells: Bools, radius: int) -> Bools:
+    square = np.ones((2 * radius + 1, 2 * radius + 1), np.uint8)
+    return np.asarray(cv2.dilate(cells.view(np.uint8), square) > 0)
 
 
 def _lattice(low: Floats, high: Floats, cell: float) -> Floats:
@@ -151,19 +148,21 @@ def _lattice(low: Floats, high: Floats, cell: float) -> Floats:
     return np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1)
 
 
-def _look(camera: Camera, chart: Chart, places: Floats) -> tuple[Floats, Bools]:
+def _look(camera: Camera, chart: Chart, places: Floats, dip: float) -> tuple[Floats, Bools]:
     """The pixels that show places on a chart, and whether they show usable ground."""
     ground = chart.ground(places)
-    eye = nearest_pose(camera)[:3, 3]
+    eye = mount(camera)[:3, 3]
     offset = np.linalg.norm(ground[..., :2] - eye[:2] * ground[..., 2:], axis=-1)
-    seen = np.asarray(offset * math.tan(_LEAST_DIP) < eye[2] * ground[..., 2])
+    seen = np.asarray(offset * math.tan(dip) < eye[2] * ground[..., 2])
     points = ground[seen] / ground[seen][:, 2:] * (1, 1, 0)
     pixels = np.zeros_like(places)
     pixels[seen], seen[seen.copy()] = camera.project(points)
     return pixels, seen
 
 
-def _correlate(first: Grey, second: Grey, whole: Bools, centres: Integers, radius: int) -> Grey:
+def _correlate(
+    first: Singles, second: Singles, whole: Bools, centres: Integers, radius: int
+) -> Singles:
     """Each patch's correlation at every shift, which no gain or offset changes, or else -1."""
     scores = np.full((len(centres), 2 * radius + 1, 2 * radius + 1), -1, np.float32)
     lively, usable = _lively(first), whole & _lively(second)
@@ -177,23 +176,27 @@ def _correlate(first: Grey, second: Grey, whole: Bools, centres: Integers, radiu
     return scores
 
 
-def _lively(view: Grey) -> Bools:
+def _lively(view: Singles) -> Bools:
     """Where a patch holds more than an even slope of brightness."""
     detail = view - cv2.GaussianBlur(view, (0, 0), 2)
     return np.asarray(cv2.blur(detail * detail, (2 * _HALF - 3,) * 2) > _LEAST_CONTRAST**2)
 
 
-def _peaks(scores: Grey) -> tuple[Integers, Floats, Floats, Floats]:
+def _peaks(scores: Singles) -> tuple[Integers, Floats, Floats, Floats]:
     """The best few peaks of each patch: the patch, their places, sharpness and heights."""
-    side = scores.shape[1] - 2
-    around = np.stack([scores[:, i : i + side, j : j + side] for i in range(3) for j in range(3)])
-    heights = np.where((around[4] >= around.max(0)) & (around.min(0) > -1), around[4], -1)
-    heights = heights.reshape(len(scores), side * side)
-    best = np.argsort(-heights, axis=1)[:, :_PEAKS]
-    heights = np.take_along_axis(heights, best, axis=1)
-    patch, rank = np.nonzero(heights > np.maximum(heights[:, :1] - 0.1, _LEAST_CORRELATION))
-    row, column = np.divmod(best[patch, rank], side)
-    z = around[:, patch, row, column].astype(np.float64)
+    count, side, _ = scores.shape
+    # One tall image will do, since the rims, where patches adjoin, cannot be peaks.
+    tall, near = scores.reshape(-1, side), np.ones((3, 3), np.uint8)
+    is_peak = tall > _LEAST_CORRELATION
+    if count:
+        is_peak &= (tall >= cv2.dilate(tall, near)) & (cv2.erode(tall, near) > -1)
+    patch, row, column = np.nonzero(is_peak.reshape(scores.shape)[:, 1:-1, 1:-1])
+    heights = scores[patch, row + 1, column + 1]
+    order = np.lexsort((-heights, patch))
+    best = np.searchsorted(patch, patch)
+    kept = (np.arange(len(patch)) - best < _PEAKS) & (heights[order] > heights[order][best] - 0.1)
+    patch, row, column = patch[order[kept]], row[order[kept]], column[order[kept]]
+    z = np.array([scores[patch, row + i, column + j] for i, j in np.ndindex(3, 3)], np.float64)
     slope = np.stack([z[7] - z[1], z[5] - z[3]], axis=-1) / 2
     twist = (z[2] + z[6] - z[0] - z[8]) / 4
     bend = np.stack([2 * z[4] - z[1] - z[7], twist, twist, 2 * z[4] - z[3] - z[5]], axis=-1)

@@ -1,0 +1,83 @@
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fastbev.cli.options import JsonOption, print_json, require_folder_of
+from fastbev.data.images import Image
+from fastbev.errors import Error
+from fastbev.geometry import Rig
+
+DEFAULT_MOMENTS = 4
+
+
+def command(
+    rig_path: Annotated[Path, typer.Argument(metavar="RIG", help="The rig file to start from.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The rig file to write.")],
+    images: Annotated[
+        list[str] | None, typer.Argument(help="Images or a recording, as for view.")
+    ] = None,
+    points: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A table with columns camera,u,v,x,y.")
+    ] = None,
+    at: Annotated[
+        list[float] | None,
+        typer.Option(
+            metavar="S",
+            help=f"Seconds into a recording. May be repeated. [default: {DEFAULT_MOMENTS} moments, "
+            "evenly spread]",
+        ),
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Place cameras by points on the ground, and refine a rough rig by aligning its overlaps."""
+    from fastbev.calibration.fit import MAX_MOMENTS, fit_rig
+    from fastbev.geometry import rig_file  # pydantic is slow to import
+
+    if output.suffix.lower() not in (".yaml", ".yml"):
+        raise Error(f"{output} is not named like a rig file: end it in .yaml")
+    require_folder_of(output)
+    if at and not images:
+        raise Error("--at needs a recording")
+    if at and len(at) > MAX_MOMENTS:
+        raise Error(f"--at is given {len(at)} times, expected at most {MAX_MOMENTS}")
+    cameras, footprint, masks = rig_file.read(rig_path)
+    rig = Rig(cameras, footprint)
+    moments, inputs, notes = _read(rig, images, at, masks) if images else ([], (), [])
+    for path in filter(None, (rig_path, points, *inputs)):
+        # Whatever is in a bag's or a data set's folder may be part of it.
+        is_archive = any((path / name).exists() for name in ("metadata.yaml", "dataset.yaml"))
+        inside = is_archive and output.resolve().is_relative_to(path.resolve())
+        if output.exists() and path.exists() and (inside or os.path.samefile(output, path)):
+            raise Error(f"{output} is one of the inputs: choose another output")
+    fit = fit_rig(rig, moments, points)
+    fit.rig.save(output)
+    if as_json:
+        report = fit.as_json() | {"notes": [*notes, *fit.notes]}
+        print_json({"output": str(output), "moments": len(moments), **report})
+    else:
+        used = f", from {len(moments)} moments" * (len(moments) > 1)
+        print(*notes, fit, f"wrote {output}{used}", sep="\n")
+
+
+def _read(
+    rig: Rig, sources: list[str], times: list[float] | None, masks: list[Path]
+) -> tuple[list[dict[str, Image]], tuple[Path, ...], list[str]]:
+    """The moments' images, the files and folders that they come from, and what to tell of them."""
+    from fastbev.data.recordings import open_recording
+
+    recording = open_recording(rig, sources, ignored=masks, prefer_stills=True)
+    count = 1 if recording.still else max(min(DEFAULT_MOMENTS, recording.count), 1)
+    spread = [step * recording.count // count / recording.rate for step in range(count)]
+    moments, notes = {}, list(recording.notes)
+    for seconds in times or spread:
+        try:
+            moment = recording.moment(seconds)
+        except Error as error:
+            if times or not moments:
+                raise
+            notes.append(f"left out the moment at {seconds:.1f} s: {error}")
+        else:
+            moments[moment.stamp_ns] = moment.images
+    return list(moments.values()), recording.inputs, notes
