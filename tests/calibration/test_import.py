@@ -108,7 +108,7 @@ def test_an_echoed_topic_with_binning_and_a_region(letters, flow):
         "binning_y": 2,
         "roi": {"x_offset": 40, "y_offset": 20, "height": 400, "width": 600, "do_rectify": False},
     }
-    text = yaml.safe_dump(message, sort_keys=False, default_flow_style=flow) + "---\n"
+    text = yaml.safe_dump(message, default_flow_style=flow) + "---\n"
     (camera,) = import_rig(write("echo.txt", text * 1000 + text[:50]), pose=TAPE)
     whole = replace(
         camera, width=640, height=480, lens=replace(LENS, distortion=(*D, 0.1, 0.2, 0.3))
@@ -282,7 +282,7 @@ def test_a_bag(tmp_path, run):
     entries = [info, made_bags.tf("base_footprint", "front", placed), *made_bags.drive(range(9))]
     cut = made_bags.write_bag(tmp_path, entries, name="cut")
     cut.write_bytes(cut.read_bytes()[:70_000])
-    assert run("rig", "import", cut, "-o", "rig.yaml").status == 2
+    assert run("rig", "import", cut, "-o", "rig.yaml").status == 1
     assert place(Rig.load("rig.yaml")[0]) == [1, 0, 1]
 
 
@@ -317,7 +317,8 @@ REFUSED = {
     "levels deep": ("a.yaml", "a: " + "{a: " * 50 + "}" * 50),
     "longer than the limit": ("a.yaml", "a: 1\n" * 100_000),
     "larger than the limit": ("a.txt", "0" * 9_000_000),
-    "not a known calibration": ("a.yaml", ""),
+    "it is empty": ("a.yaml", ""),
+    "not a known calibration": ("a.yaml", "hello"),
     "3 x 3, but has 10 values": ("a.yaml", INFO.replace("510", "510,5")),
     "holds '.nan', expected a number": ("a.yaml", INFO.replace("510", ".nan")),
     "transposed": ("a.yaml", INFO.replace("320, 0, 510, 240, 0, 0", "0, 0, 510, 0, 320, 240")),

@@ -12,10 +12,10 @@ import numpy as np
 from fastbev.calibration.importers import formats, naming
 from fastbev.calibration.importers.answers import Answers, Options, flag, listed
 from fastbev.calibration.importers.drafts import Base, Contents, Draft, Link
-from fastbev.calibration.importers.optics import Optics, find_optics, image_size
+from fastbev.calibration.importers.optics import Optics, find_optics
 from fastbev.calibration.importers.placing import Placer
 from fastbev.calibration.mounts import height_of
-from fastbev.data.images import READ_SUFFIXES
+from fastbev.data.images import READ_SUFFIXES, image_size
 from fastbev.errors import Error
 from fastbev.files import PathLike
 from fastbev.geometry import Camera, Footprint, Rig

@@ -1,4 +1,5 @@
 import os
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -8,6 +9,7 @@ from rich.cells import cell_len
 from typer.core import TyperCommand
 
 from fastbev.cli.options import JsonOption, print_json, require_folder_of
+from fastbev.cli.streaming import require_no_input
 from fastbev.errors import Error
 
 if TYPE_CHECKING:
@@ -167,14 +169,14 @@ def command(
         print(*_table(cameras), *(f"note: {note}" for note in imported.notes), sep="\n")
         print(f"wrote {output}: try it on images with `fastbev rig check`")
     if imported.damage:
-        raise Error(imported.damage)
+        print(f"fastbev: {imported.damage}", file=sys.stderr)
+        raise typer.Exit(1)
 
 
 def _check_output(output: Path, inputs: Sequence[Path]) -> None:
     from fastbev.geometry import rig_file  # pydantic is slow to import
 
-    if output.exists() and any(map(output.samefile, inputs)):
-        raise Error(f"{output} is one of the inputs: choose another output")
+    require_no_input(output, inputs)
     if output.is_file() and output.stat().st_size:
         try:
             rig_file.read(output)

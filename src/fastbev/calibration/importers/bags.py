@@ -32,11 +32,11 @@ def read(path: Path, answers: Answers) -> Contents:
         frame = next((usual for usual in _USUAL_BASES if usual in bag.frames), None)
     elif (frame := frame.lstrip("/")) not in bag.frames:
         raise Error(f"--base is {frame!r}, but the frames of {path} are {frames}")
-    base = EGO if frame == _ON_THE_GROUND else Base(frame or "that frame", Kind.UPRIGHT)
+    base = EGO if frame == _ON_THE_GROUND else Base(frame or "the vehicle's frame", Kind.UPRIGHT)
 
     def ask_for_base() -> Floats:
         answers.ask(
-            f"tf in {path} has no base_link, so FRAME is the one on the vehicle that has x "
+            f"tf in {path} has no base_link, so name the frame on the vehicle that has x "
             f"forward and z up: {frames}",
             "--base FRAME",
         )

@@ -53,7 +53,7 @@ def read(document: Node, path: Path, answers: Answers) -> Contents:
         owners.setdefault(owner, []).append(draft)
     chosen = answers.take("vehicle")
     if chosen is None and len(owners) > 1:
-        answers.ask(f"{path} has cameras on {listed(owners)}: ID is one of them", "--vehicle ID")
+        answers.ask(f"{path} has cameras on {listed(owners)}: choose one", "--vehicle ID")
     elif chosen is not None and chosen not in owners:
         raise Error(f"it has no cameras on {chosen!r}, only on {listed(owners or ['nothing'])}")
     return Contents(owners[chosen] if chosen else next(iter(owners.values()), []))
@@ -98,8 +98,8 @@ def _pose(entry: Node, path: Path, answers: Answers) -> Floats:
     handed = "left" if "width" in entry else answers.take("handed")
     if handed is None and not np.array_equal(left, right):
         answers.ask(
-            f"{path} is neither a ROS bridge's list nor the leaderboard's, so HAND is left if y "
-            "points right as in CARLA, or right if y points left as in ROS",
+            f"{path} is neither a ROS bridge's list nor the leaderboard's, so give the hand: left "
+            "if y points right as in CARLA, or right if y points left as in ROS",
             "--handed HAND",
         )
     return aimed(*(left if handed == "left" else right))

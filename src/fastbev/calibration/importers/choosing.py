@@ -26,8 +26,8 @@ def choose(
                 return draft
     if not all(agree(drafts[0], other) for other in drafts[1:]):
         answers.ask(
-            f"{listed(draft.file for draft in drafts)} give different {_THINGS[option]}, so FILE "
-            f"after {flag(option)} is the right one (if the cameras differ, name them: NAME=FILE)",
+            f"{listed(draft.file for draft in drafts)} give different {_THINGS[option]}, so choose "
+            "one (if they are different cameras, name them as NAME=FILE)",
             f"{flag(option)} FILE",
             camera=name,
         )

@@ -101,13 +101,15 @@ def as_size(name: str, width: float, height: float) -> tuple[int, int]:
 
 def parse(text: str, path: Path) -> Node:
     text = text.replace("\r\n", "\n").replace("\r", "\n")
-    if message := re.search(r"^header:", text, re.MULTILINE | re.IGNORECASE):
-        text = text[message.start() :].partition("\n---")[0]
+    if header := re.search(r"(?mi)^header:", text):  # a topic's messages, with --- after each
+        text = text[: header.end()] + text[header.end() :].partition("\n---")[0]
     require_short(text)
-    start = text.lstrip()[:1]
+    start, suffix = text.lstrip()[:1], path.suffix.lower()
+    if not start:
+        raise Error("it is empty")
     if start == "<":
         return Node(_xml(text.lstrip()))
-    if start in ("{", "[") and path.suffix.lower() not in (".yaml", ".yml"):
+    if suffix == ".json" or (start in "{[" and suffix not in (".yaml", ".yml")):
         return Node(_json(text))
     # OpenCV's first line is not YAML, and some of its releases leave out the --- after it.
     return Node(plain_yaml.parse(re.sub(r"(?mi)^%YAML[: ].*", "", text, count=1)))

@@ -39,4 +39,5 @@ def one_of(key: str, value: str, choices: Sequence[str]) -> str:
     for choice in choices:
         if choice.lower() == value.lower():
             return choice
-    raise Error(f"{key} is {checks.shown(value)}, expected one of {', '.join(choices)}")
+    found = checks.shown(value) if value else "missing"
+    raise Error(f"{key} is {found}, expected one of {', '.join(choices)}")

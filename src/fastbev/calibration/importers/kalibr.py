@@ -119,7 +119,7 @@ class _Chain:
         if trusted is None:
             self._answers.ask(
                 f"{self._path} contradicts itself: T_cam_imu and T_cn_cnm1 disagree by "
-                f"{', '.join(wrong)}. If you know which is right, give it as KEY",
+                f"{', '.join(wrong)}. If you know which is right, name that key",
                 "--trust KEY",
             )
         chained = self._along_chain(name)

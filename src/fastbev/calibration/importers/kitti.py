@@ -74,7 +74,7 @@ def _raw(document: Node, path: Path, answers: Answers) -> Contents:
     kind = answers.take("images")
     if kind is None and len(shown) != 1:
         answers.ask(
-            f"{path} describes two kinds of image, so KIND is raw for those of {raw[0]} x "
+            f"{path} describes two kinds of image, so give the kind: raw for those of {raw[0]} x "
             f"{raw[1]} pixels, or rectified for those of {rectified[0]} x {rectified[1]}",
             "--images KIND",
         )

@@ -5,9 +5,9 @@ from pathlib import Path
 from fastbev import data
 from fastbev.calibration.importers.answers import Answers, listed, typed
 from fastbev.calibration.importers.drafts import EGO, Contents, Draft, fixed, known, separation
-from fastbev.calibration.importers.optics import image_size
 from fastbev.calibration.mounts import mount
 from fastbev.data.frame import Frame, ImageFiles
+from fastbev.data.images import image_size
 from fastbev.data.infos import Infos
 from fastbev.data.tables import Tables
 from fastbev.errors import Error
@@ -63,7 +63,7 @@ def _first_of_drive(dataset: Infos | Tables, path: Path, answers: Answers) -> Fr
     first = dataset[0]
     if any(dataset[index].mounted_rig != first.mounted_rig for index in starts.values()):
         answers.ask(
-            f"the {len(starts)} drives of {path} differ in calibration, so NAME is one of them, "
+            f"the {len(starts)} drives of {path} differ in calibration, so choose one, "
             f"such as {examples}",
             "--drive NAME",
         )

@@ -67,8 +67,8 @@ def _lens(
         model = answers.take("lens", name) if len(distortion) == 4 else "pinhole"
     if model is None:
         answers.ask(
-            "four coefficients and no model are stated, so MODEL is fisheye if cv2.fisheye "
-            "calibrated it, and otherwise pinhole",
+            "four coefficients and no model are stated, so give the model: fisheye if "
+            "cv2.fisheye calibrated it, and otherwise pinhole",
             "--lens MODEL",
             camera=name,
         )
@@ -85,7 +85,7 @@ def _first_from_second(document: Node, path: Path, answers: Answers) -> Floats:
     if unit is None:
         answers.ask(
             f"T in {path} is {np.linalg.norm(shift):.4g} long, in the unit of the calibration "
-            "pattern, so UNIT is m, cm, mm or the side of a square in metres",
+            "pattern, so give that unit: m, cm, mm or the side of a square in metres",
             "--unit UNIT",
         )
     rotation = turn.reshape(3, 3) if len(turn) == 9 else cv2.Rodrigues(turn)[0]

@@ -6,27 +6,17 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from fastbev import files
 from fastbev.calibration.importers.answers import Answers, listed, typed
 from fastbev.calibration.importers.choosing import choose
 from fastbev.calibration.importers.drafts import Draft, Size
-from fastbev.data.image_headers import read_header
 from fastbev.errors import Error
 from fastbev.geometry import Lens, checks
-
-MAX_IMAGE_BYTES = 256 << 20
 
 
 class Optics(NamedTuple):
     draft: Draft
     lens: Lens
     size: Size | None  # None while it is a question
-
-
-def image_size(path: Path) -> Size:
-    """As stored, since calibration knows nothing of EXIF rotation."""
-    width, height, *_ = read_header(files.read_bytes(path, MAX_IMAGE_BYTES), path)
-    return width, height
 
 
 def find_optics(

@@ -124,7 +124,7 @@ class Placer:
         if not movable:
             question, addition = f"measure {name} in {_UNITS}, and the others follow", measure
         elif base.kind is Kind.UPRIGHT:
-            question, addition = "M is its height above the ground in metres", "--height M"
+            question, addition = "give its height above the ground in metres", "--height M"
         else:
             question, addition = (
                 f"say where that is and which way it faces, in {_UNITS}{self._example(name, draft)}"
