@@ -20,7 +20,7 @@ LIBRARY_SOURCES := CMakeLists.txt pyproject.toml \
 C_FILES = $(shell find native examples -regextype egrep -regex '.*\.(c|h|cpp|hpp|cu|cuh)')
 
 .PHONY: demo install develop bench test test-python test-native test-sanitize test-arm test-install \
-	test-threads test-tensorrt app test-app cuda lint format clean
+	test-threads test-tensorrt test-tutorial app test-app cuda lint format clean
 
 demo: develop
 	$(BIN)/fastbev demo -o demo
@@ -112,6 +112,9 @@ test-app: develop app
 test-tensorrt: develop
 	$(PIP_INSTALL) tensorrt-rtx-cu13 polygraphy
 	FASTBEV_TEST_TENSORRT=1 $(BIN)/python -m pytest tests/export/test_tensorrt.py $(ARGS)
+
+test-tutorial: develop
+	FASTBEV_TEST_TUTORIAL=1 $(BIN)/python -m pytest tests/test_tutorial.py $(ARGS)
 
 test-arm: export QEMU_LD_PREFIX := /usr/aarch64-linux-gnu
 test-arm:
