@@ -47,7 +47,8 @@ class RigCheck:
         def picked(source: object, *keys: str) -> dict[str, object]:
             return {key: getattr(source, key) for key in keys}
 
-        told = ("cameras", "error", "degrees", "lines_only", "reason", "texture", "area", "centre")
+        told: tuple[str, ...] = ("cameras", "error", "degrees", "distance", "lines_only", "reason")
+        told += ("texture", "area", "centre")
         return {
             "format": FORMAT,
             "ok": self.ok,

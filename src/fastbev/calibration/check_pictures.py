@@ -37,6 +37,13 @@ def seam_text(seam: Seam) -> str:
     return "at least " * seam.lines_only + length_text(seam.error)
 
 
+def seam_detail(seam: Seam) -> str:
+    if seam.reason:
+        return seam.reason
+    lines = ", with only lines to go by" * seam.lines_only
+    return f"{seam.degrees:.1f} degrees at {seam.distance:.2g} m{lines}"
+
+
 def blind_text(metres: float | None) -> str:
     return "nothing seen" if metres is None else f"{metres:.{1 if metres >= 1 else 2}f} m"
 
@@ -107,7 +114,7 @@ def seam_picture(rig: Rig, images: Mapping[str, Image], grid: Grid, seams: Seque
         centre = seam.points.mean(axis=0) if len(seam.points) else np.array(seam.centre)
         chart.label(f"{number}: {seam_text(seam)}", centre, WHITE if seam.reason else MATCH)
         chart.heading(f"{number}: {seam_text(seam)}")
-        chart.note(" and ".join(seam.cameras) + (f": {seam.reason}" if seam.reason else ""))
+        chart.note(" and ".join(seam.cameras) + f": {seam_detail(seam)}")
     return chart.picture()
 
 

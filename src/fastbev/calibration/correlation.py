@@ -1,7 +1,7 @@
 """Correlating small squares of one picture with another picture of the same lattice."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
@@ -11,17 +11,17 @@ from fastbev.geometry.checks import Bools, Floats, Integers
 
 MIN_CONTRAST = 0.008  # in log brightness: about one grey level of a mid grey
 MIN_SEEN = 0.6  # of a patch
+SHARP = 0.07  # the least by which a corner's score falls within three cells
 UNSEEN = -2.0  # the score of a shift that leaves the second picture
 
 
 @dataclass(frozen=True, eq=False)
 class Patches:
-    """The patches that have texture, out of `tried`. Lengths are in cells."""
+    """The patches that have texture. Lengths are in cells."""
 
     centres: Integers  # (n, 2)
     scores: Singles  # (n, 2 reach + 1, 2 reach + 1): the correlation at each shift
     weights: Floats  # (n, 2, 2): the identity for a corner; a line fixes only one direction
-    tried: int
 
     def __len__(self) -> int:
         return len(self.centres)
@@ -31,7 +31,17 @@ class Patches:
         return int(self.scores.shape[1]) // 2
 
     def only(self, kept: Bools) -> "Patches":
-        return Patches(self.centres[kept], self.scores[kept], self.weights[kept], self.tried)
+        return Patches(self.centres[kept], self.scores[kept], self.weights[kept])
+
+    def as_matched(self, shifts: Floats) -> "Patches":
+        """Makes lines of the corners that match as well a little way off: they were noise."""
+        steps = np.argwhere(np.ones((9, 9))) - 4
+        ring = steps[np.abs(steps).max(axis=-1) >= 3, None]
+        peaks, scores = self.peaks_near(shifts, 1)
+        is_sharp = scores - self.scores_at(np.rint(peaks) + ring).max(axis=0) >= SHARP
+        across = np.linalg.eigh(self.weights)[1][..., 1:]
+        lines = across @ across.swapaxes(1, 2)
+        return replace(self, weights=np.where(is_sharp[:, None, None], self.weights, lines))
 
     def scores_at(self, shifts: Floats) -> Floats:
         """(..., n) for shifts (..., n, 2)."""
@@ -62,6 +72,12 @@ class Patches:
 def support(scores: Floats) -> Floats:
     """From 0 for a correlation that chance gives, to 1."""
     return np.asarray(((scores - 0.4) / 0.6).clip(0, 1) ** 2)
+
+
+def textured(detail: Singles, centres: Integers, half: int) -> Bools:
+    """Whether each patch has more than noise in it."""
+    power = cv2.blur(detail**2, (2 * half + 1,) * 2)
+    return np.asarray(power[centres[:, 0], centres[:, 1]] > MIN_CONTRAST**2)
 
 
 def place_patches(shared: Bools, half: int, most: int) -> Integers:
@@ -108,7 +124,6 @@ def correlate(
         np.array(kept, np.int64).reshape(-1, 2),
         np.array(scores, np.float32).reshape(-1, 2 * reach + 1, 2 * reach + 1),
         np.array(weights).reshape(-1, 2, 2),
-        len(centres),
     )
 
 

@@ -8,15 +8,13 @@ import numpy as np
 
 from fastbev.calibration.findings import Finding
 from fastbev.calibration.mounts import aim, mount
+from fastbev.calibration.radians import in_radians
 from fastbev.calibration.slips import (
     LOWEST,
-    SENSIBLE,
     TILTED,
-    aimed,
     find_slips,
     name_agreement,
     named_direction,
-    oddness,
 )
 from fastbev.geometry import Camera, Footprint, Rig
 from fastbev.geometry.checks import Floats
@@ -50,7 +48,8 @@ def geometry_findings(rig: Rig) -> list[Finding]:
         if sure:
             poses[name][:3, 3] /= UNITS[unit]
     typed = {c.name: poses[c.name] for c in rig if c.ego_from_camera is not None}
-    slips, radians = find_slips(typed, footprint), _in_radians(typed)
+    slips, radians = find_slips(typed, footprint), in_radians(typed)
+    found = [one for one in found if one.sure or one.cameras[0] not in slips]
     for camera in rig:
         name, placed = camera.name, poses[camera.name]
         if name in slips:
@@ -121,7 +120,8 @@ def _symptom(name: str, placed: Floats) -> Finding | None:
         remedy = "Unless its images are upside down too, add 180 to roll_deg."
         return finding("upside_down", "it is upside down", remedy, sure=False)
     if abs(right[2]) > 2 * TILTED:
-        remedy = "Unless the horizon is upright in its images, check the rotation's convention."
+        remedy = "Unless its images lie on their side too, check that the pose is of the optical "
+        remedy += "frame (x right, y down, z forward), and is not inverted."
         return finding("on_its_side", "it lies on its side", remedy, sure=False)
     return None
 
@@ -149,50 +149,6 @@ def _wrong_units(
         for name, height in heights.items()
         if height > min(limit, UNUSUALLY_HIGH)
     }
-
-
-def _in_radians(poses: Mapping[str, Floats]) -> dict[str, Floats]:
-    """The poses meant by cameras whose angles are all so small that they may be radians."""
-    meant, telling = {}, 0
-    for name, placed in poses.items():
-        angles = np.array(aim(placed))
-        turned = aimed(placed, *np.degrees(angles))
-        if not 0.02 < np.abs(angles).max() < 2 * math.pi + 0.01:
-            continue
-        if oddness(name, turned, None) < SENSIBLE:
-            meant[name] = turned
-            telling += _fits_when_turned(name, turned)
-    if telling >= 2:
-        return meant
-    # The two cameras of a stereo pair are also called left and right, and are never quite parallel.
-    return {
-        name: turned
-        for name, turned in meant.items()
-        if _fits_when_turned(name, turned)
-        and (named_direction(name)[0] < 0 or not _has_twin(name, poses))
-    }
-
-
-def _fits_when_turned(name: str, turned: Floats) -> bool:
-    """Whether the name or else the position says that the camera faces this way, not forward."""
-    x, y = turned[:2, 3]
-    yaw = aim(turned)[2]
-    agreement = name_agreement(name, turned)
-    if abs(yaw) < 40 or agreement is not None:
-        return abs(yaw) >= 40 and agreement is not None and agreement > 0.8
-    is_round = abs(yaw - 5 * round(yaw / 5)) < 0.2
-    return bool(is_round and (x <= 0 if abs(yaw) > 150 else y * yaw > 0))
-
-
-def _has_twin(name: str, poses: Mapping[str, Floats]) -> bool:
-    """Whether another camera mirrors this one across the vehicle, and looks the same way."""
-    own = poses[name]
-    return any(
-        other != name
-        and np.abs(placed[(0, 2), 3] - own[(0, 2), 3]).max() < 0.05
-        and placed[:3, 2] @ own[:3, 2] > 0.99
-        for other, placed in poses.items()
-    )
 
 
 def _lens_findings(camera: Camera) -> Iterator[Finding]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from fastbev.calibration.consensus import Consensus, find_consensus, settle
-from fastbev.calibration.correlation import Patches, correlate, place_patches
+from fastbev.calibration.correlation import Patches, correlate, place_patches, textured
 from fastbev.calibration.mounts import mount
 from fastbev.calibration.overlaps import (
     Overlap,
@@ -19,20 +19,23 @@ from fastbev.calibration.overlaps import (
 from fastbev.data.images import Image
 from fastbev.errors import Error
 from fastbev.geometry import Camera, Rig
-from fastbev.geometry.checks import Floats
+from fastbev.geometry.checks import Bools, Floats
 
 CELLS_PER_HEIGHT = 25  # of the search; the measurement has twice as many
 HALF_PATCH, REACH, MOST_PATCHES = 7, 20, 100
-FINE_HALF_PATCH, FINE_REACH = 12, 5
+FINE_HALF_PATCH, FINE_REACH = 12, 7
 MIN_MATCHES = 5
 MIN_AGREEING = 0.25  # of the patches that have texture
 MAX_OBSTACLES = 2
+CORNER = 0.2  # the least weight that fixes a patch both ways
+UPRIGHT = 0.2  # the sine of the angle by which an upright edge may miss its camera
 
 NO_IMAGE = "an image is missing"
 NARROW = "the overlap is too small"
 PLAIN = "the ground has too little texture"
 UNLIKE = "the images have too little in common there: plain or hidden ground, or a large error"
-REPEATS = "the ground's pattern repeats, so several offsets fit"
+REPEATS = "several offsets fit equally well, as on a repeated pattern"
+STREAKS = "there are only streaks towards the cameras, as upright things and far ground give"
 RAISED = "what both cameras see there stands above the ground"
 
 
@@ -43,7 +46,7 @@ class Seam:
     The second camera puts at `points + offsets` what the first puts at `points`, both (n, 2).
     `weights` (n, 2, 2) say in which directions each offset was measured: a line fixes only one.
     With `lines_only`, an offset along the lines would not show, and `error` is a lower bound.
-    `degrees` is the same offset as the cameras see it: far ground magnifies a small angle.
+    `degrees` is the same offset as the cameras see it from `distance` metres away.
     `area` is in square metres, and `texture` is the share of it that is not plain.
     """
 
@@ -53,6 +56,7 @@ class Seam:
     texture: float = 0.0
     error: float | None = None
     degrees: float | None = None
+    distance: float | None = None
     reason: str | None = None
     lines_only: bool = False
     points: Floats = field(default_factory=lambda: np.empty((0, 2)), repr=False)
@@ -108,16 +112,14 @@ class Gauge:
             return replace(self._blank, reason=NO_IMAGE)
         if len(self._centres) < MIN_MATCHES:
             return replace(self._blank, reason=NARROW)
-        patches = correlate(
-            (self._first.detail(first), self._first.seen),
-            (self._second.detail(second), self._second.seen),
-            self._centres,
-            HALF_PATCH,
-            REACH,
-        )
-        seam = replace(self._blank, texture=len(patches) / patches.tried)
-        if len(patches) < MIN_MATCHES:
+        one, other = self._first.detail(first), self._second.detail(second)
+        count = min(int(textured(d, self._centres, HALF_PATCH).sum()) for d in (one, other))
+        seam = replace(self._blank, texture=count / len(self._centres))
+        if count < MIN_MATCHES:
             return replace(seam, reason=PLAIN)
+        patches = correlate(
+            (one, self._first.seen), (other, self._second.seen), self._centres, HALF_PATCH, REACH
+        )
         reason = UNLIKE
         for _ in range(MAX_OBSTACLES + 1):
             found = find_consensus(patches)
@@ -143,6 +145,13 @@ class Gauge:
         is_raised = 0.08 < np.median(met[:, 2]) / self.overlap.height < 1
         return bool(is_raised and np.median(missed) < self._cell and z > 0.35 * np.hypot(x, y))
 
+    def _points_at_a_camera(self, points: Floats, across: Floats) -> Bools:
+        """Which lines do, as every upright edge does once it is laid on the ground."""
+        eyes = np.array([mount(c)[:2, 3] for c in (self.overlap.first, self.overlap.second)])
+        away = points - eyes[:, None]
+        sines = np.abs((away * across).sum(axis=-1)) / np.linalg.norm(away, axis=-1)
+        return np.asarray(sines.min(axis=0) < UPRIGHT)
+
     def _refined(
         self, seam: Seam, first: list[Singles], second: list[Singles], coarse: Consensus
     ) -> Seam | None:
@@ -166,20 +175,30 @@ class Gauge:
         if len(patches) < MIN_MATCHES:
             return None
         found = settle(patches, np.zeros((len(patches), 2)), radius=3)
+        patches = patches.as_matched(found.shifts)
+        found = settle(patches, np.zeros((len(patches), 2)), radius=3)
         if not _is_enough(found):
             return None
         points = xy[0, 0] + cell * patches.centres[found.agreeing]
         offsets = undone(points + cell * found.shifts[found.agreeing]) - points
         weights = patches.weights[found.agreeing]
-        strengths, axes = np.linalg.eigh(weights.sum(axis=0))
-        lines_only = bool(strengths[0] < max(1.0, 0.03 * strengths[1]))
-        if lines_only:
-            offsets = np.outer(offsets @ axes[:, 1], axes[:, 1])
-        angles = [_angles(c, points, offsets) for c in (self.overlap.first, self.overlap.second)]
+        strengths, axes = np.linalg.eigh(weights)
+        kept = strengths[:, 0] >= CORNER
+        if lines_only := bool(kept.sum() < MIN_MATCHES):
+            across = axes[..., 1]
+            offsets = across * (offsets * across).sum(axis=-1, keepdims=True)
+            kept = ~self._points_at_a_camera(points, across)
+            if kept.sum() < max(MIN_MATCHES, len(kept) / 2):
+                return replace(seam, reason=STREAKS)
+        points, offsets, weights = points[kept], offsets[kept], weights[kept]
+        cameras = self.overlap.first, self.overlap.second
+        angles = [_angles(camera, points, offsets) for camera in cameras]
+        ranges = np.linalg.norm([camera.rays_to(on_ground(points)) for camera in cameras], axis=-1)
         return replace(
             seam,
             error=float(np.median(np.hypot(*offsets.T))),
             degrees=float(np.median(angles)),
+            distance=float(np.median(ranges)),
             lines_only=lines_only,
             points=points,
             offsets=offsets,

@@ -106,32 +106,39 @@ def find_slips(poses: Mapping[str, Floats], footprint: Footprint | None) -> dict
         for slip in SLIPS:
             if (left := oddness(name, slip.undo(placed), footprint)) < SENSIBLE:
                 gains[name][slip] = given[name] - left
-    votes = Counter(s for each in gains.values() for s, gain in each.items() if gain >= CLEAR_GAIN)
+    clear = Counter(s for each in gains.values() for s, gain in each.items() if gain >= CLEAR_GAIN)
+    # People convert all their cameras alike, and some poses hardly show a slip that others do.
+    common = {}
+    for slip in clear:
+        shared = [each.get(slip, -math.inf) for each in gains.values()]
+        if sum(shared) > 2 * CLEAR_GAIN and min(shared) > -0.5:
+            common[slip] = sum(shared)
     found = {}
     for name, each in gains.items():
         merits = {
-            slip: gain - slip.rarity + 2 * votes[slip] / len(poses)
+            slip: common.get(slip, gain) - slip.rarity + clear[slip] / len(poses)
             for slip, gain in each.items()
-            if gain >= (1.0 if votes[slip] >= max(2, len(poses) / 2) else CLEAR_GAIN)
+            if gain >= CLEAR_GAIN or slip in common
         }
-        if merits:
-            found[name] = max(merits, key=merits.__getitem__)
+        best = max(merits, key=merits.__getitem__, default=None)
+        if best is not None and not np.allclose(best.undo(poses[name]), poses[name], 0, 1e-3):
+            found[name] = best
     return found
 
 
 def oddness(name: str, ego_from_camera: Floats, footprint: Footprint | None) -> float:
     """How unlike a camera on a vehicle this is: 0 for an upright one that looks outwards."""
     right, down, ahead, (x, y, z) = ego_from_camera[:3].T
-    points = 6.0 * (z < LOWEST) + 1.5 * (LOWEST <= z < 0.15 * abs(y))
+    points = 6.0 * (z < LOWEST) + 1.9 * (LOWEST <= z < 0.15 * abs(y))
     points += np.clip((-aim(ego_from_camera)[1] - 5) / 6, 0, 5)
     points += 3 * min(max(abs(right[2]), down[2]) / TILTED, 1)
-    points += 1.5 * (y * ahead[1] < -0.25 * abs(z))  # it looks across the vehicle
+    points += 1.9 * (y * ahead[1] < -0.25 * abs(z))  # it looks across the vehicle
     agreement = name_agreement(name, ego_from_camera)
     if agreement is not None:
         points += 1.2 * (agreement < 0.35) + 1.8 * (agreement < -0.5)
     if footprint is not None:
         (back, front), (low, high) = footprint.x, footprint.y
-        points += 1.0 * (max(back - x, x - front, low - y, y - high) > 0.25 * (high - low))
+        points += 1.0 * (max(back - x, x - front, low - y, y - high) > 0.15 * (high - low))
     return float(points)
 
 

@@ -19,8 +19,9 @@ MOST_CAMERAS = 12  # the work grows with the fourth power of this
 BEAM = 3000
 # In likeness, summed over pairs.
 CHANGE_COST = 0.03
-CLEAR_GAIN, LEAST_GAIN, LEAST_RATIO = 0.4, 0.1, 1.25
+LEAST_GAIN, FAIR_GAIN, CLEAR_GAIN, LEAST_RATIO = 0.1, 0.25, 0.4, 1.25
 CONFIRMED = 0.2
+LEAST_PATCHES = 20
 ALIGNED = 1.5  # degrees
 
 _TURNED, _MIRRORED = -1, 1  # as cv2.flip has them
@@ -82,14 +83,13 @@ def swap_findings(rig: Rig, images: Mapping[str, Image]) -> tuple[list[Finding],
     changed = [(pair, table) for pair, table in tables.items() if best[list(pair)].any()]
     before = sum(table[0, 0] for _, table in changed)
     gain = sum(table[best[i], best[j]] for (i, j), table in changed) - before
-    if gain >= max(LEAST_GAIN, (LEAST_RATIO - 1) * before) and (
-        gain >= CLEAR_GAIN
-        or _aligned(rig, {name: choice.of(images) for name, choice in dealt.items()})
-        > LEAST_RATIO * _aligned(rig, images)
-    ):
-        found = [_finding(n, choice) for n, choice in dealt.items() if choice != Choice(n)]
-    else:
-        found = []
+    is_better = gain >= max(LEAST_GAIN, (LEAST_RATIO - 1) * before)
+    if is_better and gain < min(max(2 * before, FAIR_GAIN), CLEAR_GAIN):
+        mended = {name: choice.of(images) for name, choice in dealt.items()}
+        is_better = _aligned(rig, mended) > LEAST_RATIO * _aligned(rig, images) + LEAST_PATCHES
+    found = [
+        _finding(n, choice) for n, choice in dealt.items() if is_better and choice != Choice(n)
+    ]
     good = {
         rig.names[i] for pair, table in tables.items() if table[0, 0] >= CONFIRMED for i in pair
     }

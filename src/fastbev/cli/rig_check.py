@@ -130,8 +130,7 @@ def _summary(check: RigCheck, folder: Path) -> list[str]:
     if check.images:
         lines.append("Misalignment on the ground:" + " no two cameras overlap" * (not check.seams))
     for seam in check.seams:
-        detail = seam.reason or f"{seam.degrees:.1f} degrees"
-        detail += "; only lines to go by" * seam.lines_only
+        detail = check_pictures.seam_detail(seam)
         lines.append(f"  {' and '.join(seam.cameras)}: {check_pictures.seam_text(seam)} ({detail})")
     lines += _listed("Doubt", check.doubts) + _listed("Mistake", check.mistakes)
     count = len(check.mistakes)

@@ -25,10 +25,9 @@ class Chart:
         self._legend: list[Image] = []
 
     def outline(self, inside: Bools, color: Color) -> None:
-        contours, _ = cv2.findContours(
-            inside.astype(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_NONE
-        )
-        cv2.drawContours(self._view, contours, -1, color, 1, cv2.LINE_AA)
+        """Not along the picture's edge, where the area goes on."""
+        core = cv2.erode(inside.astype(np.uint8), np.ones((5, 5), np.uint8))
+        self._view[inside & (core == 0)] = color
 
     def dots(self, points: Floats, color: Color) -> None:
         for point in points:

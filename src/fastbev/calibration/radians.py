@@ -1,0 +1,65 @@
+"""Angles typed in radians where degrees belong, which leave a camera facing almost forward."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from fastbev.calibration.mounts import aim
+from fastbev.calibration.slips import SENSIBLE, aimed, name_agreement, named_direction, oddness
+from fastbev.geometry.checks import Floats
+
+# In degrees.
+LEAST_ANGLE, LEAST_TURN, BACKWARD = 0.02, 40, 150
+WIDEST_STEREO = 0.8  # metres
+
+
+def in_radians(poses: Mapping[str, Floats]) -> dict[str, Floats]:
+    """The poses that were meant, where names, positions or round angles speak for them."""
+    meant = {}
+    for name, given in poses.items():
+        angles = np.array(aim(given))
+        turned = aimed(given, *np.degrees(angles))
+        is_small = LEAST_ANGLE < np.abs(angles).max() < 2 * math.pi + 0.01
+        if is_small and oddness(name, turned, None) < SENSIBLE:
+            meant[name] = turned
+    yaws = {name: yaw for name, turned in meant.items() if abs(yaw := aim(turned)[2]) >= LEAST_TURN}
+    outward = {name for name in yaws if _faces_outward(meant[name], poses)}
+    rounded = {name for name in outward if abs(yaws[name] - 5 * round(yaws[name] / 5)) < 0.2}
+    named = {name for name in yaws if (name_agreement(name, meant[name]) or 0) > 0.2}
+    # The cameras of a stereo pair are also called left and right, and are never quite parallel.
+    telling = {
+        name
+        for name in named | {name for name in rounded if not named_direction(name).any()}
+        if named_direction(name)[0] < 0 or len(rounded) > 1 or not _has_twin(name, poses)
+    }
+    telling |= {name for name in outward if _fills_a_gap(name, meant[name], poses)}
+    ring = len(outward) >= 3 and any(abs(yaws[name]) > BACKWARD for name in outward)
+    return meant if ring or len(telling) > 1 else {name: meant[name] for name in telling}
+
+
+def _faces_outward(turned: Floats, poses: Mapping[str, Floats]) -> bool:
+    away = turned[:2, 3] - np.mean([given[:2, 3] for given in poses.values()], axis=0)
+    heading = turned[:2, 2]
+    return bool(away @ heading > 0.5 * np.hypot(*away) * np.hypot(*heading))
+
+
+def _fills_a_gap(name: str, turned: Floats, poses: Mapping[str, Floats]) -> bool:
+    """Whether the other cameras look all round, except this way."""
+    others = np.array([aim(given)[2] for other, given in poses.items() if other != name])
+    apart = np.abs((others - aim(turned)[2] + 180) % 360 - 180)
+    has_front = (np.abs(others) < LEAST_TURN).any()
+    return bool(
+        has_front and (np.abs(others) >= LEAST_TURN).sum() >= 2 and apart.min() >= LEAST_TURN
+    )
+
+
+def _has_twin(name: str, poses: Mapping[str, Floats]) -> bool:
+    """Whether another camera is just beside this one, and looks the same way."""
+    own = poses[name]
+    return any(
+        (np.abs(given[:3, 3] - own[:3, 3]) < (0.05, WIDEST_STEREO, 0.05)).all()
+        and given[:3, 2] @ own[:3, 2] > 0.99
+        for other, given in poses.items()
+        if other != name
+    )
