@@ -10,6 +10,7 @@ from typing import BinaryIO, NamedTuple
 
 _MP4_STARTS = (b"ftyp", b"moov", b"mdat", b"free", b"wide", b"skip")
 _MATROSKA = b"\x1a\x45\xdf\xa3"
+_MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
 _TRANSPORT_PACKETS = {0: 188, 4: 192}  # by the place of the first sync byte
 _MAX_PARTS = 1 << 20
 _SOUND_OVERHANG = 1.0  # seconds by which a file's sound may outlast its pictures
@@ -35,7 +36,7 @@ def inspect(file: BinaryIO) -> Container:
         return Container(cut=True)
     for sync, packet in _TRANSPORT_PACKETS.items():
         if start[sync::packet] == b"GG":
-            return Container(size % packet != 0)
+            return Container(size % packet != 0 or _read(file, size - packet + sync, 1) != b"G")
     return Container()
 
 
@@ -87,14 +88,20 @@ def _avi_is_cut(file: BinaryIO, size: int) -> bool:
 
 
 def _matroska_is_cut(file: BinaryIO, size: int) -> bool:
-    """An element of unknown length, as a live recorder writes, is entered instead of passed."""
-    at = 0
+    """The segment is entered, as is an element of unknown length, which a live recorder writes."""
+    at, end = 0, size
     for _ in range(_MAX_PARTS):
-        if at >= size or not (data := _read(file, at, 16))[0]:
-            break
+        if at >= end or end > size:
+            return max(at, end) > size
+        if not (data := _read(file, at, 16))[0]:  # space that was never filled
+            return True
         name = 9 - data[0].bit_length()
         width = 9 - data[name].bit_length()
         unknown = (1 << 7 * width) - 1
         length = int.from_bytes(data[name : name + width], "big") & unknown
-        at += name + width + (0 if length == unknown else length)
-    return at > size
+        at += name + width
+        if length != unknown and data.startswith(_MATROSKA_SEGMENT):
+            end = at + length
+        elif length != unknown:
+            at += length
+    return False

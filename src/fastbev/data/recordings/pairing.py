@@ -17,7 +17,10 @@ def typical_period(stamps: Sequence[int]) -> int | None:
     steps = np.diff(np.array(stamps, np.int64))
     if not len(steps := np.sort(steps[steps > 0])):
         return None
-    usual = steps[(len(steps) - 1) // 2]
+    short, usual = steps[(len(steps) - 1) // 4], steps[(len(steps) - 1) // 2]
+    # Most steps are gaps if they are a few short ones long. Other short steps are only jitter.
+    if any(abs(usual / short - lost) < 0.15 for lost in (2, 3)):
+        usual = short
     return round(float(steps[steps <= 1.5 * usual].mean()))
 
 

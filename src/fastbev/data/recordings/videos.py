@@ -1,7 +1,6 @@
 """A video file as a stream."""
 
 import contextlib
-import itertools
 import math
 from collections.abc import Iterator
 from functools import partial
@@ -85,26 +84,29 @@ def _nothing(path: Path) -> Iterator[Shot]:
 
 
 def _shots(path: Path, degrees: int, period_ns: int, count: int, seconds: float) -> Iterator[Shot]:
-    held: Shot | None = None  # the last frame of a cut file may be half decoded
-    damaged, read = False, 0
+    held: Shot | None = None  # the last frame before a fault may be half decoded
+    stamp, read = -period_ns, 0
+    damaged = spoilt = False
     with _opened(path) as (capture, container):
-        for read in itertools.count():
-            failures = next((n for n in range(_RETRIES) if capture.grab()), None)
-            if failures is None or not (decoded := capture.retrieve())[0]:
-                break
-            damaged |= failures > 0
-            stamp, frame = _stamp(capture), decoded[1]
+        while (failures := next((n for n in range(_RETRIES) if capture.grab()), None)) is not None:
+            stamp = own if (own := _stamp(capture)) > stamp else stamp + period_ns
+            if failures:
+                held, damaged, spoilt = None, True, True
+            # Until a key frame, each is built on the one that was lost.
+            spoilt = spoilt and capture.get(cv2.CAP_PROP_FRAME_TYPE) != ord("I")
+            if spoilt or not (decoded := capture.retrieve())[0]:
+                continue
             if held is not None:
-                stamp = stamp if stamp > held.stamp_ns else held.stamp_ns + period_ns
                 yield held
-            cv2.cvtColor(frame, cv2.COLOR_BGR2RGB, frame)
+                read += 1
+            frame = cv2.cvtColor(decoded[1], cv2.COLOR_BGR2RGB, decoded[1])
             frame = cv2.rotate(frame, _TURNS[degrees]) if degrees else frame
-            held = Shot(stamp, f"{path}: frame {read}", partial(np.asarray, frame))
-    reached = 0 if held is None else held.stamp_ns / 1e9
+            held = Shot(stamp, f"{path} at {stamp / 1e9:.3f} s", partial(np.asarray, frame))
     if container.cut:
-        raise Error(f"{path} is truncated: {max(read - 1, 0)} frames were read, to {reached:.2f} s")
-    if held is not None:
+        raise Error(f"{path} is truncated at {max(stamp, 0) / 1e9:.2f} s: {read} frames were read")
+    early = read + 1 < count and (stamp + 3 * period_ns) / 1e9 + container.overhang < seconds
+    if held is not None and not early:
         yield held
-    early = read < count and reached + 3 * period_ns / 1e9 + container.overhang < seconds
+        read += 1
     if damaged or early or not read:
         raise Error(f"{path} is damaged: {read} of its {count} frames were read")

@@ -1,0 +1,216 @@
+import os
+import struct
+import threading
+from pathlib import Path
+
+import made_recordings as made
+import numpy as np
+import pytest
+from made_recordings import MS, RIG, UNIX, flat, number_of, write_film, write_sequence
+
+from fastbev import Error, pose
+from fastbev.data.recordings import open_recording, read_moment
+from fastbev.data.recordings.odometry import Trajectory
+from fastbev.data.recordings.pairing import pair
+from fastbev.data.recordings.stream import Shot
+from fastbev.data.video import paced
+
+FRONT, BACK = RIG.names
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    (tmp_path / "mon trajet é %d").mkdir()
+    monkeypatch.chdir(tmp_path / "mon trajet é %d")
+
+
+def numbers(recording):
+    rows = [[m.images.get(name) for name in RIG.names] for m in recording.moments()]
+    return [tuple(None if image is None else number_of(image) for image in row) for row in rows]
+
+
+def paired(a, b, periods=(100, 100), tolerance=None):
+    shots = {"a": (Shot(t, "", bytes) for t in a), "b": (Shot(t, "", bytes) for t in b)}
+    found = pair(shots, dict(zip("ab", periods, strict=True)), tolerance)
+    return [tuple(each[n].stamp_ns if n in each else None for n in "ab") for _, each in found]
+
+
+def test_pairing_leaves_holes_and_never_a_stale_shot():
+    expected = [(None, 3), (100, 103), (200, None), (None, 303), (400, 403), (None, 503)]
+    assert paired([100, 200, 400], [3, 103, 303, 403, 503]) == expected
+    assert paired([0, 100, 200], [0], tolerance=10**6) == [(0, 0), (100, None), (200, None)]
+    assert paired([0, 100], [30, 130], tolerance=10)[:2] == [(0, None), (100, None)]
+
+
+def test_the_slowest_camera_sets_the_pace():
+    found = paired(range(0, 600, 50), [0, 100, 300, 400], periods=(50, 100))
+    assert found == [(0, 0), (100, 100), (200, None), (300, 300), (400, 400), (500, None)]
+
+
+def test_free_running_cameras_with_jitter_always_pair():
+    jitter = np.random.default_rng(0).integers(-4, 5, (2, 500))
+    a, b = np.arange(500) * 100 + jitter[0], np.arange(500) * 99 + 50 + jitter[1]
+    found = paired(a.tolist(), b.tolist())
+    assert [row[0] for row in found] == a.tolist()
+    assert max(abs(a - b) for a, b in found[:490]) <= 55
+
+
+@pytest.mark.parametrize("name", ["frame{}.png", "Frame {:03}.PNG", "take2_{}_left8bit.png"])
+def test_a_missing_number_shifts_nothing(name):
+    write_sequence(Path("Front"), [1, 2, 10, 11], name.format)
+    write_sequence(Path("cam1_arrie\u0300re/data"), [1, 10, 11], "cam1_{}.png".format)
+    recording = open_recording(RIG, ".", fps=25)
+    assert numbers(recording) == [(1, 1), (2, None), (10, 10), (11, 11)]
+    assert (recording.rate, recording.dropped, recording.problems) == (25, {BACK: 1}, [])
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        str,
+        lambda ns: f"n015-2018__CAM__{ns // 1000}",
+        lambda ns: str(ns // MS),
+        lambda ns: f"{ns // 10**9}.{ns % 10**9:09}".rstrip("0").rstrip("."),
+        lambda ns: f"{ns // 10**9}_{ns % 10**9:09}",
+        lambda ns: f"t_{(ns - UNIX) / 1e9:.3f}",
+    ],
+)
+def test_stamps_in_names(spell):
+    write_sequence(Path(FRONT), range(5), lambda n: spell(UNIX + n * 50 * MS) + ".png")
+    write_sequence(Path(BACK), [0, 1, 3, 4], lambda n: spell(UNIX + (n * 50 + 7) * MS) + ".png")
+    recording = open_recording(RIG, [FRONT, BACK])
+    assert numbers(recording) == [(0, 0), (1, 1), (2, None), (3, 3), (4, 4)]
+    assert recording.rate == pytest.approx(20)
+
+
+def test_one_folder_may_hold_every_sequence():
+    write_sequence(Path("all"), range(6), lambda n: f"{RIG.names[n % 2]}_{n // 2}.png")
+    assert numbers(open_recording(RIG, "all")) == [(0, 1), (2, 3), (4, 5)]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        (lambda n: f"{n + 100}.png", "share no number"),
+        (lambda n: f"{n}.png" if n else "preview.png", "preview.png is not numbered like"),
+        (lambda n: f"{n // 2}.{'png' if n % 2 else 'jpg'}", "have the same number"),
+        (lambda n: f"{UNIX + n}.png", "one clock"),
+    ],
+)
+def test_sequences_that_cannot_be_paired(name, message):
+    write_sequence(Path(FRONT), range(4))
+    write_sequence(Path(BACK), range(4), name)
+    with pytest.raises(Error, match=message):
+        open_recording(RIG, ".")
+
+
+def test_a_missing_camera_s_message_lists_what_is_there():
+    write_sequence(Path(FRONT), range(2))
+    write_sequence(Path("rear"), range(2))
+    with pytest.raises(Error, match=f"'{BACK}' among front, rear.*{BACK}=PATH"):
+        open_recording(RIG, ".")
+    assert numbers(open_recording(RIG, [".", f"{BACK}=rear"])) == [(0, 0), (1, 1)]
+
+
+def test_one_moment_has_every_camera():
+    write_sequence(Path(FRONT), range(5))
+    write_sequence(Path(BACK), [0, 1, 3])
+    assert [number_of(each) for each in read_moment(RIG, ["."], at=0.2).images.values()] == [3, 3]
+    with pytest.raises(Error, match=f"'{BACK}' is missing"):
+        read_moment(RIG, ["."], at=0.4)
+    with pytest.raises(Error, match=r"ends after 0\.40 s"):
+        read_moment(RIG, ["."], at=9)
+
+
+@pytest.mark.parametrize("suffix", [".MP4", ".avi", ".mkv", ".ts"])
+def test_videos_of_differing_rates(suffix):
+    write_film(Path(f"{FRONT}{suffix}"), [flat(n) for n in range(12)], 30)
+    write_film(Path(f"b{suffix}"), [flat(n) for n in range(0, 12, 2)], 15)
+    os.rename(f"b{suffix}", odd := os.fsdecode(b"http:caf\xe9 %03d") + suffix)
+    recording = open_recording(RIG, [".", f"{BACK}={odd}"])
+    assert numbers(recording) == [(n, n) for n in range(0, 12, 2)]
+    assert (recording.rate, recording.problems) == (pytest.approx(15), [])
+
+
+def test_a_video_is_paired_by_its_own_stamps():
+    for name in RIG.names:
+        write_film(Path(f"{name}.mkv"), [flat(n) for n in range(8)])
+    data = bytearray(Path("front.mkv").read_bytes())
+    # The last block's time within its cluster.
+    struct.pack_into(">h", data, data.rindex(b"\x81" + struct.pack(">h", 700)) + 1, 900)
+    Path("front.mkv").write_bytes(data)
+    assert numbers(open_recording(RIG, "."))[6:] == [(6, 6), (None, 7), (7, None)]
+
+
+@pytest.mark.parametrize("degrees", [90, 180, 270])
+def test_a_video_is_turned_as_a_player_turns_it(degrees):
+    upright = flat(0)
+    upright[:16, :16] = (250, 0, 0)
+    write_film(Path("front.mp4"), [np.rot90(upright, degrees // 90)] * 2)
+    write_film(Path(f"{BACK}.mp4"), [upright] * 2)
+    made.tag_rotation(Path("front.mp4"), degrees)
+    made.tag_rotation(Path(f"{BACK}.mp4"), 90)  # which would not fit
+    recording = open_recording(RIG, ".")
+    for image in recording.moment().images.values():
+        assert np.abs(image - upright.astype(int)).mean() < 5
+    assert recording.notes == [f"front.mp4 is turned by {degrees} degrees, as its metadata asks"]
+
+
+@pytest.mark.parametrize("suffix", [".mp4", ".avi", ".mkv", ".ts"])
+@pytest.mark.parametrize("harm", ["cut", "zeroed"])
+def test_a_harmed_video_gives_what_is_readable(suffix, harm):
+    noise = np.random.default_rng(0).integers(0, 9, (20, 48, 64, 1), np.uint8).cumsum(2) % 3
+    for name in RIG.names:
+        write_film(
+            Path(name + suffix), [(flat(n) + noise[n]).astype(np.uint8) for n in range(20)], 5
+        )
+    data = (path := Path(BACK + suffix)).read_bytes()
+    index = data[data.rindex(b"moov") - 4 :] if suffix == ".mp4" else b""
+    kept = (len(data) - len(index)) * 7 // 10 | 1
+    rest = bytes(len(data) - kept - len(index)) + index
+    path.write_bytes(data[:kept] + rest * (harm == "zeroed"))
+    recording = open_recording(RIG, ".")
+    found = numbers(recording)
+    assert [front for front, _ in found] == list(range(20))
+    assert all(back in (front, None) for front, back in found), found
+    assert found[-1][1] is None
+    assert (found[3][1] is None) == ((suffix, harm) == (".mp4", "cut"))
+    [problem] = recording.problems
+    assert problem.startswith((f"{path} is truncated", f"{path} is damaged"))
+    assert harm != "cut" or "truncated" in problem
+
+
+def test_a_video_of_another_size_is_refused_on_opening():
+    write_film(Path("front.mp4"), [np.zeros((96, 128, 3), np.uint8)])
+    Path(f"{BACK}.mp4").write_text("not a video")
+    with pytest.raises(Error, match="128 x 96 pixels, but camera 'front'"):
+        open_recording(RIG, ".")
+    with pytest.raises(Error, match="not a readable video"):
+        open_recording(RIG, [f"{name}={BACK}.mp4" for name in RIG.names])
+
+
+def test_stopping_early_leaves_no_thread():
+    for name in RIG.names:
+        write_film(Path(f"{name}.mp4"), [flat(n) for n in range(20)])
+    before = set(threading.enumerate())
+    open_recording(RIG, ".").moment()
+    assert set(threading.enumerate()) <= before
+
+
+def test_poses_are_interpolated_and_not_invented():
+    times = [0, 100, 200, 5000, 5100]
+    trajectory = Trajectory(iter([(UNIX + t * MS, pose((t / 100, 0, 0))) for t in times]), print)
+    found = [trajectory.at(UNIX + t * MS) for t in (-500, -50, 150, 120, 250, 2000, 5050, 6000)]
+    ahead = [None if each is None else round(each[0, 3], 9) for each in found]
+    assert ahead == [None, -0.5, 1.5, 1.2, 2.5, None, 50.5, None]
+
+
+def test_pacing_keeps_true_time():
+    def played(stamps):
+        return list(paced(((t, t) for t in stamps), 100 * MS, lambda _: None))
+
+    assert played([0, 104 * MS, 395 * MS, 10**12]) == [0, 104 * MS, None, None, 395 * MS, 10**12]
+    for step in (97, 103):
+        pictures = played(range(0, 1000 * step * MS, step * MS))
+        assert None not in pictures
+        assert abs(len(pictures) - 10 * step) <= 1
