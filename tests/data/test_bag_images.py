@@ -105,6 +105,11 @@ def test_cameras_are_named_after_their_topics(topics, names):
     assert preferred(topics) == sorted(topics)
 
 
+def test_an_overlay_does_not_lengthen_the_names():
+    topics = ["/camera/front/image", "/camera/rear/image", "/debug/lanes"]
+    assert camera_names(topics, ["/camera/front/camera_info"]) == ["front", "rear", "debug_lanes"]
+
+
 def test_one_topic_stands_for_each_camera():
     ends = ["image_rect", "image_mono", "image_raw/theora", "image_raw/compressed", "image_raw"]
     for count in range(1, 6):

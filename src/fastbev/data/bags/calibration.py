@@ -41,7 +41,7 @@ class BagCalibration:
             usable = [name for name, topic in sources.items() if self._is_a_picture(topic)]
             # With no images, as in a bag of the calibration alone, camera_info stands for them.
             chosen = names.preferred(usable or self._infos)
-            topics = dict(zip(names.camera_names(chosen), chosen, strict=True))
+            topics = dict(zip(names.camera_names(chosen, self._infos), chosen, strict=True))
         if not topics:
             raise pictures.no_images(bag)
         for name in topics.values():

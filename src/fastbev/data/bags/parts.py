@@ -43,7 +43,7 @@ def folder_damage(path: Path, parts: list[Path]) -> str | None:
     if not (path / METADATA).exists():
         return f"{path} is cut short: it has no {METADATA}"
     try:
-        text = files.read_text(path / METADATA, MAX_METADATA_BYTES)
+        text = "\n".join(files.read_text(path / METADATA, MAX_METADATA_BYTES).splitlines())
         # Only this list is parsed, as the rest grows with the number of topics.
         entry = re.search(r"^ *relative_file_paths:.*(\n *- .*)*", text, re.MULTILINE)
         listed = entry and plain_yaml.parse(entry[0])

@@ -40,12 +40,17 @@ def preferred(topics: Iterable[str]) -> list[str]:
     return sorted(best.values())
 
 
-def camera_names(topics: Sequence[str]) -> list[str]:
-    """Short names, without the beginning and the end that all the cameras share."""
+def camera_names(topics: Sequence[str], info_topics: Iterable[str] = ()) -> list[str]:
+    """Short names, without the beginning and the end that all the cameras share.
+
+    Images far from any camera_info, such as a detector's overlay, keep long names and have no say.
+    """
     paths = [camera_of(topic).strip("/").split("/") for topic in topics]
+    roots = {camera_of(topic).strip("/").split("/")[0] for topic in info_topics}
+    peers = [path for path in paths if path[0] in roots] or paths
     for end in (0, -1):
-        while all(len(path) > 1 for path in paths) and len({path[end] for path in paths}) == 1:
-            for path in paths:
+        while all(len(path) > 1 for path in peers) and len({path[end] for path in peers}) == 1:
+            for path in peers:
                 path.pop(end)
     names = ["_".join(path) or "image" for path in paths]
     return names if len(set(names)) == len(names) else list(topics)
