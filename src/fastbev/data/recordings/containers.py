@@ -13,13 +13,13 @@ _MATROSKA = b"\x1a\x45\xdf\xa3"
 _MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
 _TRANSPORT_PACKETS = {0: 188, 4: 192}  # by the place of the first sync byte
 _MAX_PARTS = 1 << 20
-_SOUND_OVERHANG = 1.0  # seconds by which a file's sound may outlast its pictures
+_OVERHANG = 1.0  # seconds by which a file's sound or last frame may last on
 
 
 class Container(NamedTuple):
     cut: bool = False
     seconds: float | None = None  # of the shortest track, after any edits
-    overhang: float = _SOUND_OVERHANG  # how far the declared length may pass the last frame
+    overhang: float = _OVERHANG  # how far the declared length may pass the last frame
 
 
 def inspect(file: BinaryIO) -> Container:
@@ -29,7 +29,7 @@ def inspect(file: BinaryIO) -> Container:
         if start[4:8] in _MP4_STARTS:
             return _mp4(file, size)
         if start.startswith(b"RIFF"):
-            return Container(_avi_is_cut(file, size), overhang=0)
+            return Container(_avi_is_cut(file, size))
         if start.startswith(_MATROSKA):
             return Container(_matroska_is_cut(file, size))
     except (struct.error, IndexError):
@@ -78,13 +78,19 @@ def _boxes(file: BinaryIO, at: int, end: int) -> Iterator[tuple[bytes, int, int]
 
 
 def _avi_is_cut(file: BinaryIO, size: int) -> bool:
-    at = 0
-    while at < size and (data := _read(file, at, 8)).startswith(b"RIFF"):
-        (length,) = struct.unpack_from("<I", data, 4)
-        if not length:  # its writer never finished
+    at = end = 0
+    for _ in range(_MAX_PARTS):
+        data = _read(file, at, 8)
+        if at >= end and not data.startswith(b"RIFF"):
+            break
+        kind, length = struct.unpack("<4sI", data)
+        if kind == b"RIFF":
+            at, end = at + 12, at + 8 + length
+        else:
+            at += 8 + length + length % 2
+        if end > size or not any(kind) or (kind == b"RIFF" and not length):  # or never finished
             return True
-        at += 8 + length + length % 2
-    return at > size + 1
+    return False
 
 
 def _matroska_is_cut(file: BinaryIO, size: int) -> bool:

@@ -22,6 +22,7 @@ _TURNS = {90: cv2.ROTATE_90_CLOCKWISE, 180: cv2.ROTATE_180, 270: cv2.ROTATE_90_C
 _LOSSLESS = (b"ffv1", b"png ", b"mpng")
 _PROBED_FRAMES = 12
 _RETRIES = 64  # a damaged frame fails just as the end does, but the frames after it do not
+_LONGEST_DELAY = 4  # frames
 _UNKNOWN_PERIOD_NS = 40_000_000
 
 
@@ -44,7 +45,9 @@ def video_stream(path: Path, camera: Camera, labels: bool = False) -> tuple[Stre
     period = declared if math.isclose(declared, measured, rel_tol=0.03) else measured
     count = int(count) if 0 < count < 2**31 else 0
     seconds = min(count * declared / 1e9, math.inf if (s := container.seconds) is None else s)
-    shots = partial(_shots, path, degrees, period, count, seconds)
+    # AVI stores no stamps, so the decoder's delay shows in them.
+    delay = stamps[0] if stamps and stamps[0] <= _LONGEST_DELAY * period else 0
+    shots = partial(_shots, path, degrees, period, delay, count, seconds)
     return Stream(str(path), count, shots, period), degrees
 
 
@@ -83,13 +86,15 @@ def _nothing(path: Path) -> Iterator[Shot]:
     raise Error(f"{path} is truncated before its index, so none of it can be read")
 
 
-def _shots(path: Path, degrees: int, period_ns: int, count: int, seconds: float) -> Iterator[Shot]:
+def _shots(
+    path: Path, degrees: int, period_ns: int, delay_ns: int, count: int, seconds: float
+) -> Iterator[Shot]:
     held: Shot | None = None  # the last frame before a fault may be half decoded
     stamp, read = -period_ns, 0
     damaged = spoilt = False
     with _opened(path) as (capture, container):
         while (failures := next((n for n in range(_RETRIES) if capture.grab()), None)) is not None:
-            stamp = own if (own := _stamp(capture)) > stamp else stamp + period_ns
+            stamp = own if (own := _stamp(capture) - delay_ns) > stamp else stamp + period_ns
             if failures:
                 held, damaged, spoilt = None, True, True
             # Until a key frame, each is built on the one that was lost.
