@@ -97,15 +97,14 @@ def _with_swaps(rig: Rig, images: Mapping[str, Image], found: list[Finding]) -> 
 
 
 def _misaligned(seams: list[Seam], at_fault: set[str]) -> list[Finding]:
-    remedy = "Refine the poses with `fastbev rig fit`. Sloping ground and motion also cause this."
-    return [
-        Finding(
-            "misaligned",
-            seam.cameras,
-            f"they disagree by {seam.degrees:.1f} degrees about the ground",
-            remedy,
-            sure=False,
-        )
+    angles = {
+        seam.cameras: seam.degrees
         for seam in seams
-        if (seam.degrees or 0) > swaps.ALIGNED and at_fault.isdisjoint(seam.cameras)
-    ]
+        if seam.degrees and seam.degrees > swaps.ALIGNED and at_fault.isdisjoint(seam.cameras)
+    }
+    if not angles:
+        return []
+    names = tuple(dict.fromkeys(name for pair in angles for name in pair))
+    problem = f"they disagree about the ground by up to {max(angles.values()):.1f} degrees"
+    remedy = "Refine the poses with `fastbev rig fit`. Sloping ground and motion also cause this."
+    return [Finding("misaligned", names, problem, remedy, sure=False)]

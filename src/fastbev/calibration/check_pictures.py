@@ -79,11 +79,9 @@ def coverage_picture(rig: Rig, coverage: Coverage) -> Image:
         chart.key(color, camera.name)
     for camera, view in zip(rig, map(_upright, coverage.views), strict=True):
         if view.any():
-            # Where it is deepest inside the view, so that the name cannot be taken for another's.
-            alone = view & (_upright(coverage.views.sum(axis=0)) == 1)
-            inside = np.pad(alone if alone.any() else view, 1).astype(np.uint8)
-            depth = cv2.distanceTransform(inside, cv2.DIST_L2, 3)[1:-1, 1:-1]
-            chart.label(camera.name, xy[np.unravel_index(depth.argmax(), depth.shape)])
+            placed, inside = mount(camera), xy[view]
+            ahead = placed[:2, 3] + 0.3 * SIDE * grid.cell * placed[:2, 2]
+            chart.label(camera.name, inside[np.hypot(*(inside - ahead).T).argmin()])
     return chart.picture()
 
 
@@ -111,7 +109,7 @@ def seam_picture(rig: Rig, images: Mapping[str, Image], grid: Grid, seams: Seque
     for seam in seams:
         chart.dots(seam.points, MATCH)
     for number, seam in enumerate(seams, 1):
-        centre = seam.points.mean(axis=0) if len(seam.points) else np.array(seam.centre)
+        centre = np.array(seam.centre)
         chart.label(f"{number}: {seam_text(seam)}", centre, WHITE if seam.reason else MATCH)
         chart.heading(f"{number}: {seam_text(seam)}")
         chart.note(" and ".join(seam.cameras) + f": {seam_detail(seam)}")

@@ -46,11 +46,12 @@ def find_consensus(patches: Patches) -> Consensus | None:
     guesses = _guesses(patches)
     if not len(guesses):
         return None
-    spread = np.array([cv2.dilate(scores, np.ones((3, 3), np.uint8)) for scores in patches.scores])
+    square = np.ones((3, 3), np.uint8)
+    spread = np.array([cv2.dilate(scores, square) for scores in patches.scores], np.float32)
     merit = support(replace(patches, scores=spread).scores_at(guesses)).sum(axis=-1)
     # Of equally good fields the least is taken, which matters along lines.
     merit *= 1 - 0.1 * np.linalg.norm(guesses, axis=-1).mean(axis=-1) / patches.reach
-    found = []
+    found: list[Consensus] = []
     while len(found) < POLISHED and merit.max() > 0:
         guess = guesses[merit.argmax()]
         found.append(settle(patches, guess))

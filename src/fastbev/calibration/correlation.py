@@ -43,7 +43,7 @@ class Patches:
         lines = across @ across.swapaxes(1, 2)
         return replace(self, weights=np.where(is_sharp[:, None, None], self.weights, lines))
 
-    def scores_at(self, shifts: Floats) -> Floats:
+    def scores_at(self, shifts: Floats | Integers) -> Floats:
         """(..., n) for shifts (..., n, 2)."""
         at = np.rint(shifts).astype(np.int64)
         rows, columns = np.moveaxis(at.clip(-self.reach, self.reach) + self.reach, -1, 0)
@@ -129,7 +129,7 @@ def correlate(
 
 def _directions(detail: Singles, seen: Singles) -> Floats:
     inner = cv2.erode(seen, np.ones((3, 3), np.uint8))
-    slopes = (np.stack(np.gradient(detail)) * inner).reshape(2, -1).astype(np.float64)
+    slopes = (np.array(np.gradient(detail)) * inner).reshape(2, -1).astype(np.float64)
     strengths, axes = np.linalg.eigh(slopes @ slopes.T)
     # Noise and jagged edges give even a straight line a little strength along itself.
     lesser = np.clip((strengths[0] / (strengths[1] + 1e-12) - 0.08) / 0.25, 0, 1)

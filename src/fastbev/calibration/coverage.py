@@ -10,8 +10,16 @@ from fastbev.calibration.overlaps import on_ground
 from fastbev.geometry import Grid, Rig
 from fastbev.geometry.checks import Bools, Floats
 
-DIRECTIONS = ("front", "front left", "left", "back left")
-DIRECTIONS += ("back", "back right", "right", "front right")
+DIRECTIONS = (
+    "front",
+    "front left",
+    "left",
+    "back left",
+    "back",
+    "back right",
+    "right",
+    "front right",
+)
 CELLS = 420  # along each side
 # In camera heights.
 MAPPED, SEARCHED = 7.0, 100.0
@@ -46,7 +54,7 @@ def measure_coverage(rig: Rig) -> Coverage:
     ways = np.array([(math.cos(a), math.sin(a)) for a in np.arange(8) * math.pi / 4])
     edges = (half / np.maximum(np.abs(ways), 1e-12)).min(axis=1) if half.any() else np.zeros(8)
     ranges = edges[:, None] + steps
-    seen = _views(rig, centre + ranges[..., None] * ways[:, None]).any(axis=0)
+    seen = _views(rig, centre + ranges[..., None] * ways[:, None]).max(axis=0)
     blind = {
         direction: float(steps[max(row.argmax() - 1, 0)]) if row.any() else None
         for direction, row in zip(DIRECTIONS, seen, strict=True)

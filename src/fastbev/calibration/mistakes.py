@@ -3,9 +3,11 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 
+from fastbev.calibration.coverage import DIRECTIONS
 from fastbev.calibration.findings import Finding
 from fastbev.calibration.mounts import aim, mount
 from fastbev.calibration.radians import in_radians
@@ -25,9 +27,6 @@ LONGEST_VEHICLE = 60.0
 UNITS = {"millimetres": 1000, "centimetres": 100}
 PROBES = 48  # along each side of an image
 
-_HEADINGS = ("forward", "forward and left", "left", "back and left", "back")
-_HEADINGS += ("back and right", "right", "forward and right")
-
 
 def geometry_findings(rig: Rig) -> list[Finding]:
     """Each camera gets the likeliest cause of an odd pose, not every symptom of it."""
@@ -38,7 +37,7 @@ def geometry_findings(rig: Rig) -> list[Finding]:
         found.append(
             Finding("units", (), f"the footprint is {length:g} m long", "Give it in metres.")
         )
-        footprint = None
+        footprint, rig = None, Rig(replace(camera, footprint=None) for camera in rig)
     for name, (unit, sure) in _wrong_units(poses, footprint).items():
         height = poses[name][2, 3]
         problem = f"it is at a height of {height:.4g} m; if that is {unit}, it is at "
@@ -78,15 +77,16 @@ def geometry_findings(rig: Rig) -> list[Finding]:
 
 
 def describe(ego_from_camera: Floats) -> str:
-    """Such as "is at (1.70, 0.00, 1.50) m and looks forward, 10 degrees down"."""
+    """Such as "is at (1.70, 0.00, 1.50) m and looks to the front, 10 degrees down"."""
     roll, pitch, yaw = aim(ego_from_camera)
     x, y, z = ego_from_camera[:3, 3].round(2) + 0.0
     place, way = f"is at ({x:.2f}, {y:.2f}, {z:.2f}) m", "down" if pitch > 0 else "up"
     if abs(pitch) > 80:
         return f"{place} and looks straight {way}"
     slope = f"{abs(pitch):.0f} degrees {way}" if abs(pitch) >= 1.5 else "level"
+    heading = DIRECTIONS[round(yaw / 45) % 8]
     lean = ", upside down" if abs(roll) > 135 else ", on its side" if abs(roll) > 45 else ""
-    return f"{place} and looks {_HEADINGS[round(yaw / 45) % 8]}, {slope}{lean}"
+    return f"{place} and looks to the {heading}, {slope}{lean}"
 
 
 def sees_ground(camera: Camera) -> bool:

@@ -83,7 +83,7 @@ class Sampler:
         pixels, seen = camera.project(points)
         self._pixels = pixels.clip(-1e4, 1e5).astype(np.float32)
         self.seen: Bools = cv2.erode(seen.astype(np.uint8), np.ones((3, 3), np.uint8)) > 0
-        down, across = np.gradient(self._pixels, axis=(0, 1))
+        down, across = (np.asarray(np.gradient(self._pixels, axis=axis)) for axis in (0, 1))
         longest = np.maximum(np.hypot(*down.T), np.hypot(*across.T)).T
         area = np.abs(down[..., 0] * across[..., 1] - down[..., 1] * across[..., 0])
         # Between the long side of a cell's image, which would blur, and its mean, which aliases.

@@ -27,6 +27,7 @@ FINE_HALF_PATCH, FINE_REACH = 12, 7
 MIN_MATCHES = 5
 MIN_AGREEING = 0.25  # of the patches that have texture
 MAX_OBSTACLES = 2
+STEEP = 0.9  # the cosine of a slope that is no longer ground
 CORNER = 0.2  # the least weight that fixes a patch both ways
 UPRIGHT = 0.2  # the sine of the angle by which an upright edge may miss its camera
 
@@ -103,8 +104,8 @@ class Gauge:
         self._second = Sampler(overlap.second, on_ground(self._xy))
         shared = self._first.seen & self._second.seen & overlap.within_reach(self._xy)
         self._centres = place_patches(shared, HALF_PATCH, MOST_PATCHES)
-        x, y = self._xy[shared].mean(axis=0) if shared.any() else (overlap.low + overlap.high) / 2
-        self._blank = Seam(overlap.names, overlap.area, (float(x), float(y)))
+        inside = self._xy[shared] if shared.any() else overlap.low[None]
+        self._blank = Seam(overlap.names, overlap.area, _middle(inside))
 
     def measure(self, first: list[Singles] | None, second: list[Singles] | None) -> Seam:
         """From the two images' pyramids."""
@@ -141,9 +142,13 @@ class Gauge:
         lengths = np.linalg.pinv(rays) @ (other - one)
         met = one + rays[..., 0] * lengths[:, :1]
         missed = np.linalg.norm(other - rays[..., 1] * lengths[:, 1:] - met, axis=-1)
-        x, y, z = np.subtract(*np.percentile(met, (85, 15), axis=0))
-        is_raised = 0.08 < np.median(met[:, 2]) / self.overlap.height < 1
-        return bool(is_raised and np.median(missed) < self._cell and z > 0.35 * np.hypot(x, y))
+        if (
+            not 0.08 < np.median(met[:, 2]) / self.overlap.height < 1
+            or np.median(missed) > self._cell
+        ):
+            return False
+        along, _, normal = np.linalg.svd(met - met.mean(axis=0), full_matrices=False)[2]
+        return bool(abs(normal[2]) < STEEP or np.hypot(*along[:2]) < STEEP)
 
     def _points_at_a_camera(self, points: Floats, across: Floats) -> Bools:
         """Which lines do, as every upright edge does once it is laid on the ground."""
@@ -196,6 +201,7 @@ class Gauge:
         ranges = np.linalg.norm([camera.rays_to(on_ground(points)) for camera in cameras], axis=-1)
         return replace(
             seam,
+            centre=_middle(points),
             error=float(np.median(np.hypot(*offsets.T))),
             degrees=float(np.median(angles)),
             distance=float(np.median(ranges)),
@@ -204,6 +210,12 @@ class Gauge:
             offsets=offsets,
             weights=weights,
         )
+
+
+def _middle(points: Floats) -> tuple[float, float]:
+    """One of the points, since their mean may lie on the vehicle."""
+    x, y = points[np.linalg.norm(points - points.mean(axis=0), axis=-1).argmin()]
+    return float(x), float(y)
 
 
 def _is_enough(found: Consensus) -> bool:

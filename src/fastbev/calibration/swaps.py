@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
+from enum import Enum, auto
 from typing import NamedTuple
 
 import cv2
@@ -24,18 +25,30 @@ CONFIRMED = 0.2
 LEAST_PATCHES = 20
 ALIGNED = 1.5  # degrees
 
-_TURNED, _MIRRORED = -1, 1  # as cv2.flip has them
+
+class Change(Enum):
+    NONE = auto()
+    TURNED = auto()  # about the image's middle, as a driver does
+    ROLLED = auto()  # about the lens's centre, as a wrong roll does
+    MIRRORED = auto()
 
 
 class Choice(NamedTuple):
-    """The image given for camera `source`, perhaps flipped."""
+    """The image given for camera `source`, perhaps changed."""
 
     source: str
-    flip: int | None = None
+    change: Change = Change.NONE
 
-    def of(self, images: Mapping[str, Image]) -> Image:
-        image = images[self.source]
-        return image if self.flip is None else np.asarray(cv2.flip(image, self.flip), np.uint8)
+    def of(self, rig: Rig, images: Mapping[str, Image]) -> Image:
+        image, lens = images[self.source], rig[self.source].lens
+        if self.change is Change.NONE:
+            return image
+        if self.change is not Change.ROLLED:
+            return np.asarray(cv2.flip(image, -1 if self.change is Change.TURNED else 1), np.uint8)
+        turn, size = np.array([[-1, 0, 2 * lens.cx], [0, -1, 2 * lens.cy]]), image.shape[1::-1]
+        return np.asarray(
+            cv2.warpAffine(image, turn, size, borderMode=cv2.BORDER_REPLICATE), np.uint8
+        )
 
 
 def fits(camera: Camera, image: Image) -> bool:
@@ -72,7 +85,7 @@ def swap_findings(rig: Rig, images: Mapping[str, Image]) -> tuple[list[Finding],
     """Tries every way to deal out the images. Also names the cameras whose own clearly fit."""
     choices = {
         camera.name: [
-            *(Choice(camera.name, flip) for flip in (None, _TURNED, _MIRRORED)),
+            *(Choice(camera.name, change) for change in Change),
             *(Choice(n) for n in rig.names if n != camera.name and fits(camera, images[n])),
         ]
         for camera in rig
@@ -85,7 +98,7 @@ def swap_findings(rig: Rig, images: Mapping[str, Image]) -> tuple[list[Finding],
     gain = sum(table[best[i], best[j]] for (i, j), table in changed) - before
     is_better = gain >= max(LEAST_GAIN, (LEAST_RATIO - 1) * before)
     if is_better and gain < min(max(2 * before, FAIR_GAIN), CLEAR_GAIN):
-        mended = {name: choice.of(images) for name, choice in dealt.items()}
+        mended = {name: choice.of(rig, images) for name, choice in dealt.items()}
         is_better = _aligned(rig, mended) > LEAST_RATIO * _aligned(rig, images) + LEAST_PATCHES
     found = [
         _finding(n, choice) for n, choice in dealt.items() if is_better and choice != Choice(n)
@@ -99,7 +112,9 @@ def swap_findings(rig: Rig, images: Mapping[str, Image]) -> tuple[list[Finding],
 def _tables(
     rig: Rig, images: Mapping[str, Image], choices: Mapping[str, list[Choice]]
 ) -> dict[tuple[int, int], Floats]:
-    pyramids = {choice: pyramid(choice.of(images)) for choice in set().union(*choices.values())}
+    pyramids = {
+        choice: pyramid(choice.of(rig, images)) for choice in set().union(*choices.values())
+    }
     tables = {}
     for i, j in itertools.combinations(range(len(rig)), 2):
         ours, theirs = ([pyramids[c] for c in choices[rig.names[k]]] for k in (i, j))
@@ -132,10 +147,10 @@ def _aligned(rig: Rig, images: Mapping[str, Image]) -> int:
 
 
 def _finding(name: str, choice: Choice) -> Finding:
-    if choice.flip == _TURNED:
+    if choice.change in (Change.TURNED, Change.ROLLED):
         problem = "its image fits the others only when turned upside down"
         return Finding("upside_down", (name,), problem, "Add 180 to roll_deg, or turn the images.")
-    if choice.flip == _MIRRORED:
+    if choice.change is Change.MIRRORED:
         remedy = "Turn off the camera's mirroring, which rear cameras often have, or use "
         remedy += "camera.flip() on its calibration."
         return Finding("mirrored", (name,), "its image fits the others only when mirrored", remedy)

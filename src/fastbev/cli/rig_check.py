@@ -12,8 +12,7 @@ from fastbev.calibration import check_pictures
 from fastbev.calibration.check import RigCheck, check_rig
 from fastbev.calibration.findings import Finding
 from fastbev.cli.options import JsonOption, print_json
-from fastbev.data.image_headers import read_header
-from fastbev.data.images import Image, image_bytes
+from fastbev.data.images import Image, WrongSize
 from fastbev.errors import Error
 from fastbev.geometry import Camera, Rig
 
@@ -60,22 +59,25 @@ def command(
 def _read(
     rig: Rig, sources: Sequence[str], at: float, ignored: Sequence[Path]
 ) -> tuple[dict[str, Image], tuple[Path, ...]]:
-    """Stills are read at their own size, so that a wrong one is a finding and not a refusal."""
-    from fastbev.data.recordings.opening import read_moment
-    from fastbev.data.recordings.sources import find_sources
+    """Images are read at their own size, so that a wrong one is a finding and not a refusal."""
+    from fastbev.data.recordings import read_moment
 
-    def as_stored(camera: Camera) -> Camera:
-        if (path := stills.get(camera.name)) is None:
-            return camera
-        width, height, orientation, _ = read_header(image_bytes(path, camera), path)
-        turned_to_fit = orientation > 4 and (height, width) == (camera.width, camera.height)
-        if turned_to_fit or width * height > MAX_PIXELS:
-            return camera
-        return camera.resize(width, height)
-
-    stills = find_sources(rig.names, sources, ignored, still=True).stills
-    moment = read_moment(rig.map(as_stored), sources, at=at, ignored=ignored)
-    return moment.images, moment.inputs
+    sized: dict[str, Camera] = {}
+    while True:
+        try:
+            moment = read_moment(
+                Rig(sized.get(camera.name, camera) for camera in rig),
+                sources,
+                at=at,
+                ignored=ignored,
+            )
+        except WrongSize as wrong:
+            width, height = wrong.size
+            if wrong.camera in sized or width * height > MAX_PIXELS:
+                raise
+            sized[wrong.camera] = rig[wrong.camera].resize(width, height)
+        else:
+            return moment.images, moment.inputs
 
 
 def _earlier_pictures(folder: Path) -> list[Path]:
@@ -133,10 +135,18 @@ def _summary(check: RigCheck, folder: Path) -> list[str]:
         detail = check_pictures.seam_detail(seam)
         lines.append(f"  {' and '.join(seam.cameras)}: {check_pictures.seam_text(seam)} ({detail})")
     lines += _listed("Doubt", check.doubts) + _listed("Mistake", check.mistakes)
-    count = len(check.mistakes)
-    verdict = f"{count or 'No'} mistake{'s' * (count != 1)} found"
-    verdict += "" if check.images else " in the geometry; give images to check them too"
-    return [*lines, "", f"{verdict}. The pictures are in {folder}"]
+    verdict = f"Found {_counted(check.mistakes, 'mistake')}"
+    if check.doubts:
+        verdict += f"{', but' if check.ok else ' and'} {_counted(check.doubts, 'doubt')}"
+    if not check.images:
+        verdict += " in the geometry. Give images to check it against them"
+    elif all(seam.reason for seam in check.seams):
+        verdict += ", though no overlap could be measured: look at the grids"
+    return [*lines, "", f"{verdict}.", f"The pictures are in {folder}"]
+
+
+def _counted(findings: list[Finding], noun: str) -> str:
+    return f"{len(findings) or 'no'} {noun}{'s' * (len(findings) != 1)}"
 
 
 def _listed(title: str, findings: list[Finding]) -> list[str]:
@@ -146,7 +156,7 @@ def _listed(title: str, findings: list[Finding]) -> list[str]:
         lines.append("")
         for finding in findings:
             if finding.remedy == remedy:
-                who = " and ".join(map(repr, finding.cameras))
+                who = ", ".join(map(repr, finding.cameras))
                 who = who and f"camera{'s' * (len(finding.cameras) > 1)} {who}: "
                 text = f"{title}: {who}{finding.problem}."
                 lines += textwrap.wrap(text, WIDTH, subsequent_indent="    ")
