@@ -2,9 +2,11 @@
 
 import colorsys
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import cv2
 import numpy as np
+from numpy.typing import NDArray
 
 from fastbev.calibration.coverage import Coverage
 from fastbev.calibration.mounts import mount
@@ -17,7 +19,6 @@ from fastbev.draw.ground_grid import draw_ground_grid
 from fastbev.draw.lettering import WHITE, Color
 from fastbev.draw.marks import BODY, HATCH
 from fastbev.geometry import Camera, Grid, Rig
-from fastbev.geometry.checks import Floats
 
 SEEN_BY = {
     "one camera": (84, 130, 170),
@@ -116,7 +117,7 @@ def seam_picture(rig: Rig, images: Mapping[str, Image], grid: Grid, seams: Seque
     return chart.picture()
 
 
-def _upright(cells: Floats) -> Floats:
+def _upright(cells: NDArray[Any]) -> NDArray[Any]:
     """A grid's (Y, X, ...) as a picture, with forward up and left on the left."""
     return np.ascontiguousarray(cells.swapaxes(0, 1)[::-1, ::-1])
 

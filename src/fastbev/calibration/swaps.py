@@ -154,7 +154,7 @@ def _finding(name: str, choice: Choice) -> Finding:
         remedy = "Turn off the camera's mirroring, which rear cameras often have, or use "
         remedy += "camera.flip() on its calibration."
         return Finding("mirrored", (name,), "its image fits the others only when mirrored", remedy)
-    return _swapped(name, f"its image seems to be the one given for {choice.source!r}")
+    return _swapped(name, f"the image that fits it is the one given for {choice.source!r}")
 
 
 def _swapped(name: str, problem: str) -> Finding:
