@@ -40,7 +40,7 @@ def knocked(rig, seed, degrees=2.0, metres=0.05):
 
 
 def photograph(rig, seed, contrast=30.0, boxes=6):
-    """Each camera has its own exposure, vignetting and noise. Boxes are as blotchy as the ground."""
+    """Each camera has its own exposure and noise, and vignettes. The boxes are blotchy too."""
     rng = np.random.default_rng([seed, 1])
     offset = rng.uniform(0, TEXELS * TEXEL, 2)
     bearings, ranges = rng.uniform(0, 2 * np.pi, boxes), rng.uniform(4.5, 8, boxes)
@@ -59,7 +59,9 @@ def photograph(rig, seed, contrast=30.0, boxes=6):
                 enter, leave = np.minimum(low, high).max(0), np.maximum(low, high).min(0)
                 depth = np.where((enter > 0) & (enter < leave) & (enter < depth), enter, depth)
         x, y, z = eye[:, None, None] + world * depth
-        u, v = (np.float32((a + z + b) / TEXEL % TEXELS) for a, b in zip((x, y), offset))
+        u, v = (
+            np.float32((a + z + b) / TEXEL % TEXELS) for a, b in zip((x, y), offset, strict=True)
+        )
         span = depth / np.sqrt(np.abs(world[2]).clip(0.02)) / (camera.lens.fx * TEXEL)
         level = np.log2(span.clip(1, 2 ** (LEVELS - 1)))  # a pixel averages the ground it covers
         grey = 110 + contrast * sum(

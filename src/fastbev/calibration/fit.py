@@ -32,11 +32,12 @@ Images = Mapping[str, Image | None]
 MAX_MOMENTS = 16
 
 _LEAST_GAIN = 0.05, 0.001  # of the mean seam error: a share, and metres
+_LEAST_TURN_DEG = 0.25  # that can be what made a seam measurable
 _GOOD_SEAM = 0.05  # camera heights
 _MOST_TURN_DEG, _MOST_SHIFT = 12.0, 0.5  # and camera heights. Beyond, it is no longer a refinement.
 
 _TOO_ROUGH = "if the rig is off by more than a few degrees, place its cameras with --points first"
-_GAUGE = "Overlaps cannot show the whole rig's position, heading or scale: those stay near the given rig."
+_GAUGE = "Overlaps cannot show the rig's position, heading or scale: those stay near the given rig."
 _ANCHORED = "The points hold the rig's position, heading and scale, which overlaps cannot show."
 
 
@@ -61,7 +62,9 @@ def fit_rig(
     for moment in moments:
         require_images(rig, moment)
     placed, known = _place(rig, points or {})
-    fitted, seams, doubts = placed, [], {}
+    fitted = placed
+    seams: list[SeamFit] = []
+    doubts: dict[str, float | None] = {}  # of the cameras that were aligned
     reasons, notes = dict.fromkeys(rig.names, "it has no points"), []
     if moments:
         try:
@@ -73,7 +76,8 @@ def fit_rig(
         for index, name in enumerate(rig.names):
             reasons[name] = _why_unused(refinement, index)
             if any(index in pair for pair in refinement.agreeing):
-                doubts[name] = math.degrees(refinement.tilt_doubts[index])
+                is_posed = fitted[name].ego_from_camera is not None
+                doubts[name] = math.degrees(refinement.tilt_doubts[index]) if is_posed else None
         notes = [_ANCHORED if known.keys() & doubts.keys() else _GAUGE, *_doubt_note(doubts)]
     moved = [name for name in rig.names if name in known or name in doubts]
     return RigFit(
@@ -135,7 +139,9 @@ def _align(
         SeamFit(pair, before.get(pair), after.get(pair), used.get(pair, 0))
         for pair in sorted({*before, *after, *used}, key=lambda p: [*map(given.names.index, p)])
     ]
-    _require_better(seams, _GOOD_SEAM * statistics.median(map(height_of, refinement.rig)))
+    good = _GOOD_SEAM * statistics.median(map(height_of, refinement.rig))
+    turn = max(move.degrees for move in map(Move.between, given, refinement.rig))
+    _require_better(seams, good, turn > _LEAST_TURN_DEG)
     return refinement, seams
 
 
@@ -148,7 +154,7 @@ def _seam_errors(rig: Rig, moments: Sequence[Images]) -> dict[tuple[str, str], f
     return {pair: statistics.median(found) if found else None for pair, found in errors.items()}
 
 
-def _require_better(seams: Sequence[SeamFit], good: float) -> None:
+def _require_better(seams: Sequence[SeamFit], good: float, turned: bool) -> None:
     """Judges by the seam errors alone, which the fit never sees. `good` is in metres."""
     if all(seam.after is None for seam in seams):
         raise Error(
@@ -162,7 +168,9 @@ def _require_better(seams: Sequence[SeamFit], good: float) -> None:
                 f"would go {seam_change(seam.before, seam.after)}"
             )
     # A large error is beyond measuring, so a seam that becomes measurable and good is a gain.
-    gained = sum(s.before is None and s.after is not None and s.after < good for s in seams)
+    gained = turned * sum(
+        s.before is None and s.after is not None and s.after < good for s in seams
+    )
     lost = sum(s.before is not None and s.after is None for s in seams)
     before, after = mean_errors(seams)
     if before is None or after is None:
@@ -186,7 +194,7 @@ def _why_unused(refinement: Refinement, index: int) -> str:
     return "its overlaps do not match its neighbours': they are hidden, or it is far off"
 
 
-def _doubt_note(doubts: Mapping[str, float]) -> list[str]:
-    names = [name for name, doubt in doubts.items() if doubt > DOUBTFUL_TILT_DEG]
+def _doubt_note(doubts: Mapping[str, float | None]) -> list[str]:
+    names = [name for name, doubt in doubts.items() if doubt and doubt > DOUBTFUL_TILT_DEG]
     note = f"Roll and pitch are uncertain for {', '.join(names)}: add --points or more moments."
     return [note] if names else []

@@ -25,6 +25,7 @@ Pair = tuple[int, int]
 # How far a given camera is expected to be off, along each axis.
 _ROUGH_TURN, _ROUGH_SHIFT = math.radians(1.5), 0.04
 _ROUGH_GROUND = 0.04  # metres, on average over what a homography shows nearby
+_RIGID = 1e-3  # a homography that strains the ground less is a pose written down another way
 _POINT_NOISE = math.radians(0.15)  # of a measured ground point, as seen from its camera
 
 _COARSENESS = (2, 2, 2, 1.4, 1.4, 1, 1)  # each round's cell, as a multiple of the finest
@@ -35,7 +36,7 @@ _FINEST, _COARSEST = math.radians(0.08), math.radians(0.3)
 _CAUTION, _LEAST_NOISE = 4.0, 0.1  # a factor, and cells
 _AGREEMENT = 0.7  # cells within which a match counts
 _LEAST_PATCHES = 12  # that agree, for an overlap to be of use
-_LEAST_SHARE = 0.2  # of those matched
+_HOPEFUL_SHARE, _SURE_SHARE = 0.2, 0.4  # that agree: to search on nearby, and in the end
 _SLACK = math.radians(3)  # by which a rough rig may hide an overlap
 _TRIALS, _VOTE = 200, 1.5  # and the cells within which a match speaks for one
 _STEP = 1e-6
@@ -57,10 +58,10 @@ class _Count(NamedTuple):
 
     matched: int = 0
     agreeing: int = 0
+    share: float = 0.0  # that agree, with close likenesses counting most
 
-    @property
-    def is_enough(self) -> bool:
-        return self.agreeing >= max(_LEAST_PATCHES, _LEAST_SHARE * self.matched)
+    def reaches(self, share: float) -> bool:
+        return self.agreeing >= _LEAST_PATCHES and self.share >= share
 
 
 class _Equations(NamedTuple):
@@ -87,7 +88,9 @@ def refine(
     while True:
         state, normal, counts = _align(rig, moments, used, prior)
         matched |= {pair: count.matched for pair, count in counts.items()}
-        agreeing = {pair: count.agreeing for pair, count in counts.items() if count.is_enough}
+        agreeing = {
+            pair: count.agreeing for pair, count in counts.items() if count.reaches(_SURE_SHARE)
+        }
         if len(agreeing) == len(counts):
             break
         used = list(agreeing)  # chance matches in the others must leave no trace
@@ -106,7 +109,7 @@ def _prior(camera: Camera, anchors: Floats | None) -> Floats:
     if anchors is not None:
         rays = np.pad(anchors, ((0, 0), (0, 1)), constant_values=1) @ trials.transpose(0, 2, 1)
         prior += _information(rays / np.linalg.norm(rays, axis=-1, keepdims=True), _POINT_NOISE)
-    if camera.ego_from_camera is None:
+    if strain > _RIGID:
         # It was measured on the ground, whose shape the overlaps alone would leave free.
         x, y, height = mount(camera)[:3, 3]
         points = np.mgrid[-6:6:25j, -6:6:25j, :1].reshape(3, -1).T * height + (x, y, 0)
@@ -145,7 +148,7 @@ def _align(
             overlap = Shared.of(cameras[a], cameras[b], reach)
             if overlap is None or not images:
                 continue
-            cell = coarseness * _finest_cell(overlap, rig[a], rig[b])
+            cell = _cell(overlap, coarseness, rig[a], rig[b])
             matches = overlap.match((cameras[a], cameras[b]), images, cell, reach)
             if len(matches.patch):
                 found = _linearise(rig, state, (a, b), overlap, matches)
@@ -154,13 +157,18 @@ def _align(
         state = state + step.reshape(state.shape)
         for pair in sorted({*counts, *equations}):
             counts[pair] = _count(equations[pair], step) if pair in equations else _Count()
-            successes[pair] += counts[pair].is_enough
+            successes[pair] += counts[pair].reaches(_HOPEFUL_SHARE)
+    for pair in counts:
+        if successes[pair] < len(_REACHES_DEG) - 1:  # it may agree by chance, found late or seldom
+            counts[pair] = _Count(counts[pair].matched)
     return state, normal, counts
 
 
-def _finest_cell(overlap: Shared, *cameras: Camera) -> float:
+def _cell(overlap: Shared, coarseness: float, *cameras: Camera) -> float:
+    """No finer than the pixels, and not so coarse that a small overlap holds no patch."""
     pixel = 1 / min(min(camera.lens.pixels_per_radian) for camera in cameras)
-    return max(min(max(math.sqrt(overlap.area / _CELLS), _FINEST), _COARSEST), 0.7 * pixel)
+    cell = coarseness * min(math.sqrt(overlap.area / _CELLS), _COARSEST)
+    return max(cell, _FINEST, 0.7 * pixel)
 
 
 def _linearise(
@@ -173,9 +181,10 @@ def _linearise(
     ground = overlap.chart.ground(matches.first) @ transfers.transpose(0, 2, 1)
     places = overlap.chart.places(ground) / matches.cell
     jacobian = np.moveaxis(places[1:] - places[0], 0, -1) / _STEP
-    trust = np.exp(8 * (matches.correlation - 1))
     columns = (np.array(pair)[:, None] * nudges.SIZE + np.arange(nudges.SIZE)).ravel()
-    return _Equations(columns, places[0] - matches.second / matches.cell, jacobian, matches, trust)
+    return _Equations(
+        columns, places[0] - matches.second / matches.cell, jacobian, matches, _trust(matches)
+    )
 
 
 def _vetted(equations: _Equations, prior: Floats) -> _Equations:
@@ -185,7 +194,7 @@ def _vetted(equations: _Equations, prior: Floats) -> _Equations:
     """
     columns, misses, jacobian, matches, trust = equations
     spread = np.linalg.inv(prior[np.ix_(columns, columns)])
-    odds = trust * np.einsum("nii->n", matches.sharpness) + 1e-12
+    odds = trust**2 * np.einsum("nii->n", matches.sharpness) + 1e-12
     picks = np.random.default_rng(0).choice(len(trust), (_TRIALS, 3), p=odds / odds.sum())
     rows = (matches.sharpness @ jacobian)[picks].reshape(_TRIALS, 6, -1)
     wanted = -(matches.sharpness @ misses[..., None])[picks].reshape(_TRIALS, 6, 1)
@@ -232,6 +241,12 @@ def _distances(equations: _Equations, steps: Floats) -> Floats:
 
 
 def _count(equations: _Equations, step: Floats) -> _Count:
-    patch = equations.matches.patch
-    agreeing = patch[_distances(equations, step[equations.columns]) < _AGREEMENT]
-    return _Count(len(np.unique(patch)), len(np.unique(agreeing)))
+    patch, likeness = equations.matches.patch, _trust(equations.matches) ** 2
+    agrees = _distances(equations, step[equations.columns]) < _AGREEMENT
+    firsts = np.unique(patch, return_index=True)[1]  # each patch's best
+    share = float(likeness[agrees].sum() / likeness[firsts].sum())
+    return _Count(len(firsts), len(np.unique(patch[agrees])), share)
+
+
+def _trust(matches: Matches) -> Floats:
+    return np.exp(8 * (matches.correlation - 1))

@@ -1,10 +1,10 @@
-import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from fastbev.cli.options import JsonOption, print_json, require_folder_of
+from fastbev.cli.streaming import require_no_input
 from fastbev.data.images import Image
 from fastbev.errors import Error
 from fastbev.geometry import Rig
@@ -45,12 +45,7 @@ def command(
     cameras, footprint, masks = rig_file.read(rig_path)
     rig = Rig(cameras, footprint)
     moments, inputs, notes = _read(rig, images, at, masks) if images else ([], (), [])
-    for path in filter(None, (rig_path, points, *inputs)):
-        # Whatever is in a bag's or a data set's folder may be part of it.
-        is_archive = any((path / name).exists() for name in ("metadata.yaml", "dataset.yaml"))
-        inside = is_archive and output.resolve().is_relative_to(path.resolve())
-        if output.exists() and path.exists() and (inside or os.path.samefile(output, path)):
-            raise Error(f"{output} is one of the inputs: choose another output")
+    require_no_input(output, [*filter(None, (rig_path, points)), *inputs])
     fit = fit_rig(rig, moments, points)
     fit.rig.save(output)
     if as_json:

@@ -1,0 +1,61 @@
+"""Prints the simulated figures of docs/rig-fit.md: `python -m calibration.measure_fit` in tests/."""
+
+import sys
+import time
+from dataclasses import replace
+
+import numpy as np
+from calibration.yard import fisheye_car, knocked, photograph, tilt_errors, true_seam_errors
+
+from fastbev import Error
+from fastbev.calibration import fit_rig
+from fastbev.geometry import Rig, builtin_rig
+
+
+def yard(rig, seed):
+    return rig, photograph(rig, seed)
+
+
+def open_yard(rig, seed):
+    return rig, photograph(rig, seed, boxes=0)
+
+
+def street(rig, seed):
+    """The body sways, so the truth is that of the moment."""
+    from fastbev.simulate import Simulator
+
+    clips = Simulator(rig, samples=1).clips([seed], [[0.0]])
+    poses, images = clips.ego_from_camera[0, 0].numpy(), clips.images[0, 0].numpy()
+    truth = Rig(replace(c, ego_from_camera=p) for c, p in zip(rig, poses, strict=True))
+    return truth, dict(zip(rig.names, images, strict=True))
+
+
+CASES = {
+    "fisheyes-yard": (fisheye_car(), yard, 3.0, 10),
+    "fisheyes-street": (fisheye_car(), street, 3.0, 6),
+    "pinholes-open-yard": (builtin_rig(), open_yard, 10.0, 4),
+    "pinholes-yard": (builtin_rig(), yard, 10.0, 4),
+}
+
+if __name__ == "__main__":
+    for case in sys.argv[1:] or CASES:
+        rig, scene, reach, seeds = CASES[case]
+        for seed in range(100, 100 + seeds):
+            truth, images = scene(rig, seed)
+            rough, started = knocked(truth, seed), time.process_time()
+            try:
+                fit = fit_rig(rough, images)
+            except Error as error:
+                print(f"{case} {seed}: refused: {error}", flush=True)
+                continue
+            seconds = time.process_time() - started
+            tilts = [tilt_errors(each, truth).max() for each in (rough, fit.rig)]
+            seams = [[*true_seam_errors(r, truth, reach).values()] for r in (rough, fit.rig)]
+            print(
+                f"{case} {seed}: worst tilt {tilts[0]:.2f} -> {tilts[1]:.3f} degrees "
+                f"(reported {max(move.tilt_doubt_deg for move in fit.moves):.2f}), "
+                f"worst seam {100 * max(seams[0]):.0f} -> {100 * max(seams[1]):.2f} cm, "
+                f"median {100 * np.median(seams[1]):.2f} cm, "
+                f"left alone {list(fit.left_alone)}, {seconds:.1f} s",
+                flush=True,
+            )

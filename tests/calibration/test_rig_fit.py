@@ -1,0 +1,135 @@
+import json
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+from calibration.yard import fisheye_car, knocked, photograph, tilt_errors, true_seam_errors
+from numpy.testing import assert_allclose
+from rigs import blotched_mask, by_homography
+
+from fastbev import Error, data
+from fastbev.calibration import GroundPoints, fit_rig
+from fastbev.calibration.overlaps import pyramid
+from fastbev.calibration.refine import refine
+from fastbev.geometry import Rig, builtin_rig, pose
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+CAR = fisheye_car(288)  # few pixels make it quicker, and no easier
+CORNER = Rig([CAR["front"], CAR["left"]])
+
+
+@cache
+def yard(seed):
+    return photograph(CAR, seed)
+
+
+def positions(rig):
+    return np.array([camera.ego_from_camera[:3, 3] for camera in rig])
+
+
+def assert_fitted(rig, truth, reach=3.0):
+    assert tilt_errors(rig, truth).max() < 0.2
+    assert max(true_seam_errors(rig, truth, reach).values()) < 0.03
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_two_degrees_and_five_centimetres_are_undone(seed):
+    rough = knocked(CAR, seed)
+    assert max(true_seam_errors(rough, CAR).values()) > 0.2
+    fit = refine(rough, [{name: pyramid(image) for name, image in yard(seed).items()}], {})
+    assert_fitted(fit.rig, CAR)
+    # What overlaps cannot show stays: the ground neither moves nor shrinks.
+    given, fitted = positions(rough), positions(fit.rig)
+    assert_allclose(fitted.mean(0)[:2], given.mean(0)[:2], atol=0.005)
+    assert np.ptp(fitted[:, 0]) == pytest.approx(np.ptp(given[:, 0]), rel=0.025)
+
+
+def test_pinholes_with_narrow_overlaps_are_aligned():
+    truth = builtin_rig().map(lambda camera: camera.resize(800, 450))
+    truth = Rig(camera for camera in truth if "front" in camera.name)
+    fit = fit_rig(knocked(truth, 0), photograph(truth, 0, boxes=0))
+    assert max(true_seam_errors(fit.rig, truth, 10).values()) < 0.03
+    # Thin overlaps hardly show the tilt of the whole rig, and the report must own to that.
+    assert (tilt_errors(fit.rig, truth) < [2 * move.tilt_doubt_deg for move in fit.moves]).all()
+
+
+def test_points_hold_the_rig_that_overlaps_refine():
+    points = np.array([(0.5, 2, 0), (3.5, 2, 0), (3.5, 4, 0), (0.5, 4, 0), (2, 1.5, 0)])
+    rough = knocked(CAR, 5).map(lambda camera: camera.moved(pose((0.08, 0, 0))))
+    given = GroundPoints(CAR["left"].project(points)[0], points[:, :2])
+    fit = fit_rig(rough, yard(0), {"left": given})
+    assert_fitted(fit.rig, CAR)
+    assert_allclose(positions(fit.rig), positions(CAR), atol=0.02)
+
+
+def test_a_recording_is_fitted_and_the_rest_of_the_rig_survives(run, tmp_path):
+    rough = knocked(CAR, 3).map(lambda c: by_homography(c) if c.name == "left" else c)
+    rough = rough.map(lambda c: replace(c, mask=blotched_mask(c.width, c.height)))
+    rough.save("rig.yaml")
+    for name in CAR.names:
+        (tmp_path / "drive" / name).mkdir(parents=True)
+        for frame in range(2):
+            # The first moment alone shows nothing, and the back camera never does.
+            image = yard(1)[name] * np.uint8(frame and name != "back")
+            data.write_image(tmp_path / "drive" / name / f"{frame}.png", image)
+    report = json.loads(run(*["rig", "fit", "rig.yaml", "drive", "-o", "out.yaml", "--json"]).out)
+    assert report["moments"] == 2
+    assert "near the given rig" in report["notes"][0]
+    assert list(report["left_alone"]) == ["back"]
+    assert "too little texture" in report["left_alone"]["back"]
+    fitted = Rig.load("out.yaml")
+    assert fitted["back"] == rough["back"]
+    for old, new in zip(rough, fitted, strict=True):
+        assert (
+            replace(new, ego_from_camera=old.ego_from_camera, ray_from_ground=old.ray_from_ground)
+            == old
+        )
+    assert fitted["left"].ego_from_camera is None
+    errors = true_seam_errors(fitted, CAR)
+    assert max(errors["front", "left"], errors["front", "right"]) < 0.03
+
+
+def test_the_real_car_gets_better_seams_and_keeps_its_ground(run, shared):
+    folder = shared / "data/fisheye-car"
+    report = json.loads(
+        run("rig", "fit", folder / "rig.yaml", folder, "-o", "o.yaml", "--json").out
+    )
+    assert len(report["seams"]) == 4
+    assert all(seam["after"] < seam["before"] for seam in report["seams"])
+    assert report["seam_error"]["after"] < 0.6 * report["seam_error"]["before"]
+    corners = np.array([(5, 3, 0), (5, -3, 0), (-5, 3, 0), (-5, -3, 0)])  # of the pattern
+    for old, new in zip(Rig.load(folder / "rig.yaml"), Rig.load("o.yaml"), strict=True):
+        pixels, seen = old.project(corners)
+        assert_allclose(new.ground_points(pixels[seen])[0], corners[seen], atol=0.12)
+
+
+def test_plain_ground_is_refused_and_nothing_is_written(run, tmp_path):
+    knocked(CAR, 0).save("rig.yaml")
+    for name, image in photograph(CAR, 0, contrast=0).items():
+        data.write_image(tmp_path / f"{name}.png", image)
+    result = run(*["rig", "fit", "rig.yaml", ".", "-o", "out.yaml"])
+    assert result.status
+    assert "too little texture" in result.err
+    assert not (tmp_path / "out.yaml").exists()
+
+
+def test_a_right_rig_is_kept():
+    with pytest.raises(Error, match=r"not better.*keep the given rig"):
+        fit_rig(CORNER, {name: yard(0)[name] for name in CORNER.names})
+
+
+def test_images_of_different_places_are_refused():
+    images = {"front": yard(0)["front"], "left": yard(1)["left"]}
+    with pytest.raises(Error, match="no overlap shows the same ground"):
+        fit_rig(CORNER, images)
+
+
+def test_what_cannot_be_fitted_is_named():
+    with pytest.raises(Error, match="nothing to fit to"):
+        fit_rig(CAR)
+    with pytest.raises(Error, match="no two cameras see the same ground"):
+        fit_rig(Rig([CAR["front"]]), {"front": yard(0)["front"]})
+    with pytest.raises(Error, match="its calibration is for 960 x 640"):
+        fit_rig(fisheye_car(), yard(0))
