@@ -1,4 +1,4 @@
-"""Prints the simulated figures of docs/rig-fit.md: `python -m calibration.measure_fit` in tests/."""
+"""The simulated figures of docs/rig-fit.md: `python -m calibration.measure_fit` in tests/."""
 
 import sys
 import time

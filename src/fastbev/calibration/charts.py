@@ -3,10 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
+from numpy.typing import NDArray
 
 from fastbev.calibration.mounts import mount
 from fastbev.calibration.overlaps import LEVELS, Singles
@@ -166,14 +167,16 @@ def _correlate(
     """Each patch's correlation at every shift, which no gain or offset changes, or else -1."""
     scores = np.full((len(centres), 2 * radius + 1, 2 * radius + 1), -1, np.float32)
     lively, usable = _lively(first), whole & _lively(second)
-    for score, (row, column) in zip(scores, centres.tolist(), strict=True):
-        if lively[row, column]:
-            patch, area, allowed = (
-                array[row - half : row + half + 1, column - half : column + half + 1]
-                for array, half in ((first, _HALF), (second, _HALF + radius), (usable, radius))
-            )
-            np.copyto(score, cv2.matchTemplate(area, patch, cv2.TM_CCOEFF_NORMED), where=allowed)
+    for score, at in zip(scores, centres.tolist(), strict=True):
+        if lively[at[0], at[1]]:
+            patch, area = _near(first, at, _HALF), _near(second, at, _HALF + radius)
+            found = cv2.matchTemplate(area, patch, cv2.TM_CCOEFF_NORMED)
+            np.copyto(score, found, where=_near(usable, at, radius))
     return scores
+
+
+def _near(array: NDArray[Any], at: list[int], half: int) -> NDArray[Any]:
+    return array[at[0] - half : at[0] + half + 1, at[1] - half : at[1] + half + 1]
 
 
 def _lively(view: Singles) -> Bools:

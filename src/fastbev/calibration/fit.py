@@ -162,7 +162,9 @@ def _require_better(seams: Sequence[SeamFit], good: float, turned: bool) -> None
             "near the vehicle has too little texture or is hidden"
         )
     for seam in seams:
-        if seam.before is not None and (seam.after or 0) > max(1.5 * seam.before, good):
+        # An overlap that the fit claims to have aligned must be good, or else much better.
+        factor = 0.5 if seam.patches else 1.5
+        if seam.before is not None and (seam.after or 0) > max(factor * seam.before, good):
             raise Error(
                 f"the result is not better: the seam of {' and '.join(map(repr, seam.cameras))} "
                 f"would go {seam_change(seam.before, seam.after)}"

@@ -80,10 +80,7 @@ def refine(
     """`anchors` are ground points (N, 2) that a camera already shows rightly, and that hold it."""
     pairs = combinations(range(len(rig)), 2)
     overlapping = {(a, b) for a, b in pairs if Shared.of(rig[a], rig[b], _SLACK) is not None}
-    prior = np.zeros((len(rig), nudges.SIZE, len(rig), nudges.SIZE))
-    for index, camera in enumerate(rig):
-        prior[index, :, index] = _prior(camera, anchors.get(camera.name))
-    prior = prior.reshape(len(rig) * nudges.SIZE, -1)
+    prior = _block_diagonal([_prior(camera, anchors.get(camera.name)) for camera in rig])
     used, matched = sorted(overlapping), dict.fromkeys(overlapping, 0)
     while True:
         state, normal, counts = _align(rig, moments, used, prior)
@@ -102,22 +99,39 @@ def refine(
 def _prior(camera: Camera, anchors: Floats | None) -> Floats:
     """The inverse covariance of a camera's nudge before any image is seen."""
     # A homography is trusted to be rigid as far as it is so already. A pose is so entirely.
-    longer, shorter = np.linalg.svd(camera.ground_homography[:, :2], compute_uv=False)
-    strain = max(longer / shorter - 1, _STEP)
-    prior = np.diag(np.repeat([_ROUGH_TURN, _ROUGH_SHIFT, strain], [3, 3, 2]) ** -2.0)
-    trials = nudges.homographies(camera, _around(np.zeros(nudges.SIZE)))
+    prior = np.diag(np.repeat([_ROUGH_TURN, _ROUGH_SHIFT, _strain(camera)], [3, 3, 2]) ** -2.0)
     if anchors is not None:
+        trials = nudges.homographies(camera, _around(np.zeros(nudges.SIZE)))
         rays = np.pad(anchors, ((0, 0), (0, 1)), constant_values=1) @ trials.transpose(0, 2, 1)
         prior += _information(rays / np.linalg.norm(rays, axis=-1, keepdims=True), _POINT_NOISE)
-    if strain > _RIGID:
-        # It was measured on the ground, whose shape the overlaps alone would leave free.
-        x, y, height = mount(camera)[:3, 3]
-        points = np.mgrid[-6:6:25j, -6:6:25j, :1].reshape(3, -1).T * height + (x, y, 0)
-        points = points[camera.project(points)[1]] + (0, 0, 1)
-        moved = points @ np.linalg.solve(trials, trials[:1]).transpose(0, 2, 1)
-        noise = _ROUGH_GROUND * math.sqrt(max(len(points), 1))
-        prior += _information(moved[..., :2] / moved[..., 2:], noise)
     return prior
+
+
+def _ground_prior(camera: Camera, nudge: Floats) -> Floats:
+    """Holds a homography's ground, whose shape the overlaps alone would leave free.
+
+    The hold is loose on a camera that has had to move far.
+    """
+    x, y, height = mount(camera)[:3, 3]
+    points = np.mgrid[-6:6:25j, -6:6:25j, :1].reshape(3, -1).T * height + (x, y, 0)
+    points = points[camera.project(points)[1]] + (0, 0, 1)
+    if _strain(camera) < _RIGID or not len(points):
+        return np.zeros((nudges.SIZE, nudges.SIZE))
+    trials = nudges.homographies(camera, np.vstack([_around(np.zeros(nudges.SIZE)), nudge]))
+    moved = points @ np.linalg.solve(trials, trials[:1]).transpose(0, 2, 1)
+    moved = moved[..., :2] / moved[..., 2:]
+    noise = max(_ROUGH_GROUND, float(np.median(np.linalg.norm(moved[-1] - moved[0], axis=1))) / 2)
+    return _information(moved[:-1], noise * math.sqrt(len(points)))
+
+
+def _strain(camera: Camera) -> float:
+    longer, shorter = np.linalg.svd(camera.ground_homography[:, :2], compute_uv=False)
+    return max(float(longer / shorter - 1), _STEP)
+
+
+def _block_diagonal(blocks: Sequence[Floats]) -> Floats:
+    spread = np.einsum("ab,aij->aibj", np.eye(len(blocks)), np.array(blocks))
+    return np.asarray(spread.reshape(len(blocks) * nudges.SIZE, -1))
 
 
 def _information(values: Floats, noise: float) -> Floats:
@@ -153,7 +167,10 @@ def _align(
             if len(matches.patch):
                 found = _linearise(rig, state, (a, b), overlap, matches)
                 equations[a, b] = _vetted(found, prior) if successes[a, b] < 2 else found
-        step, normal = _solve(list(equations.values()), prior, state.ravel())
+        held = prior
+        if coarseness < _COARSENESS[0]:  # by now it is known which cameras must move far
+            held = prior + _block_diagonal(list(map(_ground_prior, rig, state)))
+        step, normal = _solve(list(equations.values()), held, state.ravel())
         state = state + step.reshape(state.shape)
         for pair in sorted({*counts, *equations}):
             counts[pair] = _count(equations[pair], step) if pair in equations else _Count()
@@ -228,7 +245,7 @@ def _solve(equations: Sequence[_Equations], prior: Floats, state: Floats) -> tup
             block = weighted @ each.jacobian.reshape(-1, len(each.columns))
             normal[np.ix_(each.columns, each.columns)] += block
             pull[each.columns] -= weighted @ each.misses.ravel()
-        step = np.linalg.solve(normal, pull)
+        step = np.asarray(np.linalg.solve(normal, pull), np.float64)
     return step, normal
 
 

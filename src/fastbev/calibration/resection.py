@@ -87,7 +87,7 @@ def _unmirrored(camera: Camera, pixels: Floats) -> Floats:
 def _rays(camera: Camera, pixels: Floats, labels: Sequence[str]) -> Floats:
     rays, valid = camera.lens.rays(_unmirrored(camera, pixels))
     inside = replace(camera, mask=None).shows(pixels)
-    for index in np.flatnonzero(~(valid & inside)):
+    for index in np.flatnonzero(~(valid & inside)).tolist():
         u, v = pixels[index]
         where = (
             "lens's field of view" if inside[index] else f"{camera.width} x {camera.height} image"
@@ -124,7 +124,8 @@ def _require_certainty(best: _Solution, others: Sequence[_Solution], ground: Flo
 
 def _disagreement(rays: Floats, ground: Floats, click: float, labels: Sequence[str]) -> str:
     """Names the points without which the rest agree, if there are such."""
-    kept, wrong = np.arange(len(rays)), []
+    kept = np.arange(len(rays))
+    wrong: list[int] = []
     for _ in range(min(_MAX_MISTYPED, (len(rays) - MIN_POINTS + 1) // 2)):
         suspects = np.argsort(-_solve(rays[kept], ground[kept], click)[0].misses)[:10]
         rests = [np.delete(kept, suspect) for suspect in suspects]
@@ -169,9 +170,8 @@ def _solve(rays: Floats, ground: Floats, click: float) -> list[_Solution]:
         transposed = jacobian.transpose(0, 2, 1)
         normal = transposed @ jacobian
         normal += np.eye(6) * (damping[:, None, None] * normal + 1e-18)
-        step = np.linalg.solve(normal, transposed @ (rays - seen).reshape(len(starts), -1, 1))[
-            ..., 0
-        ]
+        pull = transposed @ (rays - seen).reshape(len(starts), -1, 1)
+        step = np.asarray(np.linalg.solve(normal, pull)[..., 0], np.float64)
         trial = rotations(step[:, :3]) @ rotation, position + step[:, 3:]
         trial_costs = _costs(*trial, rays, ground)
         better = trial_costs < costs

@@ -65,7 +65,8 @@ def _read(
     recording = open_recording(rig, sources, ignored=masks, prefer_stills=True)
     count = 1 if recording.still else max(min(DEFAULT_MOMENTS, recording.count), 1)
     spread = [step * recording.count // count / recording.rate for step in range(count)]
-    moments, notes = {}, list(recording.notes)
+    moments: dict[int, dict[str, Image]] = {}
+    notes = list(recording.notes)
     for seconds in times or spread:
         try:
             moment = recording.moment(seconds)
