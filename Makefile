@@ -185,8 +185,9 @@ gpu-memory: gpu-build
 gpu-pytest: gpu-build
 	OMP_NUM_THREADS=2 $(GPU_PYTHON) -m pytest --gpu -m gpu -q -n $(GPU_WORKERS) $(ARGS)
 
-# The tests provoke CUDA API errors on purpose, and check the status of every call. racecheck is slow,
-# and loses track of launches that host threads make at once; other tests run the same kernels.
+# The tests provoke CUDA API errors on purpose, and check the status of every call. racecheck takes
+# a minute for a long drive, and loses track of launches that host threads make at once; other tests
+# run the same kernels.
 SANITIZE = compute-sanitizer --error-exitcode 1 --report-api-errors no --tool
 
 gpu-memcheck gpu-initcheck: gpu-%: gpu-build
@@ -195,7 +196,8 @@ gpu-memcheck gpu-initcheck: gpu-%: gpu-build
 gpu-racecheck: $(addprefix gpu-racecheck-,0 1 2)
 gpu-racecheck-%: gpu-build
 	$(SANITIZE) racecheck $(GPU_TESTS) --except alone_ --except threads \
-		--except larger_than_one_launch --except lengthy_ --part $*/3
+		--except larger_than_one_launch --except lengthy_ --except every_format_from_every_memory \
+		$(foreach each,faults history process,--except test_pipeline_$(each).cpp) --part $*/3
 
 gpu-bench: gpu-build
 	$(GPU_PYTHON) -m fastbev bench --device cuda $(ARGS)

@@ -11,7 +11,7 @@ namespace test {
 namespace {
 
 struct Test {
-  std::string name;
+  std::string name, file;
   Runs runs;
   void (*body)();
 };
@@ -51,7 +51,9 @@ bool parse(int count, char** arguments) {
 }
 
 bool selected(const Test& test) {
-  const auto mentions = [&](const std::string& part) { return test.name.find(part) != part.npos; };
+  const auto mentions = [&](const std::string& part) {
+    return test.name.find(part) != part.npos || test.file == part;
+  };
   const Runs elsewhere = device() == FASTBEV_HOST ? Runs::kOnDevice : Runs::kOnHost;
   return test.runs != elsewhere && mentions(options.only) &&
          std::none_of(options.except.begin(), options.except.end(), mentions);
@@ -83,8 +85,9 @@ int run() {
 
 int32_t device() { return options.device; }
 
-bool add(const char* name, Runs runs, void (*body)()) {
-  tests().insert(runs == Runs::kFirst ? tests().begin() : tests().end(), {name, runs, body});
+bool add(const char* name, const std::string& path, Runs runs, void (*body)()) {
+  const std::string file = path.substr(path.rfind('/') + 1);
+  tests().insert(runs == Runs::kFirst ? tests().begin() : tests().end(), {name, file, runs, body});
   return true;
 }
 

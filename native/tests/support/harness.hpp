@@ -13,7 +13,7 @@ namespace test {
 int32_t device();
 
 enum class Runs { kFirst, kAnywhere, kOnHost, kOnDevice };
-bool add(const char* name, Runs runs, void (*body)());
+bool add(const char* name, const std::string& path, Runs runs, void (*body)());
 
 template <class... Parts>
 std::string text(const Parts&... parts) {
@@ -38,9 +38,9 @@ void expect_throws(const char* file, int line, const std::function<void()>& acti
 
 }  // namespace test
 
-#define DEFINE_TEST(name, runs)                                              \
-  static void name();                                                        \
-  static const bool name##_added = test::add(#name, test::Runs::runs, name); \
+#define DEFINE_TEST(name, runs)                                                        \
+  static void name();                                                                  \
+  static const bool name##_added = test::add(#name, __FILE__, test::Runs::runs, name); \
   static void name()
 #define TEST(name) DEFINE_TEST(name, kAnywhere)
 #define FIRST_TEST(name) DEFINE_TEST(name, kFirst)
