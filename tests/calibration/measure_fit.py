@@ -10,6 +10,7 @@ from calibration.yard import fisheye_car, knocked, photograph, tilt_errors, true
 from fastbev import Error
 from fastbev.calibration import fit_rig
 from fastbev.geometry import Rig, builtin_rig
+from fastbev.simulate import Simulator
 
 
 def yard(rig, seed):
@@ -22,17 +23,22 @@ def open_yard(rig, seed):
 
 def street(rig, seed):
     """The body sways, so the truth is that of the moment."""
-    from fastbev.simulate import Simulator
-
     clips = Simulator(rig, samples=1).clips([seed], [[0.0]])
     poses, images = clips.ego_from_camera[0, 0].numpy(), clips.images[0, 0].numpy()
     truth = Rig(replace(c, ego_from_camera=p) for c, p in zip(rig, poses, strict=True))
     return truth, dict(zip(rig.names, images, strict=True))
 
 
+def drive(rig, seed):
+    """The truth is the rig at rest, about which the body sways."""
+    images = Simulator(rig, samples=1).clips([seed], [[0.0, 5.0, 10.0, 15.0]]).images[0].numpy()
+    return rig, [dict(zip(rig.names, moment, strict=True)) for moment in images]
+
+
 CASES = {
     "fisheyes-yard": (fisheye_car(), yard, 3.0, 10),
     "fisheyes-street": (fisheye_car(), street, 3.0, 6),
+    "fisheyes-drive": (fisheye_car(), drive, 3.0, 4),
     "pinholes-open-yard": (builtin_rig(), open_yard, 10.0, 4),
     "pinholes-yard": (builtin_rig(), yard, 10.0, 4),
 }

@@ -198,5 +198,5 @@ def _why_unused(refinement: Refinement, index: int) -> str:
 
 def _doubt_note(doubts: Mapping[str, float | None]) -> list[str]:
     names = [name for name, doubt in doubts.items() if doubt and doubt > DOUBTFUL_TILT_DEG]
-    note = f"Roll and pitch are uncertain for {', '.join(names)}: add --points or more moments."
+    note = f"Roll and pitch are uncertain for {', '.join(names)}: add --points or richer ground."
     return [note] if names else []

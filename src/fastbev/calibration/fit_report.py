@@ -9,7 +9,7 @@ import numpy as np
 from fastbev.calibration.mounts import mount
 from fastbev.geometry import Camera, Rig
 
-DOUBTFUL_TILT_DEG = 0.5
+DOUBTFUL_TILT_DEG = 0.2
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,7 @@ _LEAST_PATCHES = 12  # that agree, for an overlap to be of use
 _HOPEFUL_SHARE, _SURE_SHARE = 0.2, 0.4  # that agree: to search on nearby, and in the end
 _SLACK = math.radians(3)  # by which a rough rig may hide an overlap
 _TRIALS, _VOTE = 200, 1.5  # and the cells within which a match speaks for one
+_EDGE_NOISE = 0.003  # the variance of an edge's direction, in square radians
 _STEP = 1e-6
 
 
@@ -240,13 +241,30 @@ def _solve(equations: Sequence[_Equations], prior: Floats, state: Floats) -> tup
             weights = share * closeness * (each.trust / each.trust.max()) ** 0.5
             scatter = math.sqrt((weights @ distances**2 + scale**2) / (weights.sum() + 1) / 2)
             weights /= max(_CAUTION * scatter, _LEAST_NOISE) ** 2
-            weighted = (matches.sharpness * weights[:, None, None]) @ each.jacobian
-            weighted = weighted.reshape(-1, len(each.columns)).T
-            block = weighted @ each.jacobian.reshape(-1, len(each.columns))
+            block, part = _normal_equations(each, weights)
             normal[np.ix_(each.columns, each.columns)] += block
-            pull[each.columns] -= weighted @ each.misses.ravel()
+            pull[each.columns] += part
         step = np.asarray(np.linalg.solve(normal, pull), np.float64)
     return step, normal
+
+
+def _normal_equations(equations: _Equations, weights: Floats) -> tuple[Floats, Floats]:
+    """Without the motions that only slide matches along their edges, as on a road's lines.
+
+    The noise in the edges' directions would make those seem measured.
+    """
+    sharpness = equations.matches.sharpness * weights[:, None, None]
+    rows = equations.jacobian.reshape(-1, len(equations.columns))
+    weighted = (sharpness @ equations.jacobian).reshape(rows.shape).T
+    if_corners = rows.T * np.repeat(np.einsum("nii->n", sharpness), 2) @ rows
+    root = np.linalg.cholesky(
+        if_corners + (1e-10 * if_corners.trace() + 1e-9) * np.eye(len(rows.T))
+    )
+    whitened = np.linalg.inv(root)
+    shares, motions = np.linalg.eigh(whitened @ weighted @ rows @ whitened.T)
+    kept = root @ motions * (shares**4 / (shares**4 + _EDGE_NOISE**4))
+    pull = -kept @ motions.T @ whitened @ weighted @ equations.misses.ravel()
+    return kept * shares @ (root @ motions).T, pull
 
 
 def _distances(equations: _Equations, steps: Floats) -> Floats:
