@@ -115,9 +115,10 @@ def test_plain_ground_is_refused_and_nothing_is_written(run, tmp_path):
     assert not (tmp_path / "out.yaml").exists()
 
 
-def test_a_right_rig_is_kept():
-    with pytest.raises(Error, match=r"not better.*keep the given rig"):
-        fit_rig(CORNER, {name: yard(0)[name] for name in CORNER.names})
+def test_a_right_rig_is_kept_and_an_unused_camera_is_named():
+    images = {"front": yard(0)["front"], "left": yard(0)["left"], "back": None}
+    with pytest.raises(Error, match=r"not better.*camera 'back' was left out"):
+        fit_rig(Rig([*CORNER, CAR["back"]]), images)
 
 
 def test_images_of_different_places_are_refused():

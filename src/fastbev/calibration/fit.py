@@ -36,14 +36,14 @@ _LEAST_TURN_DEG = 0.25  # that can be what made a seam measurable
 _GOOD_SEAM = 0.05  # camera heights
 _MOST_TURN_DEG, _MOST_SHIFT = 12.0, 0.5  # and camera heights. Beyond, it is no longer a refinement.
 
-_TOO_ROUGH = "if the rig is off by more than a few degrees, place its cameras with --points first"
+_TOO_ROUGH = "look for a gross mistake with `fastbev rig check`, or start from --points"
 _GAUGE = "Overlaps cannot show the rig's position, heading or scale: those stay near the given rig."
 _ANCHORED = "The points hold the rig's position, heading and scale, which overlaps cannot show."
 
 
 def fit_rig(
     rig: Rig,
-    images: Images | Sequence[Images] | None = None,
+    images: Images | list[Images] | tuple[Images, ...] | None = None,
     points: PathLike | Mapping[str, GroundPoints] | None = None,
 ) -> RigFit:
     """Places the cameras that have `points`, and then aligns the overlaps in `images`.
@@ -54,7 +54,7 @@ def fit_rig(
     """
     if not isinstance(rig, Rig):
         raise Error(f"rig is {checks.shown(rig)}, expected a Rig")
-    moments = [] if images is None else list(images) if isinstance(images, Sequence) else [images]
+    moments = [*images] if isinstance(images, list | tuple) else [] if images is None else [images]
     if not moments and not points:
         raise Error("there is nothing to fit to: give images, --points or both")
     if len(moments) > MAX_MOMENTS:
@@ -73,11 +73,10 @@ def fit_rig(
             hint = "; leave out the images to keep what the points give" * bool(known)
             raise Error(f"{error}{hint}") from None
         fitted = refinement.rig
-        for index, name in enumerate(rig.names):
-            reasons[name] = _why_unused(refinement, index)
-            if any(index in pair for pair in refinement.agreeing):
-                is_posed = fitted[name].ego_from_camera is not None
-                doubts[name] = math.degrees(refinement.tilt_doubts[index]) if is_posed else None
+        reasons = _left_alone(refinement)
+        for camera, doubt in zip(fitted, np.degrees(refinement.tilt_doubts).tolist(), strict=True):
+            if camera.name not in reasons:
+                doubts[camera.name] = None if camera.ego_from_camera is None else doubt
         notes = [_ANCHORED if known.keys() & doubts.keys() else _GAUGE, *_doubt_note(doubts)]
     moved = [name for name in rig.names if name in known or name in doubts]
     return RigFit(
@@ -101,6 +100,9 @@ def _place(
         read = read_points(points, rig.names)
         with checks.about(str(points)):
             return _place(rig, read)
+    for name, given in points.items():
+        if not isinstance(given, GroundPoints):
+            raise Error(f"points[{name!r}] is {checks.shown(given)}, expected GroundPoints")
     cameras = {name: place_camera(rig[name], *given) for name, given in points.items()}
     known = {n: (np.asarray(p[0], float), np.asarray(p[1], float)) for n, p in points.items()}
     return rig.map(lambda camera: cameras.get(camera.name, camera)), known
@@ -141,7 +143,12 @@ def _align(
     ]
     good = _GOOD_SEAM * statistics.median(map(height_of, refinement.rig))
     turn = max(move.degrees for move in map(Move.between, given, refinement.rig))
-    _require_better(seams, good, turn > _LEAST_TURN_DEG)
+    try:
+        _require_better(seams, good, turn > _LEAST_TURN_DEG)
+    except Error as error:
+        reasons = _left_alone(refinement).items()
+        unused = "".join(f"; camera {name!r} was left out, since {why}" for name, why in reasons)
+        raise Error(f"{error}{unused}") from None
     return refinement, seams
 
 
@@ -181,10 +188,14 @@ def _require_better(seams: Sequence[SeamFit], good: float, turned: bool) -> None
     elif before - after < max(_LEAST_GAIN[0] * before, _LEAST_GAIN[1]) and not (
         gained > lost and after < good
     ):
-        raise Error(
-            f"the result is not better: the seam error would go {seam_change(before, after)}, "
-            "so keep the given rig"
-        )
+        change = seam_change(before, after)
+        raise Error(f"the result is not better: the seam error would go {change}")
+
+
+def _left_alone(refinement: Refinement) -> dict[str, str]:
+    used = {index for pair in refinement.agreeing for index in pair}
+    names = enumerate(refinement.rig.names)
+    return {name: _why_unused(refinement, index) for index, name in names if index not in used}
 
 
 def _why_unused(refinement: Refinement, index: int) -> str:

@@ -48,12 +48,14 @@ def place_camera(
     Its present pose plays no part. `labels` name the points in messages.
     """
     with checks.about(f"camera {camera.name!r}"):
-        pixels = checks.vectors("pixels", pixels, 2).reshape(-1, 2)
-        pixels = checks.finite("pixels", pixels, pixels.shape)
+        pixels = checks.vectors("pixels", pixels, 2)
+        pixels = checks.finite("pixels", pixels, (len(pixels), 2))
         points = checks.finite("points", points, pixels.shape)
         if not MIN_POINTS <= len(points) <= MAX_POINTS:
             raise Error(f"there are {len(points)} points, expected {MIN_POINTS} to {MAX_POINTS}")
         labels = labels or [f"point {index + 1}" for index in range(len(points))]
+        if len(labels) != len(points):
+            raise Error(f"there are {len(labels)} labels for {len(points)} points")
         rays = _rays(camera, pixels, labels)
         _require_spread(points, labels)
         ground = np.pad(points, ((0, 0), (0, 1)))

@@ -46,7 +46,7 @@ def command(
     rig = Rig(cameras, footprint)
     moments, inputs, notes = _read(rig, images, at, masks) if images else ([], (), [])
     require_no_input(output, [*filter(None, (rig_path, points)), *inputs])
-    fit = fit_rig(rig, moments, points)
+    fit = fit_rig(rig, tuple(moments), points)
     fit.rig.save(output)
     if as_json:
         report = fit.as_json() | {"notes": [*notes, *fit.notes]}
@@ -76,4 +76,5 @@ def _read(
             notes.append(f"left out the moment at {seconds:.1f} s: {error}")
         else:
             moments[moment.stamp_ns] = moment.images
+            notes += [problem for problem in recording.problems if problem not in notes]
     return list(moments.values()), recording.inputs, notes
