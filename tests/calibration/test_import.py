@@ -13,6 +13,8 @@ import yaml
 
 from fastbev import Camera, DoubleSphere, Error, Fisheye, Pinhole, Rig, Unified
 from fastbev.calibration import import_rig
+from fastbev.calibration.importers.drafts import body_pose
+from fastbev.calibration.importing import read_calibration
 from fastbev.geometry import Footprint, inverse, pose
 
 TAPE = (1, 0, 1.5, 0, 10, 0)
@@ -350,7 +352,7 @@ def test_the_command_takes_negative_numbers_and_names_that_are_numbers(run):
     )
     report = json.loads(run("rig", "import", "a.json", "-o", "rig.yaml", "--json").out)
     assert report["cameras"][0]["fov_deg"][0] == pytest.approx(70)
-    assert report["notes"] == ["[b]: not above the ground, which is at z = 0"]
+    assert report["notes"][-1].startswith("check [b]: it is not above the ground")
 
 
 @pytest.mark.parametrize(
@@ -371,3 +373,84 @@ def test_the_command_refuses_and_writes_nothing(run, arguments, cause):
     assert (result.status, result.err.count("\n")) == (2, 1)
     assert cause in result.err
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def kitti_text(**matrices):
+    return "".join(f"{key}: {' '.join(map(str, m.ravel()))}\n" for key, m in matrices.items())
+
+
+def test_kitti_exports_with_a_transform_for_each_camera():
+    mounts = [pose((1.5, 0, 2.1), yaw_deg=0), pose((1.4, 0.1, 2.1), yaw_deg=45, pitch_deg=2)]
+    projection = np.hstack([K, np.zeros((3, 1))])
+    each = {f"Tr_velo_to_cam_{n}": inverse(mount)[:3] for n, mount in enumerate(mounts)}
+    text = kitti_text(P0=projection, P1=projection, R0_rect=np.eye(3), **each)
+    rig = import_rig(write("waymo.txt", text), size=(640, 480), height=0)
+    np.testing.assert_allclose([c.ego_from_camera for c in rig], mounts, atol=1e-12)
+    with pytest.raises(Error, match="Tr_lidar_to_cam_0 and Tr_lidar_to_cam_1: not KITTI's"):
+        import_rig(write("other.txt", text.replace("velo", "lidar")))
+
+
+def test_woodscape():
+    intrinsic = {"model": "radial_poly", "poly_order": 4, "width": 1280.0, "height": 966.0}
+    intrinsic |= {"aspect_ratio": 1.1, "cx_offset": 4, "cy_offset": -3}
+    intrinsic |= {"k1": 340, "k2": -32, "k3": 48, "k4": -7}
+    left = {"quaternion": [-(0.5**0.5), 0, 0, 0.5**0.5], "translation": [2, 1, 0.9]}
+    document = {"name": "MVL", "intrinsic": intrinsic, "extrinsic": left}
+    camera = import_rig(write("00001_MVL.json", document))["MVL"]
+    radius = np.polyval([-7, 48, -32, 340, 0], np.pi / 4)
+    points, seen = camera.ground_points(np.array([[643.5, 479.5 + 1.1 * radius]]))
+    assert seen.all()
+    np.testing.assert_allclose(points[0, :2], (2, 1.9), atol=1e-6)
+
+
+@pytest.mark.parametrize("key", ["DistModel", "model"])
+def test_a_stated_fisheye_is_one_though_its_coefficients_are_padded(key):
+    keys = {"CameraMat": K, "ImageSize": (640, 480), key: "equidistant"}
+    rig = import_rig(store("a.yaml", DistCoeff=(*D[:4], 0), **keys), pose=TAPE)
+    assert rig[0].lens == Fisheye(500, 510, 320, 240, D[:4])
+    with pytest.raises(Error, match="fisheye, but has 5 coefficients"):
+        import_rig(store("a.yaml", DistCoeff=D, **keys), pose=TAPE)
+
+
+def test_a_pose_between_unstated_frames_is_named():
+    path = store("a.yaml", K=K, D=D, DIM=(640, 480), CameraExtrinsicMat=np.eye(4))
+    with pytest.raises(Error, match=r"CameraExtrinsicMat cannot be used.*Add: --pose X"):
+        import_rig(path)
+
+
+@pytest.mark.parametrize(
+    ("tape", "words"),
+    [
+        ((1000, 0, 1500, 0, 10, 0), "millimetres"),
+        ((1, 0, 1.5, 0, 0.26, 0), "radians"),
+        ((1, 0, -0.2, 0, 10, 0), "not above the ground"),
+    ],
+)
+def test_a_suspect_pose_is_noted(tape, words):
+    (note,) = read_calibration(write("a.yaml", INFO), {"pose": tape}).notes
+    assert words in note
+
+
+def test_carla_defaults_are_noted():
+    sensor = {"type": "sensor.camera.rgb", "id": "a", "x": 1, "y": 0, "z": 2, "FoV_deg": 60}
+    fov, size = read_calibration(write("a.json", [sensor]), {}).notes
+    assert "default of 90 degrees" in fov
+    assert "default of 800 pixels" in size
+
+
+@pytest.mark.parametrize("angles", [(0, -89, 178), (40, 88.5, 40), (179, 1, -91)])
+def test_angles_are_suggested_for_an_imu_whose_x_is_upright_too(angles):
+    imu_from_camera = inverse(body_pose(0, 0, 0, *angles)) @ pose(yaw_deg=0)
+    path = write("a.yaml", {"cam0": chain_camera(T_imu_cam=imu_from_camera.tolist())})
+    with pytest.raises(Error, match="the angles are about") as asked:
+        import_rig(path)
+    suggested = str(asked.value).partition("are about ")[2].partition(")")[0].split()
+    (camera,) = import_rig(path, origin=(0, 0, 1, *map(int, suggested)))
+    np.testing.assert_allclose(camera.ego_from_camera, pose((0, 0, 1), yaw_deg=0), atol=0.06)
+
+
+def test_what_ros_tools_write_round_a_calibration():
+    lost = "A message was lost!!!\n\ttotal count change:1\n\ttotal count: 1---\n"
+    assert import_rig(write("echo.txt", lost + INFO), pose=TAPE)[0].lens == LENS
+    with pytest.raises(Error, match=r"give the ost\.yaml"):
+        import_rig(write("ost.txt", "# oST version 5.0 parameters\n\n\n[image]\n\nwidth\n640\n"))

@@ -10,7 +10,7 @@ from rigs import blind_rig, by_homography
 
 from fastbev import Footprint, Rig, builtin_rig, data, pose
 from fastbev.calibration import check_rig, swaps
-from fastbev.calibration.mistakes import geometry_findings
+from fastbev.calibration.mistakes import describe, geometry_findings
 
 SOUND = sound_rigs()
 REAL = ("fisheye-car", "nuscenes-frame")
@@ -169,3 +169,20 @@ def test_images_of_the_wrong_size_or_given_twice_are_named():
     found = [("image_size", "c"), ("swapped_images", "a"), ("swapped_images", "b")]
     assert named(swaps.size_findings(rig, images)) == found
     assert named(swaps.repeat_findings(images | {"c": large})) == [("same_image", "b", "c")]
+
+
+@pytest.mark.parametrize(("yaw", "pitch"), [(0, 0.26), (0, 0.3), (0.1745, 0.5236), (0, 1.57)])
+def test_radians_typed_for_a_lone_camera_are_a_doubt(yaw, pitch):
+    (found,) = geometry_findings(rig_of(dash=((1.9, 0, 1.3), yaw, pitch)))
+    assert (found.kind, found.sure) == ("radians", False)
+
+
+@pytest.mark.parametrize("angles", [(0, 0), (0, 0.5), (0, 1.2), (1, 2), (0.3, 0.26, 0.1)])
+def test_small_degrees_are_no_doubt(angles):
+    assert geometry_findings(rig_of(dash=((1.9, 0, 1.3), *angles))) == []
+
+
+@pytest.mark.parametrize(("rig", "name"), [("robot", "b"), ("fisheyes", "back")])
+def test_a_quaternion_that_passes_for_another_slip_is_offered_too(rig, name):
+    (found,) = geometry_findings(plant(SOUND[rig], "quaternion_order", [name]))
+    assert f"x, y, z, w, and it {describe(SOUND[rig][name].ego_from_camera)}" in found.problem

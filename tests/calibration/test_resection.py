@@ -162,6 +162,10 @@ def test_the_command_places_only_cameras_with_points(run, tmp_path):
         in run(*["rig", "fit", "rig.yaml", "--points", "p.csv", "-o", "rig.yaml"]).err
     )
     assert Rig.load("rig.yaml") == rough
+    (tmp_path / "notes.yaml").write_text("mine: 1")
+    other = run("rig", "fit", "rig.yaml", "--points", "p.csv", "-o", "notes.yaml")
+    assert "is not a rig file" in other.err
+    assert (tmp_path / "notes.yaml").read_text() == "mine: 1"
     rows[2] += "0e1"
     (tmp_path / "p.csv").write_text("\n".join(["camera,u,v,x,y", *rows]))
     refused = run(*["rig", "fit", "rig.yaml", "--points", "p.csv", "-o", "new.yaml"])

@@ -1,12 +1,11 @@
 """What fitting a rig changed, as data and in words."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 import numpy as np
 
-from fastbev.calibration.mounts import mount
+from fastbev.calibration.mounts import mount, separation
 from fastbev.geometry import Camera, Rig
 
 DOUBTFUL_TILT_DEG = 0.2
@@ -46,10 +45,7 @@ class Move:
 
     @staticmethod
     def between(old: Camera, new: Camera, tilt_doubt_deg: float | None = None) -> "Move":
-        change = mount(new) - mount(old)
-        angle = 2 * math.asin(min(float(np.linalg.norm(change[:3, :3])) / math.sqrt(8), 1))
-        shift = float(np.linalg.norm(change[:3, 3]))
-        return Move(new.name, math.degrees(angle), shift, tilt_doubt_deg)
+        return Move(new.name, *separation(mount(old), mount(new)), tilt_doubt_deg)
 
 
 @dataclass(frozen=True)

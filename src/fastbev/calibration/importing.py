@@ -14,7 +14,7 @@ from fastbev.calibration.importers.answers import Answers, Options, flag, listed
 from fastbev.calibration.importers.drafts import Base, Contents, Draft, Link
 from fastbev.calibration.importers.optics import Optics, find_optics
 from fastbev.calibration.importers.placing import Placer
-from fastbev.calibration.mounts import height_of
+from fastbev.calibration.mistakes import geometry_findings
 from fastbev.data.images import READ_SUFFIXES, image_size
 from fastbev.errors import Error
 from fastbev.files import PathLike
@@ -29,7 +29,7 @@ Files = PathLike | Sequence[PathLike]
 
 class Imported(NamedTuple):
     rig: Rig
-    notes: list[str]  # what was left out, fitted or derived
+    notes: list[str]  # what was left out, fitted or derived, and what looks wrong
     inputs: list[Path]
     damage: str | None  # of a bag that was read as far as it goes
 
@@ -71,8 +71,9 @@ def read_calibration(files: Files, options: Options) -> Imported:
     footprint = answers.take("footprint") or _footprint(read, answers)
     answers.finish()
     rig = Rig((_camera(name, optics[name], cameras[name], placer) for name in cameras), footprint)
-    if buried := [camera.name for camera in rig if height_of(camera) <= 0]:
-        answers.note(f"{listed(buried)}: not above the ground, which is at z = 0")
+    for finding in geometry_findings(rig):
+        gist = finding.problem.partition(". ")[0]  # `rig check` gives the rest
+        answers.note(f"check {listed(finding.cameras or ['the rig'])}: {gist}")
     companions = [path for _, contents in read for path in contents.companions]
     damage = next((contents.damage for _, contents in read if contents.damage), None)
     return Imported(rig, answers.notes, paths + companions, damage)

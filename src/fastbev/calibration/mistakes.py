@@ -10,13 +10,14 @@ import numpy as np
 from fastbev.calibration.coverage import DIRECTIONS
 from fastbev.calibration.findings import Finding
 from fastbev.calibration.mounts import aim, mount
-from fastbev.calibration.radians import in_radians
+from fastbev.calibration.radians import in_radians, maybe_in_radians
 from fastbev.calibration.slips import (
     LOWEST,
     TILTED,
     find_slips,
     name_agreement,
     named_direction,
+    other_slips,
 )
 from fastbev.geometry import Camera, Footprint, Rig
 from fastbev.geometry.checks import Floats
@@ -26,6 +27,8 @@ HIGH, UNUSUALLY_HIGH, TOO_HIGH = 4.0, 8.0, 40.0
 LONGEST_VEHICLE = 60.0
 UNITS = {"millimetres": 1000, "centimetres": 100}
 PROBES = 48  # along each side of an image
+
+_USE_DEGREES = "Give roll_deg, pitch_deg and yaw_deg in degrees: multiply radians by 57.296."
 
 
 def geometry_findings(rig: Rig) -> list[Finding]:
@@ -55,13 +58,18 @@ def geometry_findings(rig: Rig) -> list[Finding]:
             slip = slips[name]
             problem = f"{slip.cause}. As given, it {describe(placed)}; "
             problem += f"put right, it {describe(slip.undo(placed))}"
+            if sum(other is slip for other in slips.values()) == 1:
+                problem += _or_else(name, placed, footprint, slip.kind)
             found.append(Finding(slip.kind, (name,), problem, slip.remedy))
         elif name in radians:
             problem = "its angles are radians: read so, it " + describe(radians[name])
-            remedy = "Give roll_deg, pitch_deg and yaw_deg in degrees: multiply radians by 57.296."
-            found.append(Finding("radians", (name,), problem, remedy))
+            found.append(Finding("radians", (name,), problem, _USE_DEGREES))
         elif symptom := _symptom(name, placed):
-            found.append(symptom)
+            more = _or_else(name, placed, footprint, symptom.kind) if name in typed else ""
+            found.append(replace(symptom, problem=symptom.problem + more))
+        elif name in typed and (meant := maybe_in_radians(name, typed)) is not None:
+            problem = "its angles look like radians: read so, it " + describe(meant)
+            found.append(Finding("radians", (name,), problem, _USE_DEGREES, sure=False))
         if not any(one.sure and name in one.cameras for one in found) and not sees_ground(camera):
             remedy = "Check its pitch (positive looks down), its mask and the rig's footprint."
             problem = f"it sees no ground. It {describe(placed)}"
@@ -92,6 +100,14 @@ def describe(ego_from_camera: Floats) -> str:
 def sees_ground(camera: Camera) -> bool:
     columns, rows = (np.linspace(0, size - 1, PROBES) for size in (camera.width, camera.height))
     return bool(camera.ground_points(np.stack(np.meshgrid(columns, rows), axis=-1))[1].any())
+
+
+def _or_else(name: str, placed: Floats, footprint: Footprint | None, kind: str) -> str:
+    """One camera's numbers often fit several slips, and only its owner can tell which it is."""
+    return "".join(
+        f". Or else {slip.cause}, and it {describe(slip.undo(placed))}"
+        for slip in other_slips(name, placed, footprint, kind)
+    )
 
 
 def _symptom(name: str, placed: Floats) -> Finding | None:

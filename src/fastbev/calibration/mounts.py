@@ -38,3 +38,10 @@ def aim(ego_from_camera: Floats) -> tuple[float, float, float]:
     else:
         roll, yaw = math.atan2(-right[2], -down[2]), math.atan2(ahead[1], ahead[0])
     return math.degrees(roll), math.degrees(math.atan2(-ahead[2], level)), math.degrees(yaw)
+
+
+def separation(first: Floats, second: Floats) -> tuple[float, float]:
+    """Degrees and metres between two poses."""
+    chord = np.linalg.norm(first[:3, :3] - second[:3, :3]) / np.sqrt(8)
+    metres = np.linalg.norm(first[:3, 3] - second[:3, 3])
+    return float(np.degrees(2 * np.arcsin(min(chord, 1.0)))), float(metres)

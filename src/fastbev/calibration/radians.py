@@ -38,6 +38,27 @@ def in_radians(poses: Mapping[str, Floats]) -> dict[str, Floats]:
     return meant if ring or len(telling) > 1 else {name: meant[name] for name in telling}
 
 
+def maybe_in_radians(name: str, poses: Mapping[str, Floats]) -> Floats | None:
+    """The pose that may be meant, where only the look of the numbers speaks for it.
+
+    A roll of exactly 0 was typed, and people type 15 degrees or 0.26 radians, not 0.26 degrees.
+    """
+    angles = np.array(aim(poses[name]))
+    if abs(angles[0]) > 1e-9 or np.abs(angles).max() > 2 * math.pi or _has_twin(name, poses):
+        return None
+    as_meant = np.degrees(angles)
+    is_round = _off(as_meant, 5) < 0.3 or (abs(angles[2]) < 1e-9 and 0 < angles[1] < 1)
+    if np.abs(as_meant).max() < 2.5 or _off(angles, 0.5) < 1e-6 or not is_round:
+        return None
+    turned = aimed(poses[name], *as_meant)
+    return turned if oddness(name, turned, None) < SENSIBLE else None
+
+
+def _off(angles: Floats, step: float) -> float:
+    """How far the worst is from a multiple of `step`."""
+    return float(np.abs(angles - step * np.round(angles / step)).max())
+
+
 def _faces_outward(turned: Floats, poses: Mapping[str, Floats]) -> bool:
     away = turned[:2, 3] - np.mean([given[:2, 3] for given in poses.values()], axis=0)
     heading = turned[:2, 2]

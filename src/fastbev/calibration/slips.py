@@ -15,7 +15,7 @@ from fastbev.geometry.checks import Floats
 
 # Oddness is in points. One unusual thing, such as a camera on its side, stays below CLEAR_GAIN.
 CLEAR_GAIN = 3.6
-SENSIBLE = 2.0
+SENSIBLE, ORDINARY = 2.0, 1.0
 TILTED = 0.35  # the sine of 20 degrees
 LOWEST = 0.01  # metres above the ground
 
@@ -123,6 +123,19 @@ def find_slips(poses: Mapping[str, Floats], footprint: Footprint | None) -> dict
         best = max(merits, key=merits.__getitem__, default=None)
         if best is not None and not np.allclose(best.undo(poses[name]), poses[name], 0, 1e-3):
             found[name] = best
+    return found
+
+
+def other_slips(name: str, given: Floats, footprint: Footprint | None, kind: str) -> list[Slip]:
+    """Those that explain an odd pose about as well as `kind` does, by a different pose."""
+    seen = [given, *(slip.undo(given) for slip in SLIPS if slip.kind == kind)]
+    found = []
+    for slip in SLIPS:
+        meant = slip.undo(given)
+        is_new = not any(np.allclose(meant, other, 0, 0.02) for other in seen)
+        if is_new and oddness(name, meant, footprint) < ORDINARY:
+            seen.append(meant)
+            found.append(slip)
     return found
 
 

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from fastbev.cli.options import JsonOption, print_json, require_folder_of
-from fastbev.cli.streaming import require_no_input
+from fastbev.cli.rig_output import require_rig_output
 from fastbev.data.images import Image
 from fastbev.errors import Error
 from fastbev.geometry import Rig
@@ -45,7 +45,7 @@ def command(
     cameras, footprint, masks = rig_file.read(rig_path)
     rig = Rig(cameras, footprint)
     moments, inputs, notes = _read(rig, images, at, masks) if images else ([], (), [])
-    require_no_input(output, [*filter(None, (rig_path, points)), *inputs])
+    require_rig_output(output, [*filter(None, (rig_path, points)), *inputs])
     fit = fit_rig(rig, tuple(moments), points)
     fit.rig.save(output)
     if as_json:

@@ -9,7 +9,7 @@ from rich.cells import cell_len
 from typer.core import TyperCommand
 
 from fastbev.cli.options import JsonOption, print_json, require_folder_of
-from fastbev.cli.streaming import require_no_input
+from fastbev.cli.rig_output import require_rig_output
 from fastbev.errors import Error
 
 if TYPE_CHECKING:
@@ -160,7 +160,7 @@ def command(
             "base": base,
         },
     )
-    _check_output(output, imported.inputs)
+    require_rig_output(output, imported.inputs)
     imported.rig.save(output)
     cameras = [Overview.of(each) for each in imported.rig]
     if as_json:
@@ -171,17 +171,6 @@ def command(
     if imported.damage:
         print(f"fastbev: {imported.damage}", file=sys.stderr)
         raise typer.Exit(1)
-
-
-def _check_output(output: Path, inputs: Sequence[Path]) -> None:
-    from fastbev.geometry import rig_file  # pydantic is slow to import
-
-    require_no_input(output, inputs)
-    if output.is_file() and output.stat().st_size:
-        try:
-            rig_file.read(output)
-        except Error:
-            raise Error(f"{output} exists and is not a rig file: choose another output") from None
 
 
 def _table(cameras: Sequence["Overview"]) -> list[str]:

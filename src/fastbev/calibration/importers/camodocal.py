@@ -10,6 +10,7 @@ from fastbev.calibration.importers.answers import Answers
 from fastbev.calibration.importers.documents import Node
 from fastbev.calibration.importers.drafts import Contents, Draft, Size
 from fastbev.calibration.importers.intrinsics import one_of
+from fastbev.calibration.importers.opencv import unread_pose
 from fastbev.errors import Error
 from fastbev.geometry import Fisheye, Lens, Pinhole, Polynomial, Unified
 
@@ -29,7 +30,8 @@ def recognises(document: Node) -> bool:
 def read(document: Node, path: Path, answers: Answers) -> Contents:
     size = document.size("image_width", "image_height")
     lens = partial(_lens, document, size, answers)
-    return Contents([Draft(document.text("camera_name"), path, lens, size, lone=True)])
+    name, why = document.text("camera_name"), unread_pose(document)
+    return Contents([Draft(name, path, lens, size, lone=True, why_no_pose=why)])
 
 
 def _lens(document: Node, size: Size, answers: Answers, name: str) -> Lens:

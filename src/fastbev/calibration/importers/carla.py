@@ -48,7 +48,7 @@ def read(document: Node, path: Path, answers: Answers) -> Contents:
         size = as_size(entry.place, width, height)
         base = Base("the map's origin", Kind.SENSOR, path) if owner == _WORLD else EGO
         mount = Mount(base, partial(_pose, entry, path, answers))
-        draft = Draft(name, path, partial(_lens, entry, settings, size), size, mount)
+        draft = Draft(name, path, partial(_lens, entry, settings, size, answers), size, mount)
         draft.optional = not _type(entry).startswith("sensor.camera.rgb")
         owners.setdefault(owner, []).append(draft)
     chosen = answers.take("vehicle")
@@ -75,7 +75,7 @@ def _cameras(node: Node, owner: str) -> Iterator[tuple[str, Node]]:
             yield from _cameras(entry, entry.text("id") or entry.place)
 
 
-def _lens(entry: Node, settings: Node, size: Size, name: str) -> Lens:
+def _lens(entry: Node, settings: Node, size: Size, answers: Answers, name: str) -> Lens:
     bent = [key for key, plain in _NO_DISTORTION.items() if settings.number(key, plain) != plain]
     if bent or "fisheye" in _type(entry) or "wide_angle" in _type(entry):
         cause = f"sets {bent[0]}" if bent else f"is a {_type(entry)}"
@@ -84,6 +84,10 @@ def _lens(entry: Node, settings: Node, size: Size, name: str) -> Lens:
     if not 0 < fov < 180:
         raise Error(f"{settings.place}.fov is {fov:g}, expected degrees between 0 and 180")
     width, height = size
+    if "fov" not in settings:
+        answers.note(f"{name} has no fov, so it has CARLA's default of {fov:g} degrees")
+    if "width" not in settings and "image_size_x" not in settings:
+        answers.note(f"{name} has no image_size_x, so it has CARLA's default of {width} pixels")
     focal = width / 2 / math.tan(math.radians(fov) / 2)
     return Pinhole(focal, focal, (width - 1) / 2, (height - 1) / 2)
 

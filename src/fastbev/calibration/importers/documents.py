@@ -101,6 +101,9 @@ def as_size(name: str, width: float, height: float) -> tuple[int, int]:
 
 def parse(text: str, path: Path) -> Node:
     text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if re.match(r"\s*(#.*\s*)?\[image\]", text):
+        raise Error("it is ROS's older text form: give the ost.yaml that is written beside it")
+    text = re.sub(r"A message was lost!!!(\n\ttotal count.*)*", "", text)  # `ros2 topic echo`
     if header := re.search(r"(?mi)^header:", text):  # a topic's messages, with --- after each
         text = text[: header.end()] + text[header.end() :].partition("\n---")[0]
     require_short(text)

@@ -92,10 +92,3 @@ def aimed(x: float, y: float, z: float, roll: float, pitch: float, yaw: float) -
 def body_pose(*values: float) -> Floats:
     """The pose of a frame that has the ego frame's axes when its three angles are 0."""
     return aimed(*values) @ pose(yaw_deg=0).T
-
-
-def separation(first: Floats, second: Floats) -> tuple[float, float]:
-    """Degrees and metres between two poses."""
-    chord = np.linalg.norm(first[:3, :3] - second[:3, :3]) / np.sqrt(8)
-    metres = np.linalg.norm(first[:3, 3] - second[:3, 3])
-    return float(np.degrees(2 * np.arcsin(min(chord, 1.0)))), float(metres)

@@ -15,6 +15,7 @@ from fastbev.calibration.importers import (
     opencv,
     rigs,
     ros,
+    woodscape,
 )
 from fastbev.calibration.importers.answers import Answers
 from fastbev.calibration.importers.drafts import Contents
@@ -30,6 +31,7 @@ _READERS = (
     (kalibr.recognises, kalibr.read),
     (autoware.recognises, autoware.read),
     (carla.recognises, carla.read),
+    (woodscape.recognises, woodscape.read),
 )
 
 
@@ -51,6 +53,6 @@ def read(path: Path, answers: Answers) -> Contents:
         if not rigs.recognises(document):
             raise Error(
                 "not a known calibration: expected ROS camera_info, Kalibr, OpenCV, CamOdoCal, "
-                "KITTI, nuScenes, Autoware, CARLA, a bag or a rig file"
+                "KITTI, nuScenes, Autoware, CARLA, WoodScape, a bag or a rig file"
             )
     return rigs.read(path)

@@ -8,8 +8,9 @@ import numpy as np
 
 from fastbev.calibration.importers.answers import Answers
 from fastbev.calibration.importers.documents import Node, as_size
-from fastbev.calibration.importers.drafts import Base, Contents, Draft, Kind, Mount, separation
+from fastbev.calibration.importers.drafts import Base, Contents, Draft, Kind, Mount
 from fastbev.calibration.importers.intrinsics import one_of
+from fastbev.calibration.mounts import separation
 from fastbev.errors import Error
 from fastbev.geometry import DoubleSphere, Fisheye, Lens, Pinhole, Unified, inverse, poses
 from fastbev.geometry.checks import Floats

@@ -23,6 +23,7 @@ from fastbev.geometry import checks, inverse, pose
 from fastbev.geometry.checks import Floats
 
 _VELODYNE = Base("the Velodyne", Kind.UPRIGHT, hint="KITTI's own is 1.73 m up")
+_EXPORTED = Base("the points' frame", Kind.UPRIGHT, hint="in an export from Waymo it is 0")
 _FIRST = Base("camera 0", Kind.CAMERA, hint="or instead add calib_velo_to_cam.txt and --height M")
 _KEY = re.compile(r"(?mi)^[ \t]*(P[0-3]|P_rect_\d\d|K_\d\d|calib_time)\b:?[ \t]+[-+.\d]")
 _RAW_KEY = re.compile(r"(?i)calib_time|corner_dist|([SKDRT]|[SRP]_rect)_\d\d")
@@ -50,18 +51,29 @@ def read(text: str, path: Path, answers: Answers) -> Contents:
 
 
 def _object(document: Node, path: Path) -> Contents:
-    base, base_from_rectified = Base("camera 0", Kind.CAMERA, path), np.eye(4)
-    if "Tr" in document:  # the odometry set's is already rectified
-        base, base_from_rectified = _VELODYNE, inverse(_transform(document.need("Tr")))
-    elif given := document.get("Tr_velo_to_cam", "Tr_velo_cam"):
-        rectifying = pose(rotation=document.need("R0_rect", "R_rect").matrix(3, 3))
-        base, base_from_rectified = _VELODYNE, inverse(rectifying @ _transform(given))
     drafts = [
-        _rectified(f"image_{key[1:]}", path, node, base, base_from_rectified)
+        _rectified(f"image_{key[1:]}", path, node, *_frame(document, path, key[1:]))
         for key, node in document.entries()
         if re.fullmatch(r"[Pp]\d", key) and node.numbers().any()  # exports pad with zeros
     ]
     return Contents(drafts)
+
+
+def _frame(document: Node, path: Path, number: str) -> tuple[Base, Floats]:
+    """The base, and base_from_rectified for the points that this camera's P takes."""
+    keys = [key for key, _ in document.entries()]
+    if any(re.fullmatch(r"(?i)Tr_velo_to_cam_\d", key) for key in keys):
+        base, given = _EXPORTED, document.need(f"Tr_velo_to_cam_{number}")
+    elif "Tr" in document:  # the odometry set's is already rectified
+        return _VELODYNE, inverse(_transform(document.need("Tr")))
+    elif "Tr_velo_to_cam" in document or "Tr_velo_cam" in document:
+        base, given = _VELODYNE, document.need("Tr_velo_to_cam", "Tr_velo_cam")
+    elif others := [key for key in keys if re.fullmatch(r"(?i)Tr_.*cam.*", key)]:
+        raise Error(f"{listed(others)}: not KITTI's, whose key is Tr_velo_to_cam")
+    else:
+        return Base("camera 0", Kind.CAMERA, path), np.eye(4)
+    rectifying = pose(rotation=document.need("R0_rect", "R_rect").matrix(3, 3))
+    return base, inverse(rectifying @ _transform(given))
 
 
 def _raw(document: Node, path: Path, answers: Answers) -> Contents:

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from fastbev import data
 from fastbev.calibration.importers.answers import Answers, listed, typed
-from fastbev.calibration.importers.drafts import EGO, Contents, Draft, fixed, known, separation
-from fastbev.calibration.mounts import mount
+from fastbev.calibration.importers.drafts import EGO, Contents, Draft, fixed, known
+from fastbev.calibration.mounts import mount, separation
 from fastbev.data.frame import Frame, ImageFiles
 from fastbev.data.images import image_size
 from fastbev.data.infos import Infos

@@ -15,7 +15,7 @@ from fastbev.calibration.importers.drafts import (
     aimed,
     body_pose,
 )
-from fastbev.calibration.mounts import aim
+from fastbev.calibration.mounts import aim, separation
 from fastbev.errors import Error
 from fastbev.geometry import checks, inverse, pose
 from fastbev.geometry.checks import Floats
@@ -139,9 +139,10 @@ class Placer:
     def _example(self, name: str, draft: Draft) -> str:
         """Few people know their IMU's angles, but everyone knows where a camera looks."""
         level = pose(yaw_deg=0)
-        angles = np.array(aim(level @ inverse(self._in_root(draft)) @ level))
-        square = np.round(angles / 90).astype(int) * 90
-        if np.abs(angles - square).max() > _NEARLY_SQUARE_DEGREES:
+        exact = level @ inverse(self._in_root(draft)) @ level
+        # Not the angles: with the IMU's x upright, roll and yaw are one turn, split at random.
+        square = exact.round() + 0.0
+        if separation(exact, square)[0] > _NEARLY_SQUARE_DEGREES:
             return ""
-        shown = " ".join(map(str, square))
+        shown = " ".join(str(round(angle)).replace("-180", "180") for angle in aim(square))
         return f" (if {name} is upright and looks forward, the angles are about {shown})"
