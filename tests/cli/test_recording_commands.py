@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import cv2
@@ -16,6 +18,9 @@ from made_recordings import MS, RIG, UNIX, flat, number_of, read_film, write_fil
 
 import fastbev
 from fastbev.cli.demo import DRIVE
+from fastbev.data import open_dataset
+from fastbev.data.folder_schema import HEADER
+from fastbev.data.recordings import open_recording, pairing
 from fastbev.runtime.top_views import TopViews
 
 FRONT, BACK = RIG.names
@@ -174,3 +179,41 @@ def test_run_writes_what_a_truncated_bag_holds(run, bag):
     assert result.status == 1
     assert "drive.bag is cut short" in result.err
     assert [record["status"] for record in records()][:2] == ["ok", "ok"]
+
+
+@made_bags.needs_rosbags
+@pytest.mark.parametrize("kind", ["ros1-lz4", "sqlite3", "mcap"])
+def test_a_bag_s_first_pass_shows_progress_and_a_clock_that_differs(tmp_path, kind):
+    entries = [
+        made_bags.image(made_bags.noise(n), topic=f"/{name}/image", stamp=time - late, time=time)
+        for n, time in enumerate(range(UNIX, UNIX + 3000 * MS, 100 * MS))
+        for name, late in ((FRONT, 0), (BACK, 2000 * MS))
+    ]
+    shares = []
+    path = made_bags.write_bag(tmp_path, entries, kind)
+    [note] = open_recording(RIG, path, progress=shares.append).notes
+    assert f"/{BACK}/image is stamped 2.00 s before" in note
+    assert shares == sorted(shares)
+    assert (shares[0], 0.7 < shares[-1] <= 1) == (0, True)
+
+
+def test_the_way_to_a_late_start_can_be_interrupted(run, drive, monkeypatch):
+    passed = []
+
+    def endless(*_):
+        for number in range(100_000):
+            passed.append(number)
+            if number == 10:
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
+            yield number, {}
+
+    monkeypatch.setattr(pairing, "pair", endless)
+    assert run(*VIEW, "drive", "-o", "top.mp4", "--at", 1000).status == 128 + signal.SIGTERM
+    assert len(passed) < 10_000
+
+
+def test_a_data_set_s_image_is_not_overwritten_through_its_header(run, refusal):
+    shutil.copytree(DRIVE, "data")
+    open_dataset("data")[0].rig.save("rig.yaml")
+    image = open_dataset("data")[0].images.paths["front"]
+    assert "one of the inputs" in refusal("view", "rig.yaml", f"data/{HEADER}", "-o", image)

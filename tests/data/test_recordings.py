@@ -3,6 +3,7 @@ import struct
 import threading
 from pathlib import Path
 
+import cv2
 import made_recordings as made
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from fastbev.data.recordings import open_recording, read_moment
 from fastbev.data.recordings.odometry import Trajectory
 from fastbev.data.recordings.pairing import pair
 from fastbev.data.recordings.stream import Shot
-from fastbev.data.video import paced
+from fastbev.data.video import paced, write_images
 
 FRONT, BACK = RIG.names
 
@@ -214,3 +215,79 @@ def test_pacing_keeps_true_time():
         pictures = played(range(0, 1000 * step * MS, step * MS))
         assert None not in pictures
         assert abs(len(pictures) - 10 * step) <= 1
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        lambda ns, camera: f"{ns // 10**9}.{ns % 10**9}.png",
+        lambda ns, camera: f"{ns // 10**9}_{ns % 10**9}.png",
+        lambda ns, camera: f"{ns // 10**9}.{ns % 10**9:09d}".rstrip("0") + ".png",
+        lambda ns, camera: f"cam_{camera}.{(ns - UNIX) // (70 * MS):04d}.png",
+    ],
+)
+def test_names_that_only_look_like_decimals_keep_their_order(name):
+    for camera, folder in enumerate(RIG.names):
+        names = [name(UNIX + n * 70 * MS + 10 * camera + n + 1, camera) for n in range(17)]
+        write_sequence(Path(folder), range(17), names.__getitem__)
+    assert numbers(open_recording(RIG, ".")) == [(n, n) for n in range(17)]
+
+
+def test_numbers_shared_only_by_chance_are_refused():
+    write_sequence(Path(FRONT), range(8), lambda n: f"{5000 + 100 * n}.png")
+    write_sequence(Path(BACK), range(8), lambda n: f"{5000 + 100 * n + n % 4}.png")
+    with pytest.raises(Error, match="share few numbers"):
+        open_recording(RIG, ".")
+
+
+@pytest.mark.parametrize("stray", ["calib.pkl", "metadata.yaml"])
+def test_a_stray_file_makes_no_data_set_or_bag(stray):
+    for name in RIG.names:
+        write_sequence(Path(name), range(2))
+    Path(stray).write_text("notes")
+    assert numbers(open_recording(RIG, ".")) == [(0, 0), (1, 1)]
+
+
+@pytest.mark.parametrize("bits", [10, 12, 16])
+def test_a_sensor_s_bits_are_found_and_a_dark_frame_stays_dark(bits):
+    for name in RIG.names:
+        os.mkdir(name)
+        for number, level in enumerate((200, 10)):
+            pixels = np.full((48, 64), level << bits - 8, np.uint16)
+            Path(name, f"{number}.png").write_bytes(cv2.imencode(".png", pixels)[1].tobytes())
+    recording = open_recording(RIG, ".", fps=10)
+    assert [moment.images[FRONT].max() for moment in recording.moments()] == [200, 10]
+    assert [f"only {bits} of" in note for note in recording.notes] == [True] * 2 * (bits < 16)
+
+
+def test_a_much_slower_camera_is_named():
+    for name, step in ((FRONT, 50), (BACK, 200)):
+        write_sequence(Path(name), range(4), lambda n, step=step: f"{UNIX + n * step * MS}.png")
+    [note] = open_recording(RIG, ".").notes
+    assert f"{BACK!r} sets the pace with 5 images" in note
+
+
+def test_a_cut_program_stream_is_noticed():
+    codec = cv2.VideoWriter.fourcc(*"PIM1")
+    writer = cv2.VideoWriter("front.mpg", codec, 25, (64, 48))
+    for picture in np.random.default_rng(0).integers(0, 256, (20, 48, 64, 3), np.uint8):
+        writer.write(picture)
+    writer.release()
+    Path(f"{BACK}.mpg").write_bytes(Path("front.mpg").read_bytes()[:-5000])
+    recording = open_recording(RIG, ".")
+    assert len(numbers(recording)) == 20
+    [problem] = recording.problems
+    assert f"{BACK}.mpg is truncated" in problem
+
+
+def test_a_bare_video_stream_is_refused_by_name():
+    for name in RIG.names:
+        Path(f"{name}.h264").touch()
+    with pytest.raises(Error, match="repack it"):
+        open_recording(RIG, [f"{name}.h264" for name in RIG.names])
+
+
+def test_a_folder_that_fails_is_named_and_absent():
+    with pytest.raises(Error, match=r"^cannot write top/no/1\.png"):
+        write_images(Path("top"), [("0.png", flat(0)), ("no/1.png", flat(1))])
+    assert not os.listdir()

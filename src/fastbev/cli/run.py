@@ -1,6 +1,6 @@
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,6 +19,7 @@ from fastbev.runtime.driving import Driver, Step
 _MIN_SCORES = {".jsonl": 0.05, ".json": 0.0, ".mp4": showing.LEAST_SCORE}
 
 
+@streaming.unwinding_when_killed()
 def run(
     bundle_name: options.BundleArgument,
     data: Annotated[
@@ -73,7 +74,7 @@ def run(
             raise Error(f"{output} is the model: choose another name")
     bundle = Bundle.open(bundle_name)
     source: RecordedFrames | StoredFrames
-    if (dataset := _open_dataset(data, root, version, drives)) is None:
+    if (dataset := _open_dataset(data, bundle.rig.names, root, version, drives)) is None:
         source = RecordedFrames(bundle, data, output, rig, odometry, standing, fps, tolerance)
     elif rig or odometry or standing or fps is not None or tolerance is not None:
         raise Error(
@@ -96,7 +97,7 @@ def run(
     )
     totals = _Totals()
     count = min(source.count, frames or source.count)
-    with streaming.unwinding_on_sigterm(), options.progress_bar("running", count) as advance:
+    with options.progress_bar("running", count) as advance:
         steps = totals.counting(source.steps(driver, frames), advance)
         if kind == ".jsonl":
             records.write_lines(output, steps, bundle, with_map)
@@ -126,10 +127,14 @@ def run(
 
 
 def _open_dataset(
-    sources: list[str], root: str | None, version: str | None, drives: list[str] | None
+    sources: list[str],
+    cameras: Sequence[str],
+    root: str | None,
+    version: str | None,
+    drives: list[str] | None,
 ) -> Dataset | None:
     """None if the sources are a recording."""
-    if len(sources) == 1 and (version or is_dataset(Path(sources[0]))):
+    if len(sources) == 1 and (version or is_dataset(Path(sources[0]), cameras)):
         return open_dataset(sources[0], root=root, version=version, drives=drives or None)
     if root or version or drives:
         raise Error(f"--root, --version and --drive are for one data set, and {sources[0]} is none")

@@ -57,7 +57,10 @@ class RecordedFrames:
         if rig_path is not None:
             cameras, footprint, mask_files = rig_file.read(rig_path)
             rig, masks = used_by(bundle, Rig(cameras, footprint)), [*mask_files]
-        recording = open_recording(rig, sources, fps=fps, tolerance=tolerance, ignored=masks)
+        with streaming.scanning_bar() as progress:
+            recording = open_recording(
+                rig, sources, fps=fps, tolerance=tolerance, ignored=masks, progress=progress
+            )
         streaming.require_no_input(output, [*recording.inputs, *filter(None, [rig_path])])
         if rig_path is None:
             recording.notes.append("the cameras are taken to be the bundle's: see --rig")

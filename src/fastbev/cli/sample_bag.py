@@ -3,7 +3,10 @@ from typing import Annotated
 
 import typer
 
+from fastbev.cli import streaming
 
+
+@streaming.unwinding_when_killed()
 def sample_bag(
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="FILE", help="The ROS 1 bag to write.")

@@ -5,13 +5,15 @@ import signal
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from fastbev.cli import options
 from fastbev.data.recordings import Recording
+from fastbev.data.recordings.stream import Progress
 from fastbev.errors import Error
 
 FpsOption = Annotated[
@@ -27,8 +29,10 @@ def require_no_input(output: Path, inputs: Iterable[Path]) -> None:
     if not os.path.exists(output):
         return
     target = Path(os.path.realpath(output))
-    if any(target.is_relative_to(os.path.realpath(path)) for path in inputs):
-        raise Error(f"{output} is one of the inputs: choose another output")
+    for path in inputs:
+        if target.is_relative_to(os.path.realpath(path)):
+            verb = f"is in {path}, and may be" if path.is_dir() else "is"
+            raise Error(f"{output} {verb} one of the inputs: choose another output")
 
 
 def recording_report(recording: Recording) -> dict[str, Any]:
@@ -53,13 +57,33 @@ def finish(report: Mapping[str, Any], failed: bool = False) -> None:
 
 
 @contextmanager
-def unwinding_on_sigterm() -> Iterator[None]:
-    """By default it ends the process at once, which would leave the partial output behind."""
+def scanning_bar() -> Iterator[Progress]:
+    """Shows the first pass over a bag, if there is one."""
+    with ExitStack() as stack:
+        advance, shown = None, 0
+
+        def progress(share: float) -> None:
+            nonlocal advance, shown
+            advance = advance or stack.enter_context(options.progress_bar("reading the bag", 100))
+            if (percent := int(100 * share)) > shown:
+                advance(percent - shown)
+                shown = percent
+
+        yield progress
+
+
+@contextmanager
+def unwinding_when_killed() -> Iterator[None]:
+    """By default these signals end the process at once, which would leave partial files behind."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    # One that is ignored, as under nohup, stays so.
+    fatal = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, usual)
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)

@@ -1,5 +1,6 @@
+import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,7 +11,7 @@ from fastbev import data, draw
 from fastbev.cli import options, streaming
 from fastbev.data import images, video
 from fastbev.data.images import Image
-from fastbev.data.recordings import Recording, open_recording
+from fastbev.data.recordings import Moment, Recording, open_recording
 from fastbev.data.recordings.threads import ahead
 from fastbev.errors import Error
 from fastbev.geometry import Rig
@@ -21,6 +22,7 @@ Extent = tuple[float, float] | None
 _EARLIEST_UNIX_NS = 10**18
 
 
+@streaming.unwinding_when_killed()
 def view(
     rig_path: Annotated[Path, typer.Argument(metavar="RIG", help="The rig file.")],
     sources: Annotated[
@@ -53,15 +55,17 @@ def view(
     # An earlier picture may be named after a camera, but its size tells it from a frame.
     earlier = [output] if single and not any(data.could_be_from(output, c) for c in rig) else []
     grid = draw.fit_grid(rig, x, y, cell)
-    recording = open_recording(
-        rig,
-        sources,
-        fps=fps,
-        tolerance=tolerance,
-        labels=labels,
-        ignored=[*earlier, *masks],
-        prefer_stills=single,
-    )
+    with streaming.scanning_bar() as progress:
+        recording = open_recording(
+            rig,
+            sources,
+            fps=fps,
+            tolerance=tolerance,
+            labels=labels,
+            ignored=[*earlier, *masks],
+            prefer_stills=single,
+            progress=progress,
+        )
     streaming.require_no_input(output, [*recording.inputs, *masks, rig_path])
     views = TopViews(rig, grid, labels, device.value)
     extent = f"x {grid.x[0]:g} to {grid.x[1]:g} m, y {grid.y[0]:g} to {grid.y[1]:g} m"
@@ -122,11 +126,10 @@ def _write(
             advance(1)
 
     left = max(recording.count - int(min(at * recording.rate, recording.count)), 1)
-    stitched = ((m.stamp_ns, views(m.images)) for m in recording.moments(at, frames))
     with (
-        streaming.unwinding_on_sigterm(),
         options.progress_bar("stitching", min(left, frames or left)) as advance,
-        closing(ahead(stitched)) as made,
+        closing(recording.moments(at, frames)) as moments,
+        closing(_stitched(moments, views)) as made,
     ):
         pictures, started = counted(made, advance), time.thread_time()
         if single:
@@ -138,6 +141,14 @@ def _write(
         else:
             video.write_images(output, _named(pictures, recording.period_ns))
         return count, time.thread_time() - started
+
+
+def _stitched(
+    moments: Iterator[Moment], views: TopViews
+) -> Generator[tuple[int, Image], None, None]:
+    # The way to the first may be long, and only this thread hears Ctrl-C.
+    every = itertools.chain([next(moments)], moments)
+    yield from ahead((moment.stamp_ns, views(moment.images)) for moment in every)
 
 
 def _named(pictures: Iterable[tuple[int, Image]], period_ns: int) -> Iterator[tuple[str, Image]]:

@@ -26,6 +26,7 @@ MAX_UNSIZED_BYTES = 256 << 20  # of a file whose camera is not known yet
 # By EXIF orientation, the steps through the rows and columns of the transposed image.
 _TURNS = {5: (1, 1), 6: (1, -1), 7: (-1, -1), 8: (-1, 1)}
 _PNG_GREY, _PNG_PALETTE = 0, 3
+_SENSOR_BITS = 8, 10, 12, 16  # not 14, which a dim 16-bit image would pass for
 
 
 class UnsuitableImage(Error):
@@ -58,13 +59,32 @@ def image_bytes(path: Path, camera: Camera) -> bytes:
 
 def as_image(content: bytes | NDArray[Any], subject: object, camera: Camera) -> Image:
     """8-bit RGB from a file's bytes, or from grey, RGB or RGBA pixels of 8 or 16 bits."""
+    rgb = as_rgb(content, subject, camera)
+    return top_eight_bits(rgb, bits_used(rgb))
+
+
+def as_rgb(content: bytes | NDArray[Any], subject: object, camera: Camera) -> NDArray[Any]:
+    """(H, W, 3) of 8 or 16 bits, as stored."""
     if isinstance(content, bytes):
-        stored = _decode(content, subject, camera, cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION)
-        return np.asarray(cv2.cvtColor(stored, cv2.COLOR_BGR2RGB), np.uint8)
+        flags = cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION
+        stored = _decode(content, subject, camera, flags)
+        if stored.dtype not in (np.uint8, np.uint16):
+            raise UnsuitableImage(f"{subject} holds {stored.dtype}: save it with 8 or 16 bits")
+        return cv2.cvtColor(stored, cv2.COLOR_BGR2RGB)
     check_size(subject, camera, content.shape[1], len(content))
-    pixels = np.atleast_3d(content >> 8 if content.itemsize == 2 else content)
+    pixels = np.atleast_3d(content)
     rgb = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., :1].repeat(3, axis=2)
-    return np.ascontiguousarray(rgb, np.uint8)
+    return np.ascontiguousarray(rgb)
+
+
+def bits_used(pixels: NDArray[Any]) -> int:
+    """Sensors of 10 or 12 bits are often saved in 16 without scaling, and no header says so."""
+    needed = int(pixels.max()).bit_length() if pixels.itemsize == 2 else 8
+    return next(bits for bits in _SENSOR_BITS if bits >= needed)
+
+
+def top_eight_bits(pixels: NDArray[Any], bits: int) -> Image:
+    return np.asarray(pixels >> bits - 8 if pixels.itemsize == 2 else pixels, np.uint8)
 
 
 def as_labels(content: bytes | NDArray[Any], subject: object, camera: Camera) -> Image:

@@ -79,5 +79,8 @@ def write_images(folder: Path, pictures: Iterable[tuple[str, Image]]) -> None:
     with tempfile.TemporaryDirectory(".tmp", ".", target.parent) as scratch:
         (partial := Path(scratch, "images")).mkdir()
         for name, picture in pictures:
-            write_image(partial / name, picture)
+            try:
+                write_image(partial / name, picture)
+            except Error as error:
+                raise Error(str(error).replace(str(partial), str(folder))) from None
         os.replace(partial, target)

@@ -5,7 +5,6 @@ does not unpack every image again. Memory holds only where each one is.
 """
 
 import contextlib
-import functools
 import shutil
 import struct
 import tempfile
@@ -19,6 +18,7 @@ from numpy.typing import NDArray
 
 from fastbev.data.bags import messages, parts
 from fastbev.data.bags.container import Broken, Container, Message, Place, Topic
+from fastbev.data.recordings.stream import Progress
 from fastbev.errors import Error
 
 MAX_TOPICS = 10_000
@@ -31,10 +31,11 @@ _SMALL_HEADER = struct.Struct("=qII")  # recording time, topic and size
 
 
 class Bag:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, progress: Progress | None = None) -> None:
         messages.require_rosbags()
         self.path = path
         self.topics: dict[Topic, int] = {}  # all that have a message, numbered
+        self.lags: dict[Topic, int] = {}  # from an image's stamp to its recording, at the least
         self._containers: list[Container] = []
         self._images: dict[Topic, bytearray] = {}
         self._scratch = Path(tempfile.mkdtemp(prefix="fastbev-"))
@@ -42,6 +43,7 @@ class Bag:
         found = parts.list_parts(path) if path.is_dir() else [path]
         if not found:
             raise Error(f"{path} holds no .bag, .mcap or .db3 file")
+        self._progress, self._part_count = progress, len(found)
         with open(self._scratch / "small", "wb") as small:
             faults = [fault for part in found if (fault := self._scan(part, small))]
         fault = faults[0] if faults else parts.folder_damage(path, found)
@@ -83,14 +85,20 @@ class Bag:
 
     def _scan(self, part: Path, small: BinaryIO) -> str | None:
         try:
+            self._passed(0)
             container = parts.open_part(part, self._scratch / str(len(self._containers)))
             for message in container.scan():
                 self._note(message, small)
+                self._passed(container.share_before(message.place))
         except (Error, OSError) as error:
             cause = getattr(error, "strerror", None) or error
             raise Error(f"cannot read {part}: {cause}") from None
         self._containers.append(container)
         return container.damage and f"{part} {container.damage}"
+
+    def _passed(self, share_of_part: float) -> None:
+        if self._progress is not None:
+            self._progress((len(self._containers) + share_of_part) / self._part_count)
 
     def _note(self, message: Message, small: BinaryIO) -> None:
         topic = message.topic
@@ -100,15 +108,20 @@ class Bag:
         if topic.encoding not in messages.ENCODINGS:
             return
         if topic.kind in _IMAGES:
-            stamp = messages.leading_stamp(message)
-            entry = (stamp or message.time_ns, len(self._containers), *message.place)
+            stamp = messages.leading_stamp(message) or message.time_ns
+            lag = message.time_ns - stamp
+            self.lags[topic] = min(lag, self.lags.get(topic, lag))
+            entry = (stamp, len(self._containers), *message.place)
             self._images.setdefault(topic, bytearray()).extend(_IMAGE_ENTRY.pack(*entry))
         elif topic.kind in _SMALL:
             data = message.read(MAX_SMALL_BYTES)
             small.write(_SMALL_HEADER.pack(message.time_ns, number, len(data)) + data)
 
 
-def open_bag(path: Path) -> Bag:
+_latest: dict[object, Bag] = {}
+
+
+def open_bag(path: Path, progress: Progress | None = None) -> Bag:
     """The last bag is kept, so asking it for images and then for poses costs one pass."""
     try:
         names = sorted(path.iterdir()) if path.is_dir() else [path]
@@ -116,9 +129,7 @@ def open_bag(path: Path) -> Bag:
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}") from None
     version = tuple((name.absolute(), state.st_size, state.st_ctime_ns) for name, state in states)
-    return _open(path, version)
-
-
-@functools.lru_cache(1)
-def _open(path: Path, version: object) -> Bag:
-    return Bag(path)
+    if (bag := _latest.get((path, version))) is None:
+        _latest.clear()
+        bag = _latest[path, version] = Bag(path, progress)
+    return bag

@@ -49,6 +49,12 @@ class Container(ABC):
     def __init__(self, path: Path) -> None:
         self.path = path
         self.damage: str | None = None  # known once `scan` has ended
+        self._bytes, self._passed = max(path.stat().st_size, 1), 0
+
+    def share_before(self, place: Place) -> float:
+        """How far the scan has come, if it is asked at each message."""
+        self._passed += place.size
+        return min(self._passed / self._bytes, 1)
 
     @abstractmethod
     def scan(self) -> Iterator[Message]: ...
@@ -59,6 +65,9 @@ class Container(ABC):
 
 class Chunked(Container):
     """A file of records, some of which are packed runs of other records."""
+
+    def share_before(self, place: Place) -> float:
+        return (place.chunk or place.offset) / self._bytes
 
     def load(self, place: Place) -> bytes:
         if place.chunk:

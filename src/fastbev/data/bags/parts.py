@@ -20,7 +20,8 @@ _SPARE_BYTES = 256 << 20
 
 def is_bag(path: Path) -> bool:
     """By names alone: a bag file, or a folder of them."""
-    return bool(list_parts(path)) or (path / METADATA).is_file()
+    alone = (path / METADATA).is_file() and len(list(path.iterdir())) == 1  # its files were lost
+    return alone or bool(list_parts(path))
 
 
 def list_parts(path: Path) -> list[Path]:

@@ -13,7 +13,7 @@ from fastbev.data import images
 from fastbev.data.bags import messages
 from fastbev.data.bags.bag import Bag, open_bag
 from fastbev.data.bags.container import Topic
-from fastbev.data.recordings.stream import Content, Shot, Stream
+from fastbev.data.recordings.stream import Content, Progress, Shot, Stream
 from fastbev.errors import Error
 from fastbev.geometry import checks
 from fastbev.geometry.limits import MAX_SIDE
@@ -45,17 +45,17 @@ _OTHER_IMAGES = ("Image", "CompressedVideo", "FFMPEGPacket", "theora_image_trans
 _JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG"
 
 
-def image_streams(path: Path) -> dict[str, Stream]:
+def image_streams(path: Path, progress: Progress | None = None) -> dict[str, Stream]:
     """Every image topic's stream. One that cannot be decoded says why when it is started."""
-    bag = open_bag(path)
+    bag = open_bag(path, progress)
     streams = {
         topic.name: Stream(topic.name, 0, partial(_refuse, topic))
         for topic in bag.topics
         if topic.kind.endswith(_OTHER_IMAGES)
     }
     for topic in bag.of_kind(messages.IMAGE, messages.COMPRESSED_IMAGE):
-        count = len(bag.images(topic))
-        streams[topic.name] = Stream(topic.name, count, partial(_shots, bag, topic))
+        count, shots = len(bag.images(topic)), partial(_shots, bag, topic)
+        streams[topic.name] = Stream(topic.name, count, shots, lag_ns=bag.lags[topic])
     if not streams:
         raise no_images(bag)
     return streams

@@ -12,6 +12,8 @@ _MP4_STARTS = (b"ftyp", b"moov", b"mdat", b"free", b"wide", b"skip")
 _MATROSKA = b"\x1a\x45\xdf\xa3"
 _MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
 _TRANSPORT_PACKETS = {0: 188, 4: 192}  # by the place of the first sync byte
+_PROGRAM_PACK = b"\0\0\1\xba"
+_PROGRAM_TAIL = 1 << 18
 _MAX_PARTS = 1 << 20
 _OVERHANG = 1.0  # seconds by which a file's sound or last frame may last on
 
@@ -32,6 +34,9 @@ def inspect(file: BinaryIO) -> Container:
             return Container(_avi_is_cut(file, size))
         if start.startswith(_MATROSKA):
             return Container(_matroska_is_cut(file, size))
+        if start.startswith(_PROGRAM_PACK):
+            tail = _read(file, max(size - _PROGRAM_TAIL, 0), _PROGRAM_TAIL)
+            return Container(_program_is_cut(tail))
     except (struct.error, IndexError):
         return Container(cut=True)
     for sync, packet in _TRANSPORT_PACKETS.items():
@@ -91,6 +96,17 @@ def _avi_is_cut(file: BinaryIO, size: int) -> bool:
         if end > size or not any(kind) or (kind == b"RIFF" and not length):  # or never finished
             return True
     return False
+
+
+def _program_is_cut(tail: bytes) -> bool:
+    """Whether the last packet of an MPEG program stream is longer than what is there."""
+    at = max(tail.rfind(_PROGRAM_PACK), 0)
+    while tail.startswith(b"\0\0\1", at) and (kind := tail[at + 3]) >= _PROGRAM_PACK[3]:
+        if kind != _PROGRAM_PACK[3]:
+            at += 6 + struct.unpack_from(">H", tail, at + 4)[0]
+        else:
+            at += 14 + tail[at + 13] % 8 if tail[at + 4] >> 6 == 1 else 12  # MPEG-2, or 1
+    return at > len(tail)
 
 
 def _matroska_is_cut(file: BinaryIO, size: int) -> bool:

@@ -1,22 +1,41 @@
 """A data set's frames as streams, with its drives one after another."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
+from fastbev.data import matching
 from fastbev.data.folder_schema import HEADER
 from fastbev.data.frame import Dataset, ImageFiles
 from fastbev.data.images import image_bytes
 from fastbev.data.layouts import open_dataset
 from fastbev.data.recordings.stream import Shot, Stream
+from fastbev.errors import Error
 
 _FIRST_STEP_NS = 500_000_000
 
 
-def is_dataset(path: Path) -> bool:
+def is_dataset(path: Path, cameras: Sequence[str] = ()) -> bool:
+    """Beside files or folders that are named after the `cameras`, a pickle may be anything."""
     if not path.is_dir():
         return path.name == HEADER or path.suffix.lower() in (".pkl", ".pickle")
-    return any(any(path.glob(mark)) for mark in (HEADER, "sample.json", "*/sample.json", "*.pkl"))
+    if any(any(path.glob(mark)) for mark in (HEADER, "sample.json", "*/sample.json")):
+        return True
+    if not any(path.glob("*.[pP][kK][lL]")):
+        return False
+    others = (entry for entry in matching.entries(path) if entry.suffix.lower() != ".pkl")
+    if any(matching.cameras_in(entry.name, cameras) for entry in others):
+        try:
+            open_dataset(path)
+        except Error:
+            return False
+    return True
+
+
+def images_root(path: Path) -> Path:
+    """What holds the images of a data set or a bag."""
+    beside = is_dataset(path) if path.is_file() else (path / "sample.json").exists()
+    return path.absolute().parent if beside else path
 
 
 def dataset_streams(path: Path) -> dict[str, Stream]:

@@ -12,7 +12,7 @@ from fastbev.data.images import image_bytes
 from fastbev.data.recordings.recording import Moment, Recording
 from fastbev.data.recordings.sequences import sequence_streams, still_stream
 from fastbev.data.recordings.sources import Sources, find_sources
-from fastbev.data.recordings.stream import Poses
+from fastbev.data.recordings.stream import Poses, Progress
 from fastbev.data.recordings.videos import video_stream
 from fastbev.errors import Error
 from fastbev.files import PathLike
@@ -32,6 +32,7 @@ def open_recording(
     labels: bool = False,
     ignored: Collection[Path] = (),
     prefer_stills: bool = False,
+    progress: Progress | None = None,
 ) -> Recording:
     """Stills, image sequences, videos, a bag or a data set. See docs/recordings.md.
 
@@ -43,7 +44,8 @@ def open_recording(
     if tolerance is not None and not 0 <= tolerance <= MAX_TOLERANCE:
         raise Error(f"tolerance is {tolerance:g}, expected 0 to {MAX_TOLERANCE:g} seconds")
     several = [sources] if isinstance(sources, str | os.PathLike) else sources
-    found = find_sources(rig.names, [os.fspath(each) for each in several], ignored, prefer_stills)
+    arguments = [os.fspath(each) for each in several]
+    found = find_sources(rig.names, arguments, ignored, prefer_stills, progress)
     period_ns = round(1e9 / (fps or DEFAULT_FPS))
     streams, numbered = sequence_streams(found.sequences, rig, period_ns)
     streams |= found.topics | {n: still_stream(path, rig[n]) for n, path in found.stills.items()}

@@ -10,7 +10,14 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from fastbev.data.images import Image, UnsuitableImage, as_image, as_labels
+from fastbev.data.images import (
+    Image,
+    UnsuitableImage,
+    as_labels,
+    as_rgb,
+    bits_used,
+    top_eight_bits,
+)
 from fastbev.data.recordings import pairing
 from fastbev.data.recordings.stream import Poses, Shot, Stream
 from fastbev.data.recordings.threads import ahead
@@ -20,6 +27,8 @@ from fastbev.geometry import Rig
 MAX_PROBLEMS = 20  # that are kept to be shown
 _PROBED_SHOTS = 32
 _SEARCHED_MOMENTS = 100  # for one that has every camera
+_MUCH_SLOWER = 1.4
+_LONGEST_LAG_NS = 5 * 10**8  # between cameras; a longer one is hardly a driver's delay
 _LEAST_CLOCK_OFFSET_NS = 10**10
 
 
@@ -49,7 +58,8 @@ class Recording:
     ) -> None:
         self.rig, self.inputs, self.notes, self.still, self.poses = rig, inputs, notes, still, poses
         self._streams = {name: streams[name] for name in rig.names}
-        self._convert = as_labels if labels else as_image
+        self._convert = as_labels if labels else as_rgb
+        self._bits: dict[str, int] = {}  # the most that each camera has used of 16
         self._tolerance_ns = tolerance_ns
         self._lock = threading.Lock()
         self._start_counting()
@@ -60,11 +70,17 @@ class Recording:
             for name, stamps in probed.items()
             if stamps and (period := streams[name].period_ns or pairing.typical_period(stamps))
         } or {rig.names[0]: period_ns}
-        self.period_ns = known[pairing.pacemaker(known)]
+        self.period_ns = known[slowest := pairing.pacemaker(known)]
+        if self.period_ns > _MUCH_SLOWER * min(known.values()):
+            notes.append(
+                f"camera {slowest!r} sets the pace with {self.rate:.3g} images a second, though "
+                f"another has {1e9 / min(known.values()):.3g}"
+            )
         self._periods = known | {name: self.period_ns for name in rig.names if name not in known}
         lengths = [streams[name].count * period for name, period in self._periods.items()]
         self.count = round(max(lengths) / self.period_ns)  # about
         self._require_one_clock({n: s[0] for n, s in probed.items() if s}, max(lengths))
+        self._note_unequal_lags()
 
     @property
     def rate(self) -> float:
@@ -74,7 +90,7 @@ class Recording:
         """From `start` seconds in. What is unreadable is left out, and listed in `problems`."""
         self._start_counting()
         with closing(ahead(self._decoded(start, frames))) as moments:
-            for moment in moments:
+            for moment in filter(None, moments):
                 self.dropped.update(name for name in self.rig.names if name not in moment.images)
                 yield moment
 
@@ -100,7 +116,8 @@ class Recording:
         self.decoding_seconds = 0.0  # of processor time, over all cameras
         self._suitable: set[str] = set()
 
-    def _decoded(self, start: float, frames: int | None) -> Iterator[Moment]:
+    def _decoded(self, start: float, frames: int | None) -> Iterator[Moment | None]:
+        """None for each that is skipped, so that a long way to `start` can be interrupted."""
         with ExitStack() as stack:
             pool = stack.enter_context(ThreadPoolExecutor(len(self.rig)))
             shots = {
@@ -112,6 +129,7 @@ class Recording:
                 first = stamp if first is None else first
                 seconds = (stamp - first) / 1e9
                 if seconds + 0.5 / self.rate < start:
+                    yield None
                     continue
                 loaded = zip(paired, pool.map(self._load, paired, paired.values()), strict=True)
                 images = {name: image for name, image in loaded if image is not None}
@@ -148,6 +166,8 @@ class Recording:
         try:
             with self._timed():
                 image = self._convert(shot.load(), shot.name, self.rig[name])
+                if image.itemsize == 2:
+                    image = top_eight_bits(image, self._bits_of(name, bits_used(image)))
         except Error as error:
             if self.still or (isinstance(error, UnsuitableImage) and name not in self._suitable):
                 raise
@@ -155,6 +175,18 @@ class Recording:
             return None
         self._suitable.add(name)
         return image
+
+    def _bits_of(self, name: str, used: int) -> int:
+        """It never falls, so that a dark stretch stays dark."""
+        said = "camera {!r} uses only {} of its 16 bits, so it is brightened".format
+        with self._lock:
+            if used > (before := self._bits.get(name, 0)):
+                self._bits[name] = used
+                if said(name, before) in self.notes:
+                    self.notes.remove(said(name, before))
+                if used < 16:
+                    self.notes.append(said(name, used))
+            return self._bits[name]
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
@@ -171,6 +203,15 @@ class Recording:
             raise Error(
                 f"{late} starts {offset / 1e9:.0f} s after {early}, when that has ended: "
                 "the cameras' stamps must come from one clock"
+            )
+
+    def _note_unequal_lags(self) -> None:
+        """Not a refusal, since a tool that rewrites a bag may record its topics in turn."""
+        ordered = sorted(self._streams.values(), key=lambda stream: stream.lag_ns)
+        if (offset := ordered[-1].lag_ns - ordered[0].lag_ns) > _LONGEST_LAG_NS:
+            self.notes.append(
+                f"{ordered[-1].name} is stamped {offset / 1e9:.2f} s before what {ordered[0].name} "
+                "recorded at the same time: if their clocks differ, the images are mispaired"
             )
 
 

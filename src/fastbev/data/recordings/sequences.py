@@ -13,8 +13,9 @@ from fastbev.errors import Error
 from fastbev.geometry import Camera, Rig
 
 # Unix time from 2001 on: in milli-, micro- or nanoseconds, or in seconds with any fraction.
-_UNIX = re.compile(r"(?<!\d)([1-3]\d{9})(?:((?:\d{3}){1,3})|\.(\d+)|[_-](\d{9}))?(?!\d)")
+_UNIX = re.compile(r"(?<!\d)([1-3]\d{9})(?:((?:\d{3}){1,3})|\.(\d+)|[_-](\d{1,9}))?(?!\d)")
 _SECONDS = re.compile(r"(?:\D*[_ -])?(\d{1,9})\.(\d+)\D*")
+_SHORTEST_PERIOD_NS = 1_500_000  # faster than any camera: "cam_1.0002" is a number, not seconds
 
 Number = tuple[int, ...]
 
@@ -51,14 +52,26 @@ def _stream(timed: Mapping[int, Path], camera: Camera, period_ns: int | None) ->
 
 def _by_stamp(paths: Sequence[Path]) -> dict[int, Path]:
     """Empty unless every name holds a stamp of its own."""
-    timed = {}
+    parts, unix = [], True
     for path in paths:
-        times = [*_UNIX.finditer(path.stem)]
-        if not (found := times[-1] if times else _SECONDS.fullmatch(path.stem)):
+        if times := [*_UNIX.finditer(path.stem)]:
+            parts.append(times[-1].groups(""))
+        elif found := _SECONDS.fullmatch(path.stem):
+            parts.append((found[1], "", found[2], ""))
+            unix = False
+        else:
             return {}
-        seconds, *fraction = found.groups("")
-        timed[int(seconds + "".join(fraction)[:9].ljust(9, "0"))] = path
-    return timed if len(timed) == len(paths) else {}
+    seconds, joined, decimals, tails = zip(*parts, strict=True)
+    # ROS's two whole numbers, seconds and nanoseconds, are often printed with no padding.
+    if max(map(len, tails)) == 9:
+        fractions = [tail.zfill(9) for tail in tails]
+    elif max(map(len, decimals)) == 9 and not any(re.match(r"0\d", each) for each in decimals):
+        fractions = [each.zfill(9) for each in decimals]
+    else:
+        fractions = [(a + b)[:9].ljust(9, "0") for a, b in zip(joined, decimals, strict=True)]
+    timed = {int(s + f): path for s, f, path in zip(seconds, fractions, paths, strict=True)}
+    period = typical_period(sorted(timed)) or _SHORTEST_PERIOD_NS
+    return timed if len(timed) == len(paths) and (unix or period >= _SHORTEST_PERIOD_NS) else {}
 
 
 def _by_number(paths: Sequence[Path]) -> dict[Number, Path]:
@@ -78,12 +91,16 @@ def _by_number(paths: Sequence[Path]) -> dict[Number, Path]:
 
 
 def _require_common_numbers(numbered: Mapping[str, Mapping[Number, Path]]) -> None:
+    """Cameras that each count on a clock of their own share only a few numbers, by chance."""
     if not numbered:
         return
     longest = max(numbered.values(), key=len)
+    first, last = min(longest), max(longest)
     for paths in numbered.values():
-        if longest.keys().isdisjoint(paths):
+        shared = len(longest.keys() & paths)
+        if not shared or 2 * shared < sum(first <= number <= last for number in paths):
             raise Error(
-                f"{longest[min(longest)]} and {paths[min(paths)]} start sequences that share no "
-                "number: give the images of one moment the same number, or name them by Unix time"
+                f"{longest[first]} and {paths[min(paths)]} start sequences that share "
+                f"{'few numbers' if shared else 'no number'}: give the images of one moment the "
+                "same number, or name them by Unix time"
             )

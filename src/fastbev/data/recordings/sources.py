@@ -8,8 +8,8 @@ from pathlib import Path
 from fastbev.data import bags, matching
 from fastbev.data.images import READ_SUFFIXES
 from fastbev.data.recordings import videos
-from fastbev.data.recordings.datasets import dataset_streams, is_dataset
-from fastbev.data.recordings.stream import Stream
+from fastbev.data.recordings.datasets import dataset_streams, images_root, is_dataset
+from fastbev.data.recordings.stream import Progress, Stream
 from fastbev.errors import Error
 
 
@@ -32,12 +32,16 @@ class Sources:
     @property
     def paths(self) -> tuple[Path, ...]:
         frames = (path for paths in self.sequences.values() for path in paths)
-        archives = [self.archive] if self.archive else []
+        archives = [images_root(self.archive)] if self.archive else []
         return (*self.stills.values(), *frames, *self.videos.values(), *archives)
 
 
 def find_sources(
-    names: Sequence[str], arguments: Sequence[str], ignored: Collection[Path], still: bool
+    names: Sequence[str],
+    arguments: Sequence[str],
+    ignored: Collection[Path],
+    still: bool,
+    progress: Progress | None = None,
 ) -> Sources:
     """Where a folder holds both stills and a recording, `still` chooses the stills."""
     named, given = matching.sort_arguments(names, arguments)
@@ -46,12 +50,15 @@ def find_sources(
         other = next(path for path in given if path is not archives[0])
         raise Error(f"{archives[0]} holds a whole recording: give it without {other}")
     if archives:
-        return _in_archive(archives[0], names, named)
+        return _in_archive(archives[0], names, named, progress)
     sources = Sources()
     for name, path in named.items():
         sources.add(name, path)
     if wanted := [name for name in names if name not in named]:
         _find_files(sources, names, wanted, given, [*ignored, *named.values()], still)
+    for path in sources.stills.values():
+        if path.suffix.lower() in videos.UNREAD_SUFFIXES:
+            raise Error(f"{path} is a kind of video that is not read: repack it as .mp4 or .mkv")
     skipped = set(map(os.path.abspath, ignored))
     for name, paths in sources.sequences.items():
         sources.sequences[name] = [p for p in paths if os.path.abspath(p) not in skipped] or paths
@@ -115,8 +122,10 @@ def _require_any(
             )
 
 
-def _in_archive(path: Path, names: Sequence[str], named: Mapping[str, Path]) -> Sources:
-    streams = bags.image_streams(path) if bags.is_bag(path) else dataset_streams(path)
+def _in_archive(
+    path: Path, names: Sequence[str], named: Mapping[str, Path], progress: Progress | None
+) -> Sources:
+    streams = bags.image_streams(path, progress) if bags.is_bag(path) else dataset_streams(path)
     sources, offer = Sources(archive=path), f"{path} has images in {_listing(streams, 24)}"
     by_name = {topic.strip("/"): stream for topic, stream in streams.items()}
     for name, topic in named.items():
@@ -138,7 +147,7 @@ def _in_archive(path: Path, names: Sequence[str], named: Mapping[str, Path]) -> 
 
 
 def _is_archive(path: Path, names: Sequence[str], still: bool) -> bool:
-    if not (bags.is_bag(path) or is_dataset(path)):
+    if not (bags.is_bag(path) or is_dataset(path, names)):
         return False
     images = filter(matching.is_image, matching.entries(path)) if still and path.is_dir() else ()
     return not any(matching.cameras_in(image.stem, names) for image in images)

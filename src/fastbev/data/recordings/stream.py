@@ -12,6 +12,8 @@ from fastbev.geometry.checks import Floats
 Content = bytes | NDArray[Any]
 # Stamps in nanoseconds, each with its world_from_ego, in the order of time.
 Poses = Iterator[tuple[int, Floats]]
+# Is told how much of a bag's first pass is done, from 0 to 1.
+Progress = Callable[[float], None]
 
 
 @dataclass(frozen=True)
@@ -36,3 +38,4 @@ class Stream:
     count: int  # about how many shots there are, or 0 if that is unknown
     shots: Callable[[], Iterator[Shot]]
     period_ns: int | None = None  # between shots; without it, the first stamps tell
+    lag_ns: int = 0  # from a shot's stamp to when it was recorded, at the least

@@ -17,6 +17,8 @@ from fastbev.errors import Error
 from fastbev.geometry import Camera
 
 SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".ts", ".mts", ".m2ts", ".mpg")
+# These hold no stamps, or could be cut short unnoticed.
+UNREAD_SUFFIXES = (".h264", ".264", ".h265", ".265", ".hevc", ".mjpeg", ".mjpg", ".flv", ".wmv")
 
 _TURNS = {90: cv2.ROTATE_90_CLOCKWISE, 180: cv2.ROTATE_180, 270: cv2.ROTATE_90_COUNTERCLOCKWISE}
 _LOSSLESS = (b"ffv1", b"png ", b"mpng")
