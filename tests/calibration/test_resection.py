@@ -9,7 +9,9 @@ from rigs import aimed, by_homography, lopsided_rig, wide_rig
 
 from fastbev import Error
 from fastbev.calibration import place_camera
+from fastbev.calibration.fit_report import RigFit
 from fastbev.calibration.ground_points import read_points
+from fastbev.data import write_image
 from fastbev.geometry import Rig
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -172,3 +174,19 @@ def test_the_command_places_only_cameras_with_points(run, tmp_path):
     assert refused.status
     assert "p.csv: camera 'left': line 4 does not agree" in refused.err
     assert not (tmp_path / "new.yaml").exists()
+
+
+def test_a_fit_that_met_damage_is_written_with_status_1(run, tmp_path, monkeypatch):
+    rig = Rig([LEFT.resize(48, 32)])
+    rig.save("rig.yaml")
+    (tmp_path / "left").mkdir()
+    for frame in range(4):
+        write_image(tmp_path / "left" / f"{frame}.png", np.zeros((32, 48, 3), np.uint8))
+    (tmp_path / "left/3.png").write_bytes((tmp_path / "left/3.png").read_bytes()[:50])
+    monkeypatch.setattr(
+        "fastbev.calibration.fit.fit_rig", lambda *_: RigFit(rig, [], [], [], {}, [])
+    )
+    result = run("rig", "fit", "rig.yaml", "left=left", "-o", "out.yaml")
+    assert result.status == 1
+    assert "3.png" in result.err
+    assert Rig.load("out.yaml") == rig

@@ -1,15 +1,23 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 
 from fastbev.cli.options import JsonOption, print_json, require_folder_of
 from fastbev.cli.rig_output import require_rig_output
+from fastbev.cli.streaming import finish
 from fastbev.data.images import Image
 from fastbev.errors import Error
 from fastbev.geometry import Rig
 
 DEFAULT_MOMENTS = 4
+
+
+class _Seen(NamedTuple):
+    moments: list[dict[str, Image]]
+    inputs: tuple[Path, ...]  # files and folders
+    notes: list[str]
+    problems: list[str]  # damage that was met on the way
 
 
 def command(
@@ -44,29 +52,28 @@ def command(
         raise Error(f"--at is given {len(at)} times, expected at most {MAX_MOMENTS}")
     cameras, footprint, masks = rig_file.read(rig_path)
     rig = Rig(cameras, footprint)
-    moments, inputs, notes = _read(rig, images, at, masks) if images else ([], (), [])
+    seen = _read(rig, images, at, masks) if images else _Seen([], (), [], [])
+    moments, inputs, notes, problems = seen
     require_rig_output(output, [*filter(None, (rig_path, points)), *inputs])
     fit = fit_rig(rig, tuple(moments), points)
     fit.rig.save(output)
     if as_json:
-        report = fit.as_json() | {"notes": [*notes, *fit.notes]}
+        report = fit.as_json() | {"notes": [*notes, *fit.notes], "problems": problems}
         print_json({"output": str(output), "moments": len(moments), **report})
     else:
         used = f", from {len(moments)} moments" * (len(moments) > 1)
         print(*notes, fit, f"wrote {output}{used}", sep="\n")
+    finish({"problems": problems})
 
 
-def _read(
-    rig: Rig, sources: list[str], times: list[float] | None, masks: list[Path]
-) -> tuple[list[dict[str, Image]], tuple[Path, ...], list[str]]:
-    """The moments' images, the files and folders that they come from, and what to tell of them."""
+def _read(rig: Rig, sources: list[str], times: list[float] | None, masks: list[Path]) -> _Seen:
     from fastbev.data.recordings import open_recording
 
     recording = open_recording(rig, sources, ignored=masks, prefer_stills=True)
     count = 1 if recording.still else max(min(DEFAULT_MOMENTS, recording.count), 1)
     spread = [step * recording.count // count / recording.rate for step in range(count)]
     moments: dict[int, dict[str, Image]] = {}
-    notes = list(recording.notes)
+    notes, problems = list(recording.notes), []
     for seconds in times or spread:
         try:
             moment = recording.moment(seconds)
@@ -76,5 +83,5 @@ def _read(
             notes.append(f"left out the moment at {seconds:.1f} s: {error}")
         else:
             moments[moment.stamp_ns] = moment.images
-            notes += [problem for problem in recording.problems if problem not in notes]
-    return list(moments.values()), recording.inputs, notes
+        problems += recording.problems
+    return _Seen([*moments.values()], recording.inputs, notes, [*dict.fromkeys(problems)])
