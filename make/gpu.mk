@@ -1,0 +1,53 @@
+# Checks on a GPU, with $(PYTHON) as it is and no network.
+
+GPU := $(abspath $(BUILD))/gpu
+GPU_TESTS := $(GPU)/cmake/native/tests/fastbev_tests --device 0
+GPU_PYTHON := PYTHONPATH=$(GPU)/site$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON)
+GPU_SANITIZERS := gpu-memcheck gpu-racecheck gpu-initcheck
+GPU_WORKERS ?= 6
+
+.PHONY: test-gpu gpu-build gpu-native gpu-memory gpu-pytest gpu-bench $(GPU_SANITIZERS)
+
+# Processes take turns on a GPU, so the runs that wait for it most often go one at a time.
+test-gpu: gpu-build
+	$(MAKE) --jobs=1 --keep-going gpu-native gpu-memory gpu-memcheck gpu-initcheck
+	$(MAKE) --jobs --keep-going --output-sync gpu-pytest gpu-racecheck
+
+gpu-build: $(GPU)/.built
+
+# One build gives both the package and the native tests.
+$(GPU)/.built: $(LIBRARY_SOURCES) \
+		$(shell find native/tests examples src -type f -not -name '*.pyc')
+	SKBUILD_BUILD_DIR=$(GPU)/cmake CUDAFLAGS=-lineinfo CMAKE_ARGS="-DFASTBEV_CUDA=ON \
+		-DFASTBEV_TESTS=ON -DCMAKE_CUDA_ARCHITECTURES=$(CUDA_ARCHITECTURES) $(CMAKE_ARGS)" \
+		$(PYTHON) -m pip install --quiet --no-index --no-build-isolation --no-deps --no-compile \
+		--upgrade --target $(GPU)/site .
+	touch $@
+
+# Tests named alone_* need the device to themselves.
+gpu-native: gpu-build
+	$(GPU_TESTS) --except alone_
+	$(GPU)/cmake/examples/example_surround_view 0
+
+gpu-memory: gpu-build
+	$(GPU_TESTS) --only alone_
+
+gpu-pytest: gpu-build
+	OMP_NUM_THREADS=2 $(GPU_PYTHON) -m pytest --gpu -m gpu -q -n $(GPU_WORKERS) $(ARGS)
+
+# The tests provoke CUDA API errors on purpose, and check the status of every call. racecheck takes
+# a minute for a long drive, and loses track of launches that host threads make at once; other tests
+# run the same kernels.
+SANITIZE = compute-sanitizer --error-exitcode 1 --report-api-errors no --tool
+
+gpu-memcheck gpu-initcheck: gpu-%: gpu-build
+	$(SANITIZE) $* $(GPU_TESTS) --except alone_ --except lengthy_
+
+gpu-racecheck: $(addprefix gpu-racecheck-,0 1 2)
+gpu-racecheck-%: gpu-build
+	$(SANITIZE) racecheck $(GPU_TESTS) --except alone_ --except threads \
+		--except larger_than_one_launch --except lengthy_ --except every_format_from_every_memory \
+		$(foreach each,faults history process,--except test_pipeline_$(each).cpp) --part $*/3
+
+gpu-bench: gpu-build
+	$(GPU_PYTHON) -m fastbev bench --device cuda $(ARGS)
