@@ -1,6 +1,7 @@
 import json
 from dataclasses import replace
 
+import cv2
 import numpy as np
 import pytest
 from data.made import START_NS, Drives
@@ -9,6 +10,7 @@ from rigs import level_camera
 
 from fastbev import Error, Grid, Rig, pose
 from fastbev.data import FolderWriter, open_dataset, write_folder, write_image
+from fastbev.data.recordings import read_moment
 
 GRID = Grid(x=(-6, 9), y=(-5, 4), cell=0.5)
 CAR = {"class": "car", "centre": [9, 1, 0.8], "size": [4, 2, 1.6], "yaw": 0}
@@ -56,6 +58,25 @@ def test_everything_survives_writing_and_reading(tmp_path):
     for option in ("drives", "classes", "map_classes"):
         with pytest.raises(Error, match="'tram'"):
             open_dataset(tmp_path, **{option: ["tram"]})
+
+
+def test_the_depth_of_16_bit_images_is_stated_and_never_guessed(typed, tmp_path):
+    camera = level_camera()
+
+    def shown(level, header=""):
+        cv2.imwrite(tmp_path / "a.png", np.full((camera.height, camera.width), level, np.uint16))
+        return typed(line(0), header=f"format: 1\n{header}")[0].images["level"].max()
+
+    assert [shown(level) for level in (0, 10 * 256, 10 * 257, 51_234)] == [0, 10, 10, 200]
+    assert shown(3201, "image_bits: 16") == 12
+    assert [shown(level, "image_bits: 12") for level in (3201, 161)] == [200, 10]
+    assert read_moment(Rig([camera]), [str(tmp_path)]).images["level"].max() == 10
+    with pytest.raises(Error, match=r"a\.png uses only 12 of its 16 bits.*image_bits"):
+        shown(3201)
+    with pytest.raises(Error, match="more than 10 bits"):
+        shown(3201, "image_bits: 10")
+    with pytest.raises(Error, match="image_bits"):
+        shown(3201, "image_bits: 17")
 
 
 def test_a_stream_is_whole_after_every_frame_even_a_refused_one(tmp_path):

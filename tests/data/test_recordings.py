@@ -260,6 +260,24 @@ def test_a_sensor_s_bits_are_found_and_a_dark_frame_stays_dark(bits):
     assert [f"only {bits} of" in note for note in recording.notes] == [True] * 2 * (bits < 16)
 
 
+@pytest.mark.parametrize(
+    ("stored", "shown"),
+    [
+        ((0, 10 * 257, 200 * 257), [0, 10, 200]),
+        ((10 * 256, 3000), [10, 11]),
+        ((0, 200 * 16, 128 * 16), [0, 200, 128]),  # 12 bits, though the last is 8 * 256
+    ],
+)
+def test_a_dark_start_is_not_brightened_if_it_was_widened_from_8_bits(stored, shown):
+    for name in RIG.names:
+        os.mkdir(name)
+        for number, level in enumerate(stored):
+            cv2.imwrite(f"{name}/{number}.png", np.full((48, 64), level, np.uint16))
+    recording = open_recording(RIG, ".", fps=10)
+    assert [moment.images[FRONT].max() for moment in recording.moments()] == shown
+    assert bool(recording.notes) == (stored[1] == 200 * 16)
+
+
 def test_a_much_slower_camera_is_named():
     for name, step in ((FRONT, 50), (BACK, 200)):
         write_sequence(Path(name), range(4), lambda n, step=step: f"{UNIX + n * step * MS}.png")

@@ -13,7 +13,7 @@ from fastbev import files
 from fastbev.data import folder_schema as schema
 from fastbev.data import skew
 from fastbev.data.frame import UNKNOWN, Frame, ImageFiles, Labels, Segmentation
-from fastbev.data.images import read_image
+from fastbev.data.images import as_rgb, bits_used, image_bytes, top_eight_bits
 from fastbev.data.reading import MAX_FILE_BYTES
 from fastbev.errors import Error
 from fastbev.geometry import Camera, Grid, Pinhole, Rig, checks, plain_yaml
@@ -39,7 +39,7 @@ class Folder:
             header = schema.header(plain_yaml.parse(text))
             self._grid = Grid(**dict(header.map_grid)) if header.map_grid else None
         self.classes, self.map_classes = tuple(header.classes), tuple(header.map_classes)
-        self.simulated = header.simulated
+        self.simulated, self._image_bits = header.simulated, header.image_bits
         self._rigs: dict[str, Rig] = {}
 
         texts = files.read_text(path / schema.FRAMES, MAX_FILE_BYTES).split("\n")
@@ -70,7 +70,7 @@ class Folder:
             line.stamp_ns,
             rig,
             line.world_from_ego,
-            ImageFiles(subject, rig, paths),
+            ImageFiles(subject, rig, paths, self._image_bits),
             self._labels(entry),
             None if entry.can_bus is None else np.array(entry.can_bus),
             {
@@ -90,9 +90,12 @@ class Folder:
         sized = Camera("map_grid", width, height, Pinhole(1, 1, 0, 0), np.eye(4))
         for name, file in schema.frame(line.text).maps.items():
             with checks.about(self._subject(line)):
-                picture = read_image(self._path / file, sized)[..., 0]
+                path = self._path / file
+                picture = as_rgb(image_bytes(path, sized), path, sized)[..., 0]
+                if picture.itemsize == 2:
+                    picture = top_eight_bits(picture, bits_used(picture) or 16)
                 if picture.max() == 1:
-                    raise Error(f"{self._path / file} holds 0 and 1: make the class white (255)")
+                    raise Error(f"{path} holds 0 and 1: make the class white (255)")
             grey = picture[::-1, ::-1].T[rows, columns]
             known = inside & ((grey < 64) | (grey >= 192))
             result[self.map_classes.index(name)] = np.where(known, grey >= 192, np.uint8(UNKNOWN))

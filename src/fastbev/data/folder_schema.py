@@ -34,6 +34,7 @@ class GridEntry(_Entry):
 class Header(_Entry):
     format: int
     simulated: bool = False
+    image_bits: Annotated[int, Field(ge=8, le=16)] | None = None
     classes: list[str] = []
     map_classes: list[str] = []
     map_grid: GridEntry | None = None

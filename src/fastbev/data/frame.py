@@ -109,10 +109,11 @@ class ImageFiles(Mapping[str, Image]):
     subject: str  # starts any message
     rig: Rig
     paths: Mapping[str, Path]
+    bits: int | None = None  # that 16-bit files use
 
     def __getitem__(self, camera: str) -> Image:
         with checks.about(self.subject):
-            return read_image(self.paths[camera], self.rig[camera])
+            return read_image(self.paths[camera], self.rig[camera], self.bits)
 
     def __contains__(self, camera: object) -> bool:
         return camera in self.paths

@@ -27,6 +27,7 @@ MAX_UNSIZED_BYTES = 256 << 20  # of a file whose camera is not known yet
 _TURNS = {5: (1, 1), 6: (1, -1), 7: (-1, -1), 8: (-1, 1)}
 _PNG_GREY, _PNG_PALETTE = 0, 3
 _SENSOR_BITS = 8, 10, 12, 16  # not 14, which a dim 16-bit image would pass for
+_WIDENING_FACTORS = 256, 257  # by which programs turn 8 bits into 16
 
 
 class UnsuitableImage(Error):
@@ -38,9 +39,12 @@ class WrongSize(UnsuitableImage):
     size: tuple[int, int]  # the image's width and height
 
 
-def read_image(path: Path, camera: Camera) -> Image:
-    """A camera's (H, W, 3) RGB image. It is turned as EXIF says only if it fits no other way."""
-    return as_image(image_bytes(path, camera), path, camera)
+def read_image(path: Path, camera: Camera, bits: int | None = None) -> Image:
+    """A camera's (H, W, 3) RGB image. It is turned as EXIF says only if it fits no other way.
+
+    `bits` is how many a 16-bit file uses. Without it, one that seems to use fewer is refused.
+    """
+    return as_image(image_bytes(path, camera), path, camera, bits)
 
 
 def image_size(path: Path) -> tuple[int, int]:
@@ -57,10 +61,26 @@ def image_bytes(path: Path, camera: Camera) -> bytes:
     return files.read_bytes(path, limit)
 
 
-def as_image(content: bytes | NDArray[Any], subject: object, camera: Camera) -> Image:
+def as_image(
+    content: bytes | NDArray[Any], subject: object, camera: Camera, bits: int | None = None
+) -> Image:
     """8-bit RGB from a file's bytes, or from grey, RGB or RGBA pixels of 8 or 16 bits."""
     rgb = as_rgb(content, subject, camera)
-    return top_eight_bits(rgb, bits_used(rgb))
+    if rgb.itemsize == 1:
+        return rgb
+    if bits is None:
+        # A guess from each image alone would make a drive flicker.
+        if (used := bits_used(rgb)) and used < 16:
+            raise UnsuitableImage(
+                f"{subject} uses only {used} of its 16 bits: give the sensor's as image_bits in "
+                "a plain folder's dataset.yaml (16 if it is just dark), or save it with 8"
+            )
+        bits = 16
+    if not 8 <= bits <= 16:
+        raise Error(f"bits is {bits}, expected 8 to 16")
+    if int(rgb.max()) >> bits:
+        raise UnsuitableImage(f"{subject} holds {rgb.max()}, which needs more than {bits} bits")
+    return top_eight_bits(rgb, bits)
 
 
 def as_rgb(content: bytes | NDArray[Any], subject: object, camera: Camera) -> NDArray[Any]:
@@ -77,14 +97,21 @@ def as_rgb(content: bytes | NDArray[Any], subject: object, camera: Camera) -> ND
     return np.ascontiguousarray(rgb)
 
 
-def bits_used(pixels: NDArray[Any]) -> int:
-    """Sensors of 10 or 12 bits are often saved in 16 without scaling, and no header says so."""
-    needed = int(pixels.max()).bit_length() if pixels.itemsize == 2 else 8
-    return next(bits for bits in _SENSOR_BITS if bits >= needed)
+def bits_used(pixels: NDArray[np.uint16], known: int = 0) -> int:
+    """Sensors of 10 or 12 bits are often saved in 16 without scaling, and no header says so.
+
+    `known` is what the camera's earlier images used. It stays 0 while they are all black.
+    """
+    needed = int(pixels.max()).bit_length()
+    if needed <= known:
+        return known
+    bits = next(bits for bits in _SENSOR_BITS if bits >= needed)
+    widened = bits < 16 and any(not (pixels % factor).any() for factor in _WIDENING_FACTORS)
+    return 16 if widened else bits
 
 
-def top_eight_bits(pixels: NDArray[Any], bits: int) -> Image:
-    return np.asarray(pixels >> bits - 8 if pixels.itemsize == 2 else pixels, np.uint8)
+def top_eight_bits(pixels: NDArray[np.uint16], bits: int) -> Image:
+    return np.asarray(pixels >> bits - 8, np.uint8)
 
 
 def as_labels(content: bytes | NDArray[Any], subject: object, camera: Camera) -> Image:
@@ -107,7 +134,7 @@ def as_labels(content: bytes | NDArray[Any], subject: object, camera: Camera) ->
 def could_be_from(path: Path, camera: Camera) -> bool:
     """Whether this is an image of the camera's size."""
     try:
-        return path.is_file() and read_image(path, camera).size > 0
+        return path.is_file() and read_image(path, camera, bits=16).size > 0
     except Error:
         return False
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from fastbev.data import matching
 from fastbev.data.folder_schema import HEADER
 from fastbev.data.frame import Dataset, ImageFiles
-from fastbev.data.images import image_bytes
+from fastbev.data.images import image_bytes, read_image
 from fastbev.data.layouts import open_dataset
 from fastbev.data.recordings.stream import Shot, Stream
 from fastbev.errors import Error
@@ -55,4 +55,7 @@ def _shots(dataset: Dataset, camera: str) -> Iterator[Shot]:
         now, before = frame.stamp_ns if before is None else now + step, frame
         if isinstance(frame.images, ImageFiles) and camera in frame.images:
             path = frame.images.paths[camera]
-            yield Shot(now, str(path), partial(image_bytes, path, frame.rig[camera]))
+            if bits := frame.images.bits:
+                yield Shot(now, str(path), partial(read_image, path, frame.rig[camera], bits))
+            else:
+                yield Shot(now, str(path), partial(image_bytes, path, frame.rig[camera]))

@@ -10,6 +10,9 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from fastbev.data.images import (
     Image,
     UnsuitableImage,
@@ -167,7 +170,7 @@ class Recording:
             with self._timed():
                 image = self._convert(shot.load(), shot.name, self.rig[name])
                 if image.itemsize == 2:
-                    image = top_eight_bits(image, self._bits_of(name, bits_used(image)))
+                    image = top_eight_bits(image, self._bits_of(name, image))
         except Error as error:
             if self.still or (isinstance(error, UnsuitableImage) and name not in self._suitable):
                 raise
@@ -176,17 +179,18 @@ class Recording:
         self._suitable.add(name)
         return image
 
-    def _bits_of(self, name: str, used: int) -> int:
+    def _bits_of(self, name: str, pixels: NDArray[np.uint16]) -> int:
         """It never falls, so that a dark stretch stays dark."""
         said = "camera {!r} uses only {} of its 16 bits, so it is brightened".format
+        used = bits_used(pixels, before := self._bits.get(name, 0))
         with self._lock:
-            if used > (before := self._bits.get(name, 0)):
+            if used > before:
                 self._bits[name] = used
                 if said(name, before) in self.notes:
                     self.notes.remove(said(name, before))
                 if used < 16:
                     self.notes.append(said(name, used))
-            return self._bits[name]
+        return used or 16
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
