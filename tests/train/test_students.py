@@ -10,7 +10,6 @@ from fastbev.export import export_bundle
 from fastbev.nn.checkpoint import save_model
 from fastbev.nn.deploy import weights_digest
 from fastbev.nn.models import build_model, open_model
-from fastbev.nn.presets import PRESETS
 from fastbev.train.slim import pca
 from fastbev.train.slim.features import run_on
 from fastbev.train.slim.student import describe, make_student
@@ -119,8 +118,7 @@ def test_bad_choices_are_refused():
         make_student(teacher_of("reduced"), analysis)
 
 
-def test_models_from_before_students_are_stored_and_digested_as_they_were():
-    assert "encoder_cells" not in PRESETS["tiny"].model_dump(mode="json")
+def test_the_digest_covers_the_encoder_s_grid():
     config = teacher_of("conv").config
     plain, smaller = build_model(config), build_model(config.replace(encoder_cells=24))
     smaller.load_state_dict(plain.state_dict())

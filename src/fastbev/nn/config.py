@@ -3,14 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import (
-    Field,
-    PositiveFloat,
-    SerializerFunctionWrapHandler,
-    field_validator,
-    model_serializer,
-    model_validator,
-)
+from pydantic import Field, PositiveFloat, field_validator, model_validator
 
 from fastbev.errors import Error
 from fastbev.geometry import Grid, Rig, builtin_rig, checks
@@ -166,11 +159,6 @@ class ConvConfig(ModelConfig):
     def encoder_grid(self) -> GridConfig:
         """Of the views, the history and the encoder."""
         return self.grid.replace(cells=self.encoder_cells or self.grid.cells)
-
-    @model_serializer(mode="wrap")
-    def _stored_form(self, usual: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """An unset `encoder_cells` is left out, so that older training states still match."""
-        return {k: v for k, v in usual(self).items() if (k, v) != ("encoder_cells", None)}
 
     @model_validator(mode="after")
     def _consistent(self) -> "ConvConfig":

@@ -1,13 +1,13 @@
 """A rig's rays, in square tiles of pixels. After this nothing depends on the lens."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastbev.geometry import Camera, Rig, inverse, pose
+from fastbev.calibration.mounts import mount, placed
+from fastbev.geometry import Camera, Rig
 from fastbev.geometry.checks import Bools, Floats
 
 # Where in a pixel its rays pass. No two share a row or a column, so level edges get every step.
@@ -33,12 +33,7 @@ class Tiles(NamedTuple):
 
 def posed(camera: Camera) -> Camera:
     """A camera placed by a ground homography gets the nearest pose, since objects have height."""
-    if camera.ego_from_camera is not None:
-        return camera
-    first, second, translation = camera.ground_homography.T
-    left, _, right = np.linalg.svd(np.stack([first, second, np.cross(first, second)], 1))
-    placed = inverse(pose(translation, left @ right))
-    return replace(camera, ego_from_camera=placed, ray_from_ground=None)
+    return placed(camera, mount(camera)) if camera.ego_from_camera is None else camera
 
 
 def tile_rig(rig: Rig, samples: int, device: torch.device) -> Tiles:
