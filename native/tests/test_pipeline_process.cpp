@@ -86,26 +86,6 @@ struct Ballast {
   fastbev::DeviceBuffer from{device(), 512 << 20}, to{device(), 512 << 20};
 };
 
-// Fails each allocation in turn of a call that makes and frees a handle.
-void expect_no_leak(const std::function<fastbev_status()>& call) {
-  EXPECT_OK(call());  // which may start the thread pool
-  long refusals = 0;
-  for (long count = 0;; ++count) {
-    const size_t before = live_allocations();
-    fail_allocation_after(count);
-    const fastbev_status status = call();
-    const bool untouched = fail_allocation_after(-1);
-    const size_t after = live_allocations();
-    const Case at(text("allocation ", count));
-    EXPECT_NEAR(after, before, 0);
-    if (untouched) break;
-    if (status == FASTBEV_OK) continue;  // a sort can do without its buffer
-    EXPECT_REFUSED(status, FASTBEV_OUT_OF_MEMORY);
-    ++refusals;
-  }
-  EXPECT(refusals > 10);
-}
-
 }  // namespace
 
 TEST(frames_in_flight_equal_steps_in_every_mode_and_memory) {
@@ -299,50 +279,4 @@ TEST(pipelines_in_two_threads_share_a_bundle_and_nothing_else) {
   const std::vector<Outcome> found[] = {one.get(), other.get()};
   expect_same(found[0], drive_from(0, {}));
   expect_same(found[1], drive_from(100, {}));
-}
-
-HOST_TEST(lengthy_opening_a_bundle_survives_any_failed_allocation) {
-  const std::string bytes = query_toy().bytes();
-  expect_no_leak([&] { return try_bundle(bytes); });
-}
-
-HOST_TEST(lengthy_opening_a_pipeline_survives_any_failed_allocation) {
-  int loaded = 0;
-  const fastbev_engine idle{&loaded,
-                            [](void* count, const fastbev_graph*, void** graph, char*) {
-                              ++*static_cast<int*>(*graph = count);
-                              return 0;
-                            },
-                            [](void*, void*, char*) { return 0; },
-                            [](void* count, void*) { --*static_cast<int*>(count); }};
-  fastbev_pipeline_options options{};
-  options.device = FASTBEV_HOST;
-  for (const Toy& toy : {lifting_toy(), query_toy()}) {
-    const OpenBundle bundle = open_bundle(toy.bytes());
-    expect_no_leak([&] {
-      fastbev_pipeline* pipeline = nullptr;
-      const fastbev_status status = fastbev_pipeline_open(bundle.get(), &idle, &options, &pipeline);
-      fastbev_pipeline_close(pipeline);
-      return status;
-    });
-  }
-  EXPECT(loaded == 0);
-}
-
-HOST_TEST(lengthy_a_failed_allocation_in_a_new_rig_leaves_the_old_one_in_use) {
-  Drive drive(lifting_toy());
-  const Outcome expected = drive.step(0);
-  Scene moved = drive.toy.scene;
-  moved.cameras[0].ego_from_camera[3] += 0.3;
-  const fastbev_rig rig = moved.rig();
-  for (long count = 0;; ++count) {
-    const Case at(text("allocation ", count));
-    fail_allocation_after(count);
-    const fastbev_status status = fastbev_pipeline_set_rig(drive.pipeline, &rig);
-    fail_allocation_after(-1);
-    if (status != FASTBEV_OK) EXPECT_REFUSED(status, FASTBEV_OUT_OF_MEMORY);
-    EXPECT_OK(fastbev_pipeline_reset(drive.pipeline));
-    EXPECT((drive.step(0) == expected) == (status != FASTBEV_OK));
-    if (status == FASTBEV_OK) break;
-  }
 }

@@ -14,9 +14,9 @@ namespace fastbev::detail {
 namespace {
 
 void require_io(bool succeeded, const char* verb, const std::string& path) {
-  if (!succeeded) {
-    fail(FASTBEV_IO_ERROR, "cannot %s %.400s: %s", verb, path.c_str(), std::strerror(errno));
-  }
+  if (succeeded) return;
+  if (errno == ENOMEM) throw std::bad_alloc();
+  fail(FASTBEV_IO_ERROR, "cannot %s %.400s: %s", verb, path.c_str(), std::strerror(errno));
 }
 
 std::string without_links(const char* path) {
@@ -61,7 +61,7 @@ AtomicFile::AtomicFile(const char* path)
 }
 
 AtomicFile::~AtomicFile() {
-  if (!committed_) std::remove(temporary_.c_str());
+  if (!committed_) (void)std::remove(temporary_.c_str());
 }
 
 void AtomicFile::write(const void* data, size_t size) {

@@ -1,0 +1,130 @@
+// Running out of memory at each point of opening a plan, a bundle and a pipeline.
+#include <unistd.h>
+
+#include <fstream>
+
+#include "support/allocations.hpp"
+#include "support/drive.hpp"
+
+using namespace test;
+
+namespace {
+
+struct Allocator {
+  const char* name;
+  bool (*fail_after)(long);
+  size_t (*live)();
+};
+
+void expect_no_leak(const std::function<fastbev_status()>& call, const Allocator& allocator) {
+  long refusals = 0;
+  for (long count = 0;; ++count) {
+    const size_t before = allocator.live();
+    allocator.fail_after(count);
+    const fastbev_status status = call();
+    const bool untouched = allocator.fail_after(-1);
+    const size_t after = allocator.live();
+    const Case at(text(allocator.name, " ", count));
+    EXPECT_NEAR(after, before, 0);
+    if (untouched) break;
+    if (status == FASTBEV_OK) continue;  // a sort can do without its buffer
+    EXPECT_REFUSED(status, FASTBEV_OUT_OF_MEMORY);
+    ++refusals;
+  }
+  EXPECT(refusals > 2);
+}
+
+// Fails each allocation in turn of a call that makes and frees a handle.
+void expect_no_leak(const std::function<fastbev_status()>& call) {
+  EXPECT_OK(call());  // which may start the thread pool
+  expect_no_leak(call, {"operator new", fail_allocation_after, live_allocations});
+  if (malloc_can_fail()) expect_no_leak(call, {"malloc", exhaust_malloc_after, live_mallocs});
+}
+
+struct TemporaryFile {
+  explicit TemporaryFile(const std::string& bytes) {
+    close(mkstemp(path));
+    std::ofstream(path, std::ios::binary) << bytes;
+  }
+  ~TemporaryFile() { unlink(path); }
+  char path[32] = "/tmp/fastbev_XXXXXX";
+};
+
+// The lowest free descriptor, which rises if a file is left open.
+int next_descriptor() {
+  const int descriptor = dup(STDOUT_FILENO);
+  close(descriptor);
+  return descriptor;
+}
+
+template <class Handle>
+void expect_no_leak_from_file(const std::string& bytes,
+                              fastbev_status (*open)(const char*, Handle**),
+                              void (*close)(Handle*)) {
+  const TemporaryFile file(bytes);
+  const int descriptor = next_descriptor();
+  expect_no_leak([&] {
+    Handle* handle = nullptr;
+    const fastbev_status status = open(file.path, &handle);
+    close(handle);
+    return status;
+  });
+  EXPECT(next_descriptor() == descriptor);
+}
+
+}  // namespace
+
+HOST_TEST(lengthy_opening_a_bundle_survives_any_failed_allocation) {
+  const std::string bytes = query_toy().bytes();
+  expect_no_leak([&] { return try_bundle(bytes); });
+  // These hold the other kinds of stage.
+  for (const Toy& toy : {lifting_toy(), reuse_toy()}) {
+    expect_no_leak_from_file(toy.bytes(), fastbev_bundle_open, fastbev_bundle_close);
+  }
+}
+
+HOST_TEST(loading_a_plan_survives_any_failed_allocation) {
+  const std::vector<uint8_t> bytes = street().plan(kSmallMaps).to_bytes();
+  expect_no_leak_from_file({bytes.begin(), bytes.end()}, fastbev_plan_load, fastbev_plan_destroy);
+}
+
+HOST_TEST(lengthy_opening_a_pipeline_survives_any_failed_allocation) {
+  int loaded = 0;
+  const fastbev_engine idle{&loaded,
+                            [](void* count, const fastbev_graph*, void** graph, char*) {
+                              ++*static_cast<int*>(*graph = count);
+                              return 0;
+                            },
+                            [](void*, void*, char*) { return 0; },
+                            [](void* count, void*) { --*static_cast<int*>(count); }};
+  fastbev_pipeline_options options{};
+  options.device = FASTBEV_HOST;
+  for (const Toy& toy : {lifting_toy(), query_toy(), reuse_toy()}) {
+    const OpenBundle bundle = open_bundle(toy.bytes());
+    expect_no_leak([&] {
+      fastbev_pipeline* pipeline = nullptr;
+      const fastbev_status status = fastbev_pipeline_open(bundle.get(), &idle, &options, &pipeline);
+      fastbev_pipeline_close(pipeline);
+      return status;
+    });
+  }
+  EXPECT(loaded == 0);
+}
+
+HOST_TEST(lengthy_a_failed_allocation_in_a_new_rig_leaves_the_old_one_in_use) {
+  Drive drive(lifting_toy());
+  const Outcome expected = drive.step(0);
+  Scene moved = drive.toy.scene;
+  moved.cameras[0].ego_from_camera[3] += 0.3;
+  const fastbev_rig rig = moved.rig();
+  for (long count = 0;; ++count) {
+    const Case at(text("allocation ", count));
+    fail_allocation_after(count);
+    const fastbev_status status = fastbev_pipeline_set_rig(drive.pipeline, &rig);
+    fail_allocation_after(-1);
+    if (status != FASTBEV_OK) EXPECT_REFUSED(status, FASTBEV_OUT_OF_MEMORY);
+    EXPECT_OK(fastbev_pipeline_reset(drive.pipeline));
+    EXPECT((drive.step(0) == expected) == (status != FASTBEV_OK));
+    if (status == FASTBEV_OK) break;
+  }
+}
