@@ -7,6 +7,8 @@ project(fastbev VERSION ${version} LANGUAGES C CXX)
 set(FASTBEV_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO if nvcc is found")
 set(FASTBEV_SANITIZE "" CACHE STRING "Sanitizers for host code, such as address,undefined")
 option(FASTBEV_WERROR "Treat warnings as errors" OFF)
+option(FASTBEV_HARDEN "Add stack protection, _FORTIFY_SOURCE and RELRO to optimised builds" ON)
+option(FASTBEV_SYMBOLS "Add debug information that names no folder of this machine" OFF)
 option(FASTBEV_TESTS "Build the native tests and examples" OFF)
 option(FASTBEV_APP "Build fastbev_app, which needs ONNX Runtime" OFF)
 
@@ -18,7 +20,9 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 include(native/cuda.cmake)
+include(native/flags.cmake)
 include(native/library.cmake)
+include(native/package/install.cmake)
 
 if(SKBUILD)
   add_subdirectory(native/python)

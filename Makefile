@@ -19,8 +19,8 @@ LIBRARY_SOURCES := CMakeLists.txt pyproject.toml \
 	$(shell find native -path native/tests -prune -o -path native/app -prune -o -print)
 C_FILES = $(shell find native examples -regextype egrep -regex '.*\.(c|h|cpp|hpp|cu|cuh)')
 
-.PHONY: demo install develop bench test test-python test-native test-sanitize test-arm test-install \
-	test-threads test-tensorrt test-tutorial app test-app cuda lint format clean
+.PHONY: demo install develop bench test test-python test-native test-sanitize test-install \
+	test-threads test-tensorrt test-tutorial app test-app lint format clean
 
 demo: develop
 	$(BIN)/fastbev demo -o demo
@@ -116,22 +116,8 @@ test-tensorrt: develop
 test-tutorial: develop
 	FASTBEV_TEST_TUTORIAL=1 $(BIN)/python -m pytest tests/test_tutorial.py $(ARGS)
 
-test-arm: export QEMU_LD_PREFIX := /usr/aarch64-linux-gnu
-test-arm:
-	$(call native_tests,arm,-DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
-		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc \
-		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_CROSSCOMPILING_EMULATOR=qemu-aarch64)
-
 test-install: develop
 	FASTBEV_TEST_INSTALL=1 $(BIN)/python -m pytest tests/test_install.py $(ARGS)
-
-# The last line shows that the C++ headers can be included from a .cu file.
-cuda:
-	cmake -S . -B $(BUILD)/cuda -DCMAKE_BUILD_TYPE=Release -DFASTBEV_CUDA=ON -DFASTBEV_WERROR=ON \
-		-DCMAKE_CUDA_ARCHITECTURES=87
-	cmake --build $(BUILD)/cuda
-	nvcc -std=c++17 -arch=sm_87 -Werror all-warnings -I native/include -x cu \
-		-include fastbev_pipeline.hpp -c examples/surround_view.cpp -o $(BUILD)/cuda/surround_view.o
 
 lint: develop
 	$(BIN)/ruff check .

@@ -1,17 +1,5 @@
 # libfastbev, shared and static, from one set of objects.
-include(GNUInstallDirs)
 find_package(Threads REQUIRED)
-
-add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra>")
-if(FASTBEV_WERROR)
-  add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Werror>"
-                      "$<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings>")
-endif()
-if(FASTBEV_SANITIZE)
-  set(sanitize -fsanitize=${FASTBEV_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
-  add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${sanitize}>")
-  add_link_options(${sanitize})
-endif()
 
 set(source_dir ${CMAKE_CURRENT_LIST_DIR}/src)
 set(include_dir ${CMAKE_CURRENT_LIST_DIR}/include)
@@ -57,25 +45,27 @@ if(with_cuda)
   target_include_directories(fastbev_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   target_compile_options(fastbev_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>")
   # Linked statically, the CUDA runtime lets the library load on a machine without a driver.
-  list(PREPEND dependencies ${FASTBEV_CUDART} rt)
+  list(PREPEND dependencies $<BUILD_INTERFACE:${FASTBEV_CUDART}>
+       $<INSTALL_INTERFACE:fastbev::cudart> rt)
 endif()
 
 add_library(fastbev SHARED ${objects})
 add_library(fastbev_static STATIC ${objects})
+add_library(fastbev::fastbev ALIAS fastbev)
+add_library(fastbev::static ALIAS fastbev_static)
 foreach(library fastbev fastbev_static)
-  target_include_directories(${library} INTERFACE ${include_dir})
+  target_include_directories(${library} INTERFACE $<BUILD_INTERFACE:${include_dir}>)
   target_link_libraries(${library} PRIVATE ${dependencies})
   set_target_properties(${library} PROPERTIES OUTPUT_NAME fastbev LINKER_LANGUAGE CXX)
 endforeach()
 target_link_libraries(fastbev_static INTERFACE stdc++ m)
 # nodelete: the pool's threads run this code until the process ends.
 target_link_options(fastbev PRIVATE LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/exports.map
-                    LINKER:-z,nodelete)
+                    LINKER:-z,nodelete LINKER:--build-id)
 
-if(SKBUILD)
-  install(TARGETS fastbev DESTINATION lib)
-  install(DIRECTORY ${include_dir}/ DESTINATION include)
-else()
-  install(TARGETS fastbev fastbev_static)
-  install(DIRECTORY ${include_dir}/ TYPE INCLUDE)
+# A wheel holds no links, so its private copy has the one name libfastbev.so.
+if(NOT SKBUILD)
+  file(STRINGS ${include_dir}/fastbev.h abi_line REGEX "^#define FASTBEV_ABI_VERSION ")
+  string(REGEX MATCH "[0-9]+" abi "${abi_line}")
+  set_target_properties(fastbev PROPERTIES SOVERSION ${abi} VERSION ${abi}.${PROJECT_VERSION})
 endif()

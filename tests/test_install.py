@@ -7,8 +7,8 @@ from pathlib import Path
 
 import cv2
 import pytest
+from consumers import CHECKOUT, assert_runs, build_with_cmake
 
-CHECKOUT = Path(__file__).parents[1]
 INHERITED_SETTINGS = ("PYTHONPATH", "CMAKE_ARGS", "SKBUILD_BUILD_DIR")
 
 pytestmark = pytest.mark.skipif(
@@ -69,15 +69,14 @@ def test_git_url_without_cuda(tmp_path, run, venv):
 
 
 def test_cmake_alone(tmp_path, run):
-    prefix = tmp_path / "prefix"
+    """As a subdirectory of another project, and then installed from there."""
     options = ["-DFASTBEV_CUDA=OFF", "-DCMAKE_DISABLE_FIND_PACKAGE_Python=ON"]
-    run("cmake", "-S", CHECKOUT, "-B", "build", "-DCMAKE_INSTALL_LIBDIR=lib", *options)
-    run("cmake", "--build", "build")
-    run("cmake", "--install", "build", "--prefix", prefix)
+    options += [f"-DCHECKOUT={CHECKOUT}", "-DCMAKE_INSTALL_LIBDIR=lib", "-DCMAKE_BUILD_TYPE=Debug"]
+    names = ["fastbev::fastbev", "fastbev::static", "fastbev", "fastbev_static"]
+    programs = build_with_cmake(tmp_path / "build", "C", names, *options)
 
-    lib = prefix / "lib"
-    shared = [f"-L{lib}", "-lfastbev", f"-Wl,-rpath,{lib}"]
-    static = [lib / "libfastbev.a", "-lstdc++", "-lm", "-pthread"]
-    for linking in (shared, static):
-        run("cc", CHECKOUT / "examples" / "project.c", f"-I{prefix}/include", *linking)
-        assert "plan: 10 m ahead reads row 435.0" in run(tmp_path / "a.out")
+    prefix = tmp_path / "prefix"
+    run("cmake", "--install", "build", "--prefix", prefix)
+    programs += build_with_cmake(tmp_path / "user", "C", names[:2], f"-DCMAKE_PREFIX_PATH={prefix}")
+    for program in programs:
+        assert_runs(program, "C", shared="static" not in program.name)
