@@ -1,4 +1,4 @@
-# docs/install.md describes each target.
+# docs/development.md describes each target.
 
 PYTHON ?= python3
 VENV ?= .venv
