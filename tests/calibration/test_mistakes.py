@@ -8,9 +8,10 @@ import pytest
 from calibration.planted import LENS, anonymous, plant, rig_of, sound_rigs
 from rigs import blind_rig, by_homography
 
-from fastbev import Footprint, Rig, builtin_rig, data, pose
+from fastbev import Footprint, Rig, builtin_rig, pose
 from fastbev.calibration import check_rig, swaps
 from fastbev.calibration.mistakes import describe, geometry_findings
+from fastbev.data.recordings import read_moment
 
 SOUND = sound_rigs()
 REAL = ("fisheye-car", "nuscenes-frame")
@@ -22,15 +23,13 @@ def real(shared):
     found = {}
     for name in REAL:
         rig = Rig.load(shared / "data" / name / "rig.yaml")
-        paths = data.match_images(rig.names, [str(shared / "data" / name)])
+        images = read_moment(rig, [str(shared / "data" / name)]).images
         small = rig.map(lambda c: c.resize(c.width // 3, c.height // 3))
         found[name] = (
             small,
             {
                 c.name: cv2.resize(
-                    data.read_image(paths[c.name], rig[c.name]),
-                    (c.width, c.height),
-                    interpolation=cv2.INTER_AREA,
+                    images[c.name], (c.width, c.height), interpolation=cv2.INTER_AREA
                 )
                 for c in small
             },

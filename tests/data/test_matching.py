@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from fastbev import Error
-from fastbev.data import match_images
+from fastbev.data.recordings.sources import find_sources
 
 
 @pytest.fixture(autouse=True)
@@ -19,7 +19,8 @@ def create(*names):
 
 
 def match(names, *arguments, ignored=()):
-    return [str(path) for path in match_images(names, arguments, ignored).values()]
+    stills = find_sources(names, arguments, ignored, still=True).stills
+    return [str(stills[name]) for name in names]
 
 
 @pytest.mark.parametrize(

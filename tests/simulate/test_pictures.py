@@ -10,17 +10,20 @@ from fastbev.geometry import Rig, builtin_rig, pose
 from fastbev.simulate import MAX_OBJECTS, Simulator, casting
 
 
+def two_frames(rig):
+    rig = rig.map(lambda camera: camera.resize(camera.width // 2, camera.height // 2))
+    return rig, Simulator(rig, samples=1).clips([1, 4], [[5.0], [5.0]])
+
+
 @pytest.fixture(scope="module")
 def every_lens():
-    """Two frames through distorted, fisheye, mirrored, padded and masked cameras."""
-    rig = lopsided_rig().map(lambda camera: camera.resize(camera.width // 2, camera.height // 2))
-    return rig, Simulator(rig, samples=1).clips([1, 4], [[5.0], [5.0]])
+    """Distorted, fisheye, mirrored, padded and masked cameras."""
+    return two_frames(lopsided_rig())
 
 
 @pytest.fixture(scope="module")
 def wide_lenses():
-    rig = wide_rig().map(lambda camera: camera.resize(camera.width // 2, camera.height // 2))
-    return rig, Simulator(rig, samples=1).clips([1, 4], [[5.0], [5.0]])
+    return two_frames(wide_rig())
 
 
 def views(rig, clips):

@@ -53,7 +53,7 @@ def view(
     cameras, footprint, masks = rig_file.read(rig_path)
     rig = Rig(cameras, footprint)
     # An earlier picture may be named after a camera, but its size tells it from a frame.
-    earlier = [output] if single and not any(data.could_be_from(output, c) for c in rig) else []
+    earlier = [output] if single and not any(images.could_be_from(output, c) for c in rig) else []
     grid = draw.fit_grid(rig, x, y, cell)
     with streaming.scanning_bar() as progress:
         recording = open_recording(

@@ -2,9 +2,8 @@
 
 from fastbev.data.folder_writer import FolderWriter, write_folder
 from fastbev.data.frame import UNKNOWN, Dataset, Frame, Labels, is_simulated
-from fastbev.data.images import check_image_name, could_be_from, read_image, write_image
+from fastbev.data.images import read_image, write_image
 from fastbev.data.layouts import open_dataset
-from fastbev.data.matching import match_images
 from fastbev.data.selection import Selection
 
 __all__ = [
@@ -14,10 +13,7 @@ __all__ = [
     "Frame",
     "Labels",
     "Selection",
-    "check_image_name",
-    "could_be_from",
     "is_simulated",
-    "match_images",
     "open_dataset",
     "read_image",
     "write_folder",

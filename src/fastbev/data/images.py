@@ -97,7 +97,7 @@ def as_rgb(content: bytes | NDArray[Any], subject: object, camera: Camera) -> ND
     return np.ascontiguousarray(rgb)
 
 
-def bits_used(pixels: NDArray[np.uint16], known: int = 0) -> int:
+def bits_used(pixels: NDArray[Any], known: int = 0) -> int:
     """Sensors of 10 or 12 bits are often saved in 16 without scaling, and no header says so.
 
     `known` is what the camera's earlier images used. It stays 0 while they are all black.
@@ -110,7 +110,7 @@ def bits_used(pixels: NDArray[np.uint16], known: int = 0) -> int:
     return 16 if widened else bits
 
 
-def top_eight_bits(pixels: NDArray[np.uint16], bits: int) -> Image:
+def top_eight_bits(pixels: NDArray[Any], bits: int) -> Image:
     return np.asarray(pixels >> bits - 8, np.uint8)
 
 

@@ -3,26 +3,11 @@
 import os
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from fastbev.data.images import READ_SUFFIXES
 from fastbev.errors import Error
-
-
-def match_images(
-    names: Sequence[str], arguments: Sequence[str], ignored: Collection[Path] = ()
-) -> dict[str, Path]:
-    """One image for each camera name. An argument is a file, a folder or NAME=PATH.
-
-    NAME=PATH overrules the rest. `ignored` files count only when they are given that way.
-    """
-    named, given = sort_arguments(names, arguments)
-    listed = [path for path in given if not os.path.isdir(path)]
-    found = [p for path in given if os.path.isdir(path) for p in entries(path) if is_image(p)]
-    wanted = [name for name in names if name not in named]
-    fitting = candidates(names, wanted, listed, found, [*ignored, *named.values()])
-    return {name: named[name] if name in named else only(name, fitting[name]) for name in names}
 
 
 def candidates(
@@ -50,8 +35,6 @@ def candidates(
 
 
 def only(name: str, paths: Sequence[Path], kind: str = "images") -> Path:
-    if not paths:
-        raise Error(f"no image for camera {name!r}: put that in a file's name, or add {name}=PATH")
     if len(paths) > 1:
         raise Error(
             f"{len(paths)} {kind} fit camera {name!r}, such as {paths[0]} and {paths[1]}: "

@@ -88,14 +88,13 @@ def draw_top_view(
     segmentation: ArrayLike | None = None,
     *,
     background: Image | None = None,
-    true_boxes: ArrayLike = (),
     size: int = 800,
 ) -> Image:
     """A picture of the grid's extent with forward up and left on the left.
 
     `segmentation` is (S, Y, X), of probabilities or labels; later layers cover earlier ones.
     `background`, such as a SurroundView of the same extent, sets the size; otherwise the longer
-    side has `size` pixels. `true_boxes` are thin grey outlines.
+    side has `size` pixels.
     """
     boxes = checked_boxes("boxes", boxes)
     classes = checked_indices("classes", classes, len(boxes))
@@ -113,8 +112,6 @@ def draw_top_view(
         down_and_across = ((grid.x[1], grid.y[1]) - points[..., :2]) * picture.shape[:2] / extent
         return np.asarray(down_and_across[..., ::-1] - 0.5)
 
-    true_corners = box_corners(checked_boxes("true_boxes", true_boxes))
-    _lines(picture, pixels(true_corners[:, [0, 1, 2, 3, 0]]), BODY, 1)
     for box, corners, index in zip(boxes, box_corners(boxes), classes, strict=True):
         centre, nose = box[:2], corners[:2, :2].mean(0)
         ahead = centre + np.nan_to_num(box[7:]) * VELOCITY_SECONDS

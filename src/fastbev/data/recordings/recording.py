@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from fastbev.data.images import (
@@ -179,7 +179,7 @@ class Recording:
         self._suitable.add(name)
         return image
 
-    def _bits_of(self, name: str, pixels: NDArray[np.uint16]) -> int:
+    def _bits_of(self, name: str, pixels: NDArray[Any]) -> int:
         """It never falls, so that a dark stretch stays dark."""
         said = "camera {!r} uses only {} of its 16 bits, so it is brightened".format
         used = bits_used(pixels, before := self._bits.get(name, 0))
