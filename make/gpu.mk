@@ -6,20 +6,23 @@ GPU_PYTHON := PYTHONPATH=$(GPU)/site$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON)
 GPU_SANITIZERS := gpu-memcheck gpu-racecheck gpu-initcheck
 GPU_WORKERS ?= 6
 
-.PHONY: test-gpu gpu-build gpu-native gpu-memory gpu-pytest gpu-bench $(GPU_SANITIZERS)
+.PHONY: test-gpu gpu-build gpu-native gpu-shapes gpu-memory gpu-pytest gpu-bench gpu-report \
+	$(GPU_SANITIZERS)
 
 # Processes take turns on a GPU, so the runs that wait for it most often go one at a time.
 test-gpu: gpu-build
-	$(MAKE) --jobs=1 --keep-going gpu-native gpu-memory gpu-memcheck gpu-initcheck
+	$(MAKE) --jobs=1 --keep-going gpu-native gpu-shapes gpu-memory gpu-report \
+		gpu-memcheck gpu-initcheck
 	$(MAKE) --jobs --keep-going --output-sync gpu-pytest gpu-racecheck
 
 gpu-build: $(GPU)/.built
 
-# One build gives both the package and the native tests.
+# One build gives the package, the native tests and fastbev_app.
 $(GPU)/.built: $(LIBRARY_SOURCES) \
-		$(shell find native/tests examples src -type f -not -name '*.pyc')
+		$(shell find native/tests native/app examples src -type f -not -name '*.pyc')
 	SKBUILD_BUILD_DIR=$(GPU)/cmake CUDAFLAGS=-lineinfo CMAKE_ARGS="-DFASTBEV_CUDA=ON \
-		-DFASTBEV_TESTS=ON -DCMAKE_CUDA_ARCHITECTURES=$(CUDA_ARCHITECTURES) $(CMAKE_ARGS)" \
+		-DFASTBEV_TESTS=ON -DFASTBEV_APP=ON -DCMAKE_CUDA_ARCHITECTURES=$(CUDA_ARCHITECTURES) \
+		$(CMAKE_ARGS)" \
 		$(PYTHON) -m pip install --quiet --no-index --no-build-isolation --no-deps --no-compile \
 		--upgrade --target $(GPU)/site .
 	touch $@
@@ -29,8 +32,21 @@ gpu-native: gpu-build
 	$(GPU_TESTS) --except alone_
 	$(GPU)/cmake/examples/example_surround_view 0
 
+# The kernels whose launches depend on the device, as an Orin NX, an AGX Orin and an A100 run them.
+SHAPED_TESTS := $(foreach each,project live splat deform pool,test_$(each).cpp)
+gpu-shapes: $(addprefix gpu-shapes-,8 16 108)
+gpu-shapes-%: gpu-build
+	for file in $(SHAPED_TESTS); do \
+		FASTBEV_MULTIPROCESSORS=$* $(GPU_TESTS) --only $$file --except alone_ || exit; done
+
 gpu-memory: gpu-build
 	$(GPU_TESTS) --only alone_
+
+# Too few frames must be all that is wrong with it, and the limit leaves room for a shared GPU.
+gpu-report: gpu-build
+	$(GPU)/cmake/fastbev_app report src/fastbev/demo/model.bev --provider replay --device 0 \
+		--frames 50 --bev-ms 1000 -o $(GPU)/report; test $$? = 3
+	! grep 'In the condition' $(GPU)/report.md
 
 gpu-pytest: gpu-build
 	OMP_NUM_THREADS=2 $(GPU_PYTHON) -m pytest --gpu -m gpu -q -n $(GPU_WORKERS) $(ARGS)

@@ -10,9 +10,32 @@ find_path(onnxruntime_headers onnxruntime_c_api.h HINTS ${ONNXRUNTIME_ROOT}/incl
           PATH_SUFFIXES onnxruntime onnxruntime/core/session ${only_there})
 find_library(onnxruntime_library onnxruntime HINTS ${ONNXRUNTIME_ROOT}/lib ${ONNXRUNTIME_ROOT}/lib64
              ${only_there})
-if(NOT onnxruntime_headers OR NOT onnxruntime_library)
+if(ONNXRUNTIME_ROOT AND (NOT onnxruntime_headers OR NOT onnxruntime_library))
   message(FATAL_ERROR "ONNXRUNTIME_ROOT ('${ONNXRUNTIME_ROOT}') must have onnxruntime_c_api.h "
                       "under include, and libonnxruntime.so in lib")
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp report/*.cpp)
+list(FILTER sources EXCLUDE REGEX "/no_(ort|gpu)\\.cpp$")
+add_executable(fastbev_app ${sources})
+target_include_directories(fastbev_app PRIVATE . ../src)
+target_link_libraries(fastbev_app PRIVATE fastbev_static Threads::Threads ${CMAKE_DL_LIBS})
+set_target_properties(fastbev_app PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
+                                             INSTALL_RPATH_USE_LINK_PATH ON LINKER_LANGUAGE CXX)
+if(NOT SKBUILD)
+  install(TARGETS fastbev_app)
+endif()
+
+if(with_cuda)
+  target_sources(fastbev_app PRIVATE report/gpu.cu)
+else()
+  target_sources(fastbev_app PRIVATE report/no_gpu.cpp)
+endif()
+
+if(NOT onnxruntime_headers OR NOT onnxruntime_library)
+  message(STATUS "fastbev: no ONNX Runtime, so fastbev_app can only `report --provider replay`")
+  target_sources(fastbev_app PRIVATE no_ort.cpp)
+  return()
 endif()
 
 add_library(fastbev_onnxruntime INTERFACE)
@@ -21,13 +44,9 @@ target_include_directories(fastbev_onnxruntime SYSTEM INTERFACE ${onnxruntime_he
 target_link_libraries(fastbev_onnxruntime INTERFACE ${onnxruntime_library})
 target_link_options(fastbev_onnxruntime INTERFACE LINKER:--allow-shlib-undefined)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-add_executable(fastbev_app ${sources})
-target_include_directories(fastbev_app PRIVATE ../src)
-target_link_libraries(fastbev_app PRIVATE fastbev_static fastbev_onnxruntime)
-set_target_properties(fastbev_app PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
-                                             INSTALL_RPATH_USE_LINK_PATH ON)
-install(TARGETS fastbev_app)
+file(GLOB ort_sources CONFIGURE_DEPENDS ort/*.cpp)
+target_sources(fastbev_app PRIVATE ${ort_sources})
+target_link_libraries(fastbev_app PRIVATE fastbev_onnxruntime)
 
 add_executable(example_pipeline ${PROJECT_SOURCE_DIR}/examples/pipeline.cpp)
 target_link_libraries(example_pipeline PRIVATE fastbev fastbev_onnxruntime)

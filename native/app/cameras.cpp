@@ -45,7 +45,7 @@ Cameras::Cameras(const fastbev_rig& rig, const Arguments& arguments)
     image.device = FASTBEV_HOST;
     image.width = cameras_[n].width;
     image.height = cameras_[n].height;
-    image.format = choice("--format", given("--format"), {"rgb", "bgr", "nv12", "yuyv"});
+    image.format = choice("--format", given("--format"), format_names());
     image.matrix = choice("--matrix", given("--matrix"), {"bt601", "bt709"});
     image.full_range = choice("--range", given("--range"), {"limited", "full"});
     const bool nv12 = image.format == FASTBEV_NV12, yuv = nv12 || image.format == FASTBEV_YUYV;
@@ -55,6 +55,8 @@ Cameras::Cameras(const fastbev_rig& rig, const Arguments& arguments)
     }
   }
 }
+
+Texts format_names() { return {"rgb", "bgr", "nv12", "yuyv"}; }
 
 size_t image_bytes(const fastbev_image& image) {
   const size_t pixels = static_cast<size_t>(image.width) * image.height;

@@ -25,6 +25,7 @@ class Cameras {
   fastbev_rig rig_;
 };
 
+Texts format_names();  // in the order of FASTBEV_RGB and the rest
 size_t image_bytes(const fastbev_image& image);
 
 }  // namespace fastbev::app

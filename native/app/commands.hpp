@@ -14,5 +14,6 @@ struct Command {
 Command run_command();
 Command verify_command();
 Command time_command();
+Command report_command();
 
 }  // namespace fastbev::app

@@ -4,7 +4,7 @@
 #include "commands.hpp"
 #include "errors.hpp"
 #include "fastbev.h"
-#include "provider.hpp"
+#include "networks.hpp"
 #include "waiting.hpp"
 
 namespace fastbev::app {
@@ -27,15 +27,19 @@ void print_help(const Command& command) {
 }
 
 int dispatch(const Texts& words) {
-  const std::vector<Command> commands = {run_command(), verify_command(), time_command()};
+  const std::vector<Command> commands = {run_command(), verify_command(), time_command(),
+                                         report_command()};
   if (words.empty() || words[0].empty()) throw UsageError("name a command; --help lists them");
   if (asks_for_help(words[0])) {
     print_help(commands);
     return 0;
   }
   if (words[0] == "--version") {
-    std::printf("fastbev %s, ONNX Runtime %s with %s\n", fastbev_version(), ort_version().c_str(),
-                joined(available_providers(), ", ").c_str());
+    const std::string version = onnxruntime_version();
+    const std::string engine = version.empty() ? "without ONNX Runtime"
+                                               : "ONNX Runtime " + version + " with " +
+                                                     joined(available_providers(), ", ");
+    std::printf("fastbev %s, %s\n", fastbev_version(), engine.c_str());
     return 0;
   }
   Texts names;

@@ -77,7 +77,7 @@ int run(const Arguments& arguments) {
   Frame frames[2] = {{cameras, setup.options.device}, {cameras, setup.options.device}};
   setup.options.rig = &cameras.rig();
   setup.options.min_score = min_score;
-  Pipeline pipeline(setup.bundle, setup.engine, setup.options);
+  Pipeline pipeline(setup.bundle, *setup.engine, setup.options);
   setup.print_placements();
   const std::string warning = bundle_warning(setup.bundle.entry("manifest.json"));
   if (!warning.empty()) std::fprintf(stderr, "warning: %s\n", warning.c_str());

@@ -1,15 +1,20 @@
 #pragma once
 
-#include "ort_engine.hpp"
+#include "networks.hpp"
 
 namespace fastbev::app {
 
+enum class Replay { kRefused, kAllowed };
+
+Options provider_options(Replay replay = Replay::kRefused);
 Options reuse_options();
 
 // What every command starts from: the bundle, the engine, and a stream on its device.
 class Setup {
  public:
-  explicit Setup(const Arguments& arguments);
+  explicit Setup(const Arguments& arguments, Replay replay = Replay::kRefused);
+
+  bool reuses() const;
 
   // Both tell where the graphs ran, so they follow a run. The first prints to standard error.
   void print_placements() const;
@@ -19,7 +24,7 @@ class Setup {
 
   const Bundle bundle;
   const fastbev_bundle_info info;
-  OrtEngine engine;
+  const std::unique_ptr<Networks> engine;  // null with --provider replay
   fastbev_pipeline_options options;
 
  private:

@@ -1,6 +1,7 @@
 #include "commands.hpp"
 #include "frames.hpp"
 #include "output.hpp"
+#include "percentile.hpp"
 #include "setup.hpp"
 
 namespace fastbev::app {
@@ -11,18 +12,14 @@ struct Series {
   std::string name;
   std::vector<double> sorted;
 
-  // By nearest rank, so it is a time that occurred.
-  double percentile(size_t percent) const {
-    return sorted[(sorted.size() * percent + 99) / 100 - 1];
-  }
   std::string json() const {
-    return json_object({{"median_ms", json_number(percentile(50))},
-                        {"p99_ms", json_number(percentile(99))},
-                        {"max_ms", json_number(percentile(100))}});
+    return json_object({{"median_ms", json_number(percentile(sorted, 500))},
+                        {"p99_ms", json_number(percentile(sorted, 990))},
+                        {"max_ms", json_number(sorted.back())}});
   }
   std::string row() const {
-    return formatted("%-12s %10.3f %10.3f %10.3f", name.c_str(), percentile(50), percentile(99),
-                     percentile(100));
+    return formatted("%-12s %10.3f %10.3f %10.3f", name.c_str(), percentile(sorted, 500),
+                     percentile(sorted, 990), sorted.back());
   }
 };
 
@@ -42,7 +39,7 @@ Times measure(Setup& setup, const Arguments& arguments) {
   fastbev_pipeline_options options = setup.options;
   options.rig = &cameras.rig();
   options.timers = 1;
-  Pipeline pipeline(setup.bundle, setup.engine, options);
+  Pipeline pipeline(setup.bundle, *setup.engine, options);
   setup.print_placements();
 
   Times times;
@@ -80,7 +77,7 @@ std::string as_json(const Setup& setup, const Times& times) {
                       {"providers", setup.placements_json()},
                       {"precision", json_text(setup.info.precision)},
                       {"arena_bytes", std::to_string(times.arena_bytes)},
-                      {"onnxruntime", json_text(ort_version())}});
+                      {"onnxruntime", json_text(onnxruntime_version())}});
 }
 
 std::string as_table(const Times& times) {

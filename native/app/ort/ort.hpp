@@ -7,16 +7,16 @@
 #include <stdexcept>
 #include <string>
 
+#include "networks.hpp"
+
 static_assert(ORT_API_VERSION >= 16, "sharing a CUDA stream needs ONNX Runtime 1.16");
 
 namespace fastbev::app {
 
-inline std::string ort_version() { return OrtGetApiBase()->GetVersionString(); }
-
 inline const OrtApi& ort() {
   static const OrtApi* const api = OrtGetApiBase()->GetApi(ORT_API_VERSION);
   if (api == nullptr) {
-    throw std::runtime_error("ONNX Runtime " + ort_version() +
+    throw std::runtime_error("ONNX Runtime " + onnxruntime_version() +
                              " is older than the one that this program was built with");
   }
   return *api;

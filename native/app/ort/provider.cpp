@@ -26,19 +26,6 @@ void configure(T* options, Update update, UpdateValue update_value,
 
 }  // namespace
 
-const Options& provider_options() {
-  static const Options options = {
-      {"--provider", "NAME", "cpu (the default), cuda or tensorrt"},
-      {"--device", "N", "the GPU; default 0"},
-      {"--cuda-graph", nullptr, "capture the frame's work once, and replay it"},
-      {"--conv-search", "NAME",
-       "how cuDNN picks convolutions: exhaustive (the default), heuristic"},
-      {"--engine-cache", "FOLDER", "keep TensorRT's engines there"},
-      {"--builder-effort", "N", "TensorRT's optimisation level, from 0 to 5; default 3"},
-      {"--dla-core", "N", "give TensorRT this DLA core"}};
-  return options;
-}
-
 std::string short_name(std::string provider) {
   provider = provider.substr(0, provider.rfind("ExecutionProvider"));
   for (char& letter : provider) letter = std::tolower(static_cast<unsigned char>(letter));
@@ -59,7 +46,6 @@ Provider::Provider(const Arguments& arguments, const std::string& precision)
     : name_(arguments.text("--provider", "cpu")),
       cache_(arguments.text("--engine-cache")),
       cuda_graph_(arguments.has("--cuda-graph")) {
-  choice("--provider", name_, {"cpu", "cuda", "tensorrt"});
   if (name_ != "tensorrt") {
     arguments.refuse({"--engine-cache", "--builder-effort", "--dla-core"},
                      "needs --provider tensorrt");
@@ -89,7 +75,7 @@ Provider::Provider(const Arguments& arguments, const std::string& precision)
   }
   const Texts available = available_providers();
   if (std::count(available.begin(), available.end(), name_) == 0) {
-    throw std::runtime_error("this ONNX Runtime (" + ort_version() + ") has no " + name_ +
+    throw std::runtime_error("this ONNX Runtime (" + onnxruntime_version() + ") has no " + name_ +
                              " provider, only " + joined(available, ", ") +
                              ": build with ONNXRUNTIME_ROOT set to one that has it");
   }
@@ -102,8 +88,10 @@ std::string Provider::cache_folder(const fastbev_graph& graph) const {
   check(fastbev_cuda_device_info(device_, &gpu));
   std::string settings;
   for (const auto& [key, value] : tensorrt_) settings += key + "=" + value + ";";
-  const uint64_t key = digest(
-      {{static_cast<const char*>(graph.onnx), graph.onnx_size}, settings, ort_version(), gpu.name});
+  const uint64_t key = digest({{static_cast<const char*>(graph.onnx), graph.onnx_size},
+                               settings,
+                               onnxruntime_version(),
+                               gpu.name});
   const auto folder =
       std::filesystem::absolute(cache_) / formatted("%s-%016" PRIx64, graph.name, key);
   std::filesystem::create_directories(folder);

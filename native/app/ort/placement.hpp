@@ -1,14 +1,9 @@
 // Which provider ran each node, from ONNX Runtime's profile of a session's first run.
 #pragma once
 
-#include <map>
-
 #include "ort.hpp"
 
 namespace fastbev::app {
-
-// For each provider, its number of nodes. A whole TensorRT engine is one node.
-using Placement = std::map<std::string, int>;
 
 class PlacementProbe {
  public:

@@ -7,8 +7,6 @@
 
 namespace fastbev::app {
 
-const Options& provider_options();
-
 class Provider {
  public:
   // Throws if this ONNX Runtime lacks the provider that is asked for.
@@ -32,6 +30,5 @@ class Provider {
 
 // "cuda" for "CUDAExecutionProvider".
 std::string short_name(std::string provider);
-Texts available_providers();
 
 }  // namespace fastbev::app

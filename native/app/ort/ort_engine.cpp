@@ -1,4 +1,5 @@
-#include "ort_engine.hpp"
+#include "placement.hpp"
+#include "provider.hpp"
 
 namespace fastbev::app {
 namespace {
@@ -60,7 +61,22 @@ class Bound {
   std::vector<Owned<OrtValue>> owned_;
 };
 
-}  // namespace
+class OrtEngine : public Networks {
+ public:
+  explicit OrtEngine(Provider provider)
+      : provider_(std::move(provider)),
+        environment_(make_environment(provider_.device() == FASTBEV_HOST)) {}
+  std::unique_ptr<Loaded> load(const fastbev_graph& graph) override;
+  int32_t device() const override { return provider_.device(); }
+
+ private:
+  class Session;
+
+  void record(const std::string& graph, const Placement& placement);
+
+  Provider provider_;
+  Owned<OrtEnv> environment_;
+};
 
 class OrtEngine::Session : public Engine::Loaded {
  public:
@@ -100,10 +116,6 @@ class OrtEngine::Session : public Engine::Loaded {
   Owned<OrtSession> session_{nullptr, nullptr};
 };
 
-OrtEngine::OrtEngine(Provider provider)
-    : provider_(std::move(provider)),
-      environment_(make_environment(provider_.device() == FASTBEV_HOST)) {}
-
 std::unique_ptr<Engine::Loaded> OrtEngine::load(const fastbev_graph& graph) {
   return std::make_unique<Session>(*this, graph);
 }
@@ -115,7 +127,16 @@ void OrtEngine::record(const std::string& graph, const Placement& placement) {
   if (provider_.cuda_graph() && placement.count("cpu") != 0) {
     throw std::runtime_error("some of its nodes run on the CPU, which --cuda-graph cannot replay");
   }
-  placements_.emplace_back(graph, placement);
+  placements.emplace_back(graph, placement);
 }
+
+}  // namespace
+
+std::unique_ptr<Networks> open_onnxruntime(const Arguments& arguments,
+                                           const std::string& precision) {
+  return std::make_unique<OrtEngine>(Provider(arguments, precision));
+}
+
+std::string onnxruntime_version() { return OrtGetApiBase()->GetVersionString(); }
 
 }  // namespace fastbev::app

@@ -1,0 +1,29 @@
+// ONNX Runtime as an engine, declared without its headers. A build may lack it.
+#pragma once
+
+#include <map>
+
+#include "arguments.hpp"
+#include "fastbev_pipeline.hpp"
+
+namespace fastbev::app {
+
+// For each provider, its number of nodes. A whole TensorRT engine is one node.
+using Placement = std::map<std::string, int>;
+
+class Networks : public Engine {
+ public:
+  virtual int32_t device() const = 0;
+
+  // Of each graph that has run, in the order of their first runs.
+  std::vector<std::pair<std::string, Placement>> placements;
+};
+
+std::unique_ptr<Networks> open_onnxruntime(const Arguments& arguments,
+                                           const std::string& precision);
+
+// Both are empty in a build without it.
+std::string onnxruntime_version();
+Texts available_providers();
+
+}  // namespace fastbev::app

@@ -1,0 +1,31 @@
+// What the report borrows from inside libfastbev; internals.hpp says why it is kept apart.
+#pragma once
+
+#include "fastbev_pipeline.h"
+#include "text.hpp"
+
+namespace fastbev::app {
+
+struct Contents {
+  explicit Contents(const fastbev_bundle* bundle);
+
+  std::string maps;                  // the tensor that is decoded
+  std::string signature, tile_maps;  // empty without reuse
+  std::vector<Texts> written;        // by each stage
+};
+
+// The sum of a tensor's squared errors in a reference frame, as estimated from the bundle's sketch
+// of it. Nothing if there is no such sketch.
+std::optional<double> squared_error(const fastbev_bundle* bundle, size_t frame,
+                                    const std::string& tensor, const std::vector<float>& values);
+
+std::vector<uint8_t> to_bytes(const std::vector<float>& values, int32_t dtype);
+std::vector<float> to_floats(std::vector<uint8_t> bytes, int32_t dtype);
+
+// From 0 to 1, and the same on every run.
+float noise(size_t index);
+
+// Replaces the file whole, or not at all. With no text, only finds out whether it could.
+void write_file(const std::string& path, const std::optional<std::string>& text);
+
+}  // namespace fastbev::app

@@ -1,0 +1,105 @@
+#include <algorithm>
+
+#include "fastbev.h"
+#include "report/findings.hpp"
+
+namespace fastbev::app {
+namespace {
+
+Texts gaps_in(const Findings& findings) {
+  Texts gaps, lacking;
+  if (findings.interrupted) gaps.push_back("The run was interrupted.");
+  for (const Condition& condition : kConditions) {
+    const auto phase = std::find_if(
+        findings.phases.begin(), findings.phases.end(),
+        [&](auto& each) { return std::string_view(each.condition.name) == condition.name; });
+    const long long frames = phase == findings.phases.end() ? 0 : phase->frames;
+    if (frames < kEvidenceFrames)
+      lacking.push_back(formatted("%s has %lld", condition.name, frames));
+    if (frames == 0) continue;
+    if (condition.worst &&
+        (phase->boxes.least < findings.max_boxes || phase->tiles.least < findings.tile_count)) {
+      gaps.push_back(
+          formatted("In the condition %s, a frame was not the worst input.", condition.name));
+    }
+    if (findings.has_history && phase->frames_with_history < frames) {
+      gaps.push_back(formatted("In the condition %s, a frame had no history.", condition.name));
+    }
+  }
+  if (!lacking.empty()) {
+    gaps.push_back(formatted("Each condition needs %lld frames, but %s.",
+                             static_cast<long long>(kEvidenceFrames),
+                             joined(lacking, ", ").c_str()));
+  }
+  if (!findings.interrupted && !findings.accuracy.checked && findings.accuracy.faults.empty()) {
+    gaps.push_back("The bundle has no reference frames, so its results were not checked.");
+  }
+  return gaps;
+}
+
+Reading peak(const Range& range) { return range.samples > 0 ? Reading(range.most) : std::nullopt; }
+
+}  // namespace
+
+Verdict::Verdict(const Findings& findings)
+    : failures(findings.failed_frames), gaps(gaps_in(findings)) {
+  for (const auto* phases : {&findings.soak, &findings.phases}) {
+    for (const Phase& phase : *phases) {
+      bev = std::max(bev, Reading(phase.bev.most));
+      if (!findings.replayed) frame = std::max(frame, Reading(phase.frame.most));
+      host_memory = std::max(host_memory, peak(phase.readings[kHostMemory]));
+      device_memory = std::max(device_memory, peak(phase.readings[kDeviceMemory]));
+    }
+  }
+  const auto hold = [&](const char* what, const Reading& most, double limit) {
+    if (most > limit)
+      failures.push_back(formatted("%s took %.3f ms, past %g ms.", what, *most, limit));
+  };
+  hold("BEV generation", bev, findings.bev_limit);
+  hold("A frame", frame, findings.frame_limit);
+  for (const std::string& fault : findings.accuracy.faults) {
+    failures.push_back("The results are wrong: " + fault + ".");
+  }
+  outcome = !failures.empty() ? kFail : !gaps.empty() ? kNoEvidence : kPass;
+  if (outcome == kFail) {
+    summary = gaps.empty() ? "FAIL" : "FAIL, and NO EVIDENCE of the worst case";
+  } else if (outcome == kNoEvidence) {
+    summary = "NO EVIDENCE, and so no pass";
+  } else {
+    summary = findings.replayed ? "PASS for libfastbev's stages alone: no network was run" : "PASS";
+  }
+}
+
+const char* Verdict::word() const {
+  return outcome == kPass ? "pass" : outcome == kFail ? "fail" : "no evidence";
+}
+
+std::vector<Fact> facts(const Findings& findings) {
+  const Board& board = findings.board;
+  std::vector<Fact> all = {
+      {"started", "Started", findings.started},
+      {"bundle", "Bundle", findings.bundle},
+      {"digest", "Digest of its manifest", findings.digest},
+      {"precision", "Precision", findings.precision},
+      {"images", "Images", findings.images},
+      {"provider", "Provider",
+       findings.provider + (findings.cuda_graph ? ", with CUDA graphs" : "")},
+      {"reuse", "Reuse", findings.reuses ? "on" : "off"},
+      {"board", "Board", board.model},
+      {"processor", "Processor", board.processor},
+      {"cpu_kernels", "CPU kernels",
+       formatted("%s, threads: %d", fastbev_cpu_kernels(), fastbev_cpu_threads())},
+      {"gpu", "GPU", board.gpu},
+      {"power_mode", "Power mode", board.power_mode},
+      {"power_source", "Watts are those of", board.power_source},
+      {"fastbev", "fastbev", fastbev_version()},
+      {"onnxruntime", "ONNX Runtime", findings.onnxruntime},
+      {"cuda", "CUDA", board.cuda},
+      {"driver", "Driver", board.driver},
+      {"jetson_linux", "Jetson Linux", board.release},
+      {"kernel", "Kernel", board.kernel}};
+  if (!findings.root.empty()) all.push_back({"system_root", "System files under", findings.root});
+  return all;
+}
+
+}  // namespace fastbev::app
