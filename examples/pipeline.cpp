@@ -72,12 +72,12 @@ int main(int count, char** words) try {
   const fastbev::Result result = pipeline.step(frame);
   std::printf("%d boxes\n", result.box_count);
   for (int n = 0; n < result.box_count; ++n) {
-    const float* box = result.boxes + n * FASTBEV_BOX_VALUES;
+    const float* box = result.boxes + std::ptrdiff_t{n} * FASTBEV_BOX_VALUES;
     std::printf("%s %.2f at (%.1f, %.1f)\n", info.classes[result.labels[n]], result.scores[n],
                 box[0], box[1]);
   }
   return 0;
 } catch (const std::exception& error) {
-  std::fprintf(stderr, "%s\n", error.what());
+  (void)std::fprintf(stderr, "%s\n", error.what());
   return 1;
 }

@@ -4,6 +4,7 @@
  * number, so the result shows which row a cell was read from.
  */
 #include <fastbev.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,9 +15,10 @@ static float image[HEIGHT][WIDTH];
 static float bev[ROWS][COLUMNS]; /* cells of 1 m, centred at x = -10 to 10 and y = -2 to 2 */
 
 static void check(int status) {
-  if (status == FASTBEV_OK) return;
-  fprintf(stderr, "fastbev: %s\n", fastbev_last_error());
-  exit(EXIT_FAILURE);
+  if (status != FASTBEV_OK) {
+    (void)fprintf(stderr, "fastbev: %s\n", fastbev_last_error());
+    exit(EXIT_FAILURE);
+  }
 }
 
 static void project_by_matrix(void) {
@@ -45,35 +47,39 @@ static void project_by_plan(void) {
       .dtype = FASTBEV_FLOAT32,
       .device = FASTBEV_HOST,
       .rank = 5,
-      .shape = {1, 1, 1, HEIGHT, WIDTH},
-      .strides = {HEIGHT * WIDTH, HEIGHT * WIDTH, HEIGHT * WIDTH, WIDTH, 1},
+      .shape = {1, 1, 1, HEIGHT, WIDTH, 0},
+      .strides = {HEIGHT * WIDTH, HEIGHT * WIDTH, HEIGHT * WIDTH, WIDTH, 1, 0},
   };
   const fastbev_tensor output = {
       .data = bev,
       .dtype = FASTBEV_FLOAT32,
       .device = FASTBEV_HOST,
       .rank = 4,
-      .shape = {1, 1, ROWS, COLUMNS},
-      .strides = {ROWS * COLUMNS, ROWS * COLUMNS, COLUMNS, 1},
+      .shape = {1, 1, ROWS, COLUMNS, 0, 0},
+      .strides = {ROWS * COLUMNS, ROWS * COLUMNS, COLUMNS, 1, 0, 0},
   };
   check(fastbev_plan_project(plan, &input, &output, NULL)); /* once for each frame */
   fastbev_plan_destroy(plan);
 }
 
 /* The ground 10 m ahead is at row 360 + 500 * 1.5 / 10. The ground behind is unseen, so 0. */
-static int is_right(const char* method) {
-  const float ahead = bev[2][COLUMNS - 1], behind = bev[2][0];
-  printf("%s: 10 m ahead reads row %.1f, 10 m behind is %.1f\n", method, ahead, behind);
-  return ahead > 434.99f && ahead < 435.01f && behind == 0;
+static bool is_right(const char* method) {
+  const float ahead = bev[2][COLUMNS - 1];
+  const float behind = bev[2][0];
+  (void)printf("%s: 10 m ahead reads row %.1f, 10 m behind is %.1f\n", method, ahead, behind);
+  return (ahead > 434.99f) && (ahead < 435.01f) && (behind == 0.0f);
 }
 
 int main(void) {
   for (int row = 0; row < HEIGHT; ++row) {
-    for (int column = 0; column < WIDTH; ++column) image[row][column] = (float)row;
+    for (int column = 0; column < WIDTH; ++column) {
+      image[row][column] = (float)row;
+    }
   }
   project_by_matrix();
-  if (!is_right("matrix")) return EXIT_FAILURE;
-  memset(bev, 0, sizeof bev);
+  const bool by_matrix = is_right("matrix");
+  (void)memset(bev, 0, sizeof(bev));
   project_by_plan();
-  return is_right("plan") ? EXIT_SUCCESS : EXIT_FAILURE;
+  const bool by_plan = is_right("plan");
+  return (by_matrix && by_plan) ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -35,6 +35,6 @@ int main(int count, char** arguments) try {
               timing.upload_ms, timing.kernel_ms, timing.download_ms);
   return top == 200 && bottom == 100 ? EXIT_SUCCESS : EXIT_FAILURE;  // forward is up
 } catch (const std::exception& error) {
-  std::fprintf(stderr, "fastbev: %s\n", error.what());
+  (void)std::fprintf(stderr, "fastbev: %s\n", error.what());
   return EXIT_FAILURE;
 }

@@ -35,9 +35,9 @@ class Engine {
       body();
       return 0;
     } catch (const std::exception& exception) {
-      std::snprintf(message, FASTBEV_MESSAGE_SIZE, "%s", exception.what());
+      (void)std::snprintf(message, FASTBEV_MESSAGE_SIZE, "%s", exception.what());
     } catch (...) {
-      std::snprintf(message, FASTBEV_MESSAGE_SIZE, "an unknown exception");
+      (void)std::snprintf(message, FASTBEV_MESSAGE_SIZE, "an unknown exception");
     }
     return 1;
   }
@@ -145,8 +145,8 @@ class Pipeline : public detail::Handle<fastbev_pipeline, fastbev_pipeline_close>
   static Result& finished(Result& result, fastbev_status status) {
     result.degraded = status == FASTBEV_DEGRADED;
     if (!result.degraded) check(status);
-    std::snprintf(result.message, sizeof result.message, "%s",
-                  result.degraded ? fastbev_last_error() : "");
+    (void)std::snprintf(result.message, sizeof result.message, "%s",
+                        result.degraded ? fastbev_last_error() : "");
     return result;
   }
 };

@@ -14,7 +14,7 @@ NB_MODULE(_native, module) {
           // A message may quote a path, which need not be UTF-8.
           const char* text = refusal.what();
           const nb::object message =
-              nb::steal(PyUnicode_DecodeUTF8(text, std::strlen(text), "replace"));
+              nb::steal(PyUnicode_DecodeUTF8(text, Py_ssize_t(std::strlen(text)), "replace"));
           PyErr_SetObject(static_cast<PyObject*>(error_type), message.ptr());
         }
       },

@@ -22,7 +22,7 @@ fastbev_bundle_info info_of(const Bundle& bundle) {
 
 nb::object latest_message() {
   const char* text = fastbev_last_error();
-  return nb::steal(PyUnicode_DecodeUTF8(text, std::strlen(text), "replace"));
+  return nb::steal(PyUnicode_DecodeUTF8(text, Py_ssize_t(std::strlen(text)), "replace"));
 }
 
 template <class T>

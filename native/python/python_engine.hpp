@@ -40,7 +40,7 @@ class PythonEngine {
       return status;
     }
     const Refusal refusal(fastbev_last_error());
-    if (!cause) throw refusal;
+    if (!cause) throw Refusal(refusal);
     const nb::object error = nb::module_::import_("fastbev.errors").attr("Error");
     nb::raise_from(*cause, error, "%s", refusal.what());
   }
@@ -78,10 +78,10 @@ class PythonEngine {
       } catch (nb::python_error& error) {
         raised_.emplace(std::move(error));
         const nb::bytes reason(graphs_.attr("explain")(raised_->value()));
-        std::snprintf(message, FASTBEV_MESSAGE_SIZE, "%s", reason.c_str());
+        (void)std::snprintf(message, FASTBEV_MESSAGE_SIZE, "%s", reason.c_str());
       }
     } catch (const std::exception&) {
-      std::snprintf(message, FASTBEV_MESSAGE_SIZE, "an exception that cannot be described");
+      (void)std::snprintf(message, FASTBEV_MESSAGE_SIZE, "an exception that cannot be described");
     }
     return 1;
   }

@@ -30,6 +30,7 @@ inline bool is_bilinear(int32_t sampling) {
 }
 
 // The tensors of one call: all on one device, and apart from every output.
+// NOLINTBEGIN(bugprone-unchecked-optional-access)
 class Inputs {
  public:
   CheckedTensor add(const fastbev_tensor* tensor, const char* name, const char* axes,
@@ -68,6 +69,7 @@ class Inputs {
   std::optional<CheckedTensor> tensors_[10];
   int count_ = 0;
 };
+// NOLINTEND(bugprone-unchecked-optional-access)
 
 Calibration checked_calibration(const fastbev_calibration& calibration, int64_t batch,
                                 Inputs& inputs);

@@ -25,7 +25,7 @@ void require_preprocessing(const fastbev_preprocessing& settings) {
 void require_camera(const fastbev_image& image, const fastbev_fit& fit, int index,
                     const CheckedTensor& input) {
   char subject[24];
-  std::snprintf(subject, sizeof subject, "image %d", index);
+  (void)std::snprintf(subject, sizeof subject, "image %d", index);
   require_image(image, subject);
   require_fit(image, fit, subject);
   FASTBEV_REQUIRE(image.device == input->device,

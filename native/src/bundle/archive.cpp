@@ -41,7 +41,7 @@ constexpr auto kCrcTables = [] {
 uint32_t crc32(std::string_view bytes) {
   uint32_t crc = ~0u;
   for (; bytes.size() >= 8; bytes.remove_prefix(8)) {
-    const uint64_t word = load<uint64_t>(bytes.data()) ^ crc;
+    const uint64_t word = load<uint64_t>(&bytes[0]) ^ crc;
     crc = 0;
 #pragma GCC unroll 8
     for (int k = 0; k < 8; ++k) crc ^= kCrcTables[7 - k][word >> 8 * k & 255];

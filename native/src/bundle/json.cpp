@@ -237,7 +237,7 @@ void Json::refuse(const char* format, ...) const {
   char fault[sizeof(Failure::text)];
   va_list arguments;
   va_start(arguments, format);
-  std::vsnprintf(fault, sizeof fault, format, arguments);
+  (void)std::vsnprintf(fault, sizeof fault, format, arguments);
   va_end(arguments);
   fail(FASTBEV_BAD_FORMAT, "%s: %s", path().c_str(), printable(fault, 320).c_str());
 }

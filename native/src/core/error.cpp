@@ -12,13 +12,13 @@ void fail(fastbev_status status, const char* format, ...) {
   Failure failure{status, ""};
   va_list arguments;
   va_start(arguments, format);
-  std::vsnprintf(failure.text, sizeof failure.text, format, arguments);
+  (void)std::vsnprintf(failure.text, sizeof failure.text, format, arguments);
   va_end(arguments);
   throw failure;
 }
 
 fastbev_status record_failure(fastbev_status status, const char* text) noexcept {
-  std::snprintf(last_error, sizeof last_error, "%s", text);
+  (void)std::snprintf(last_error, sizeof last_error, "%s", text);
   return status;
 }
 

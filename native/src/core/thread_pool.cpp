@@ -67,7 +67,7 @@ class Pool {
     pthread_sigmask(SIG_SETMASK, &all, &before);
     try {
       for (int i = 1; i < thread_count(); ++i) std::thread([this] { work(); }).detach();
-    } catch (const std::exception&) {
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
       // Fewer workers give the same result.
     }
     pthread_sigmask(SIG_SETMASK, &before, nullptr);
@@ -100,7 +100,7 @@ class Pool {
 // held lock, so it starts again in the same storage.
 alignas(Pool) unsigned char pool_storage[sizeof(Pool)];
 
-Pool* const pool = [] {
+Pool* const pool = []() noexcept {
   pthread_atfork(nullptr, nullptr, [] { new (pool_storage) Pool; });
   return new (pool_storage) Pool;
 }();

@@ -2,6 +2,10 @@
 
 #include <cstring>
 
+#ifdef FASTBEV_FUZZING
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace fastbev::detail {
 namespace {
 
@@ -12,6 +16,10 @@ constexpr size_t kMaxArenaBytes = size_t{16} << 30;
 
 Block Arena::Region::take(size_t bytes) {
   const Block block(&memory, size, bytes);
+#ifdef FASTBEV_FUZZING
+  fences.push_back(size + bytes);
+  bytes += kAlignment;
+#endif
   size += (bytes + kAlignment - 1) / kAlignment * kAlignment;
   if (size > kMaxArenaBytes) {
     fail(FASTBEV_OUT_OF_MEMORY, "the pipeline needs more memory than the limit of %zu GiB",
@@ -38,6 +46,11 @@ void Arena::allocate(Region& region, bool on_host) const {
   }
   region.allocated = region.size;
   (on_host ? Device{FASTBEV_HOST, nullptr} : device_).clear(region.memory.get(), region.size);
+#ifdef FASTBEV_FUZZING
+  for (const size_t fence : region.fences) {
+    ASAN_POISON_MEMORY_REGION(static_cast<char*>(region.memory.get()) + fence, kAlignment);
+  }
+#endif
 }
 
 fastbev_tensor dense_tensor(void* data, int32_t dtype, int device, const int64_t* shape, int rank) {

@@ -58,6 +58,9 @@ class Arena {
 
     Handle memory = no_handle();
     size_t size = 0, allocated = 0;
+#ifdef FASTBEV_FUZZING
+    std::vector<size_t> fences;  // after each block, for AddressSanitizer to watch
+#endif
   };
 
   void allocate(Region& region, bool on_host) const;

@@ -94,6 +94,8 @@ void add_fitted(OwnedRig& rig, const fastbev_camera& raw, const fastbev_fit& fit
   rig.add(camera);
 }
 
+// An OwnedRig holds no camera whose pose is not rigid.
+// NOLINTNEXTLINE(bugprone-unchecked-optional-access)
 Pose pose_of(const fastbev_camera& camera) { return *rigid_pose(camera.ego_from_camera); }
 
 void require_trained(const fastbev_camera& camera, const fastbev_camera& trained) {

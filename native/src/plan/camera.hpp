@@ -66,8 +66,9 @@ class Camera {
   void place_by_homography();
 
   size_t nearest_pixel(const Sight& sight) const {
-    return size_t(lesser(int(sight.v + 0.5), height() - 1)) * width() +
-           lesser(int(sight.u + 0.5), width() - 1);
+    // NOLINTNEXTLINE(bugprone-incorrect-roundings)
+    const int row = int(sight.v + 0.5), column = int(sight.u + 0.5);
+    return size_t(lesser(row, height() - 1)) * width() + lesser(column, width() - 1);
   }
 
   fastbev_camera description_;
