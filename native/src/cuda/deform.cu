@@ -146,7 +146,7 @@ __global__ void __launch_bounds__(kThreads, kCameras ? 6 : 7)
 }
 
 template <class T, int N, bool kCameras>
-__global__ void __launch_bounds__(kThreads, kCameras ? 3 : 5)
+__global__ void __launch_bounds__(kThreads, kCameras ? 3 : (kOnHopper ? 5 : 4))
     find_point_gradients(const Deform job, const Blocks blocks, const PointGradients gradients) {
   Query at;
   int part;

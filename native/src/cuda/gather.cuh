@@ -8,7 +8,7 @@
 namespace fastbev::detail::cuda {
 
 constexpr int kTileColumns = 8;
-constexpr int kGatherThreads = 256;
+constexpr int kGatherThreads = 256, kChannelsLastThreads = 128;
 
 // Fills the source's part of the block's memory, which comes first.
 template <class Source>
@@ -58,7 +58,7 @@ struct Tiles {
 // thread for each cell finds its taps; then groups of lanes run along the channels. That loop is
 // bound by its instructions, so all else is done ahead of it.
 template <class T, int N, int kRuns, bool kBilinear, class Source>
-__global__ void __launch_bounds__(kGatherThreads, 4)
+__global__ void __launch_bounds__(kChannelsLastThreads, kOnHopper || !Source::kShares ? 8 : 7)
     gather_channels_last(const Gather job, const Source source, const Tiles tiles, int64_t right,
                          int64_t down) {
   const int cells = tiles.rows * kTileColumns, batch = blockIdx.z;
@@ -146,8 +146,8 @@ __global__ void __launch_bounds__(kGatherThreads, 4)
   const int batch = blockIdx.z;
   const void* shared = share_with_block(source, batch);
   const Extent extent = job.to_extent;
-  const int across = ceil_div(extent.columns, 1 << kPatchBits);
-  const int down = ceil_div(extent.rows, kWarp >> kPatchBits);
+  const auto across = int(ceil_div(extent.columns, 1 << kPatchBits));
+  const auto down = int(ceil_div(extent.rows, kWarp >> kPatchBits));
   const int patch = (blockIdx.x * blockDim.x + threadIdx.x) / kWarp, lane = threadIdx.x % kWarp;
   const Pixel pixel{patch / across / down,
                     patch / across % down * (kWarp >> kPatchBits) + (lane >> kPatchBits),
@@ -178,6 +178,7 @@ __global__ void __launch_bounds__(kGatherThreads, 4)
     Sums<T, 1> sums[kPlanesAtOnce] = {};
     sum_planes(sums);
   }
+  // NOLINTNEXTLINE(bugprone-infinite-loop)
   while (channel < end) {
     Sums<T, 1> sums[1] = {};
     sum_planes(sums);
@@ -187,7 +188,7 @@ __global__ void __launch_bounds__(kGatherThreads, 4)
 // For sources with at most one nearest sample, of weight 1: a copy of 16-byte vectors. Cells are
 // taken in the order of a channels-last output, so that a block writes one contiguous run.
 template <class Source>
-__global__ void __launch_bounds__(kGatherThreads, 5)
+__global__ void __launch_bounds__(kGatherThreads, kOnHopper || !Source::kShares ? 5 : 4)
     copy_pixels(const Gather job, const Source source, int element_bytes, int cells,
                 int lane_bits) {
   constexpr int kInFlight = 4;
@@ -257,7 +258,7 @@ void launch_channels_last(cudaStream_t stream, const Gather& job, const Source& 
   const int lane_bits = lesser(bits_for(job.channels / (N * kRuns)), N == 1      ? 5
                                                                      : kRuns > 1 ? 4
                                                                                  : 3);
-  const int threads = 128;
+  const int threads = kChannelsLastThreads;
   // Larger tiles share more pixels, but the device must get a few waves of blocks.
   int cells = greater(threads >> lane_bits, 2 * kTileColumns);
   const int64_t most = lesser<int64_t>(lane_bits > 3 ? 32 : threads,
@@ -279,7 +280,7 @@ void launch_strided(cudaStream_t stream, const Gather& job, const Source& source
                           ceil_div(extent.columns, 1 << kPatchBits);
   // More planes for each thread repeat less geometry, but leave a small grid too few threads.
   const bool roomy = patches * job.batch >= 32 * multiprocessors();
-  const int planes = greater<int64_t>(kPlanesAtOnce << roomy, ceil_div(job.channels, kMaxBlocksYZ));
+  const int planes = greater(kPlanesAtOnce << roomy, int(ceil_div(job.channels, kMaxBlocksYZ)));
   const dim3 blocks(ceil_div(patches * kWarp, kThreads), ceil_div(job.channels, planes), job.batch);
   launch(gather_strided<T, kBilinear, Source>, blocks, kThreads, source.shared_bytes(), stream, job,
          source, planes);
@@ -292,13 +293,14 @@ void launch_gather(cudaStream_t stream, const Gather& job, const Source& source)
     using T = decltype(type);
     with_flag(job.bilinear, [&](auto bilinear) {
       constexpr bool kBilinear = decltype(bilinear)::value;
-      constexpr int N = kWideVector<T>;
+      // Two runs of bytes would need 32 sums, which spill.
+      constexpr int N = kWideVector<T>, kMostRuns = sizeof(T) > 1 ? 2 : 1;
       if (!runs_along_channels(job)) {
         launch_strided<T, kBilinear>(stream, job, source);
       } else if (!has_wide_pixels(job)) {
         launch_channels_last<T, 1, 1, kBilinear>(stream, job, source);
       } else if (job.channels % (16 * N) == 0) {
-        launch_channels_last<T, N, 2, kBilinear>(stream, job, source);
+        launch_channels_last<T, N, kMostRuns, kBilinear>(stream, job, source);
       } else {
         launch_channels_last<T, N, 1, kBilinear>(stream, job, source);
       }
@@ -311,7 +313,7 @@ template <class Body>
 void for_each_launch(const Gather& job, Body&& body) {
   for (int64_t first = 0; first < job.batch; first += kMaxBlocksYZ) {
     Gather part = job;
-    part.batch = lesser(kMaxBlocksYZ, job.batch - first);
+    part.batch = int32_t(lesser(kMaxBlocksYZ, job.batch - first));
     for (Maps* maps : {&part.from, &part.to}) {
       maps->data = static_cast<char*>(maps->data) + first * maps->batch * element_size(job.dtype);
     }

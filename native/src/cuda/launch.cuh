@@ -9,6 +9,14 @@ constexpr int kWarp = 32;
 constexpr unsigned kWholeWarp = 0xffffffff;
 constexpr int64_t kMaxBlocksYZ = 65535;
 
+// For launch bounds only. On Hopper they are as tuned, even if a few registers spill. Elsewhere
+// they ask for fewer resident blocks, so that nothing spills to an Orin's small cache.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+constexpr bool kOnHopper = true;
+#else
+constexpr bool kOnHopper = false;
+#endif
+
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), dim3 blocks, dim3 threads, size_t shared_bytes,
             cudaStream_t stream, const Arguments&... arguments) {

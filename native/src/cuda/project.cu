@@ -83,6 +83,7 @@ struct ListsByLength : DeviceResource {
 
 // The nearest samples of a gradient's table.
 struct LongLists {
+  static constexpr bool kUneven = false;
   struct List : ListEnds {
     uint32_t start;
   };

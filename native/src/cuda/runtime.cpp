@@ -1,6 +1,9 @@
 #include "cuda/runtime.hpp"
 
 #include <cstdio>
+#include <cstdlib>
+
+#include "cuda/driver.hpp"
 
 namespace fastbev::detail::cuda {
 namespace {
@@ -22,6 +25,18 @@ void ignore(cudaError_t result) {
   if (result != cudaSuccess) cudaGetLastError();
 }
 
+// 0 if the user has not said.
+int multiprocessors_given() {
+  constexpr long kMost = 1024;
+  const char* setting = std::getenv("FASTBEV_MULTIPROCESSORS");
+  if (setting == nullptr || *setting == '\0') return 0;
+  char* end = nullptr;
+  const long count = std::strtol(setting, &end, 10);
+  FASTBEV_REQUIRE(*end == '\0' && count >= 1 && count <= kMost,
+                  "FASTBEV_MULTIPROCESSORS must be a whole number from 1 to %ld", kMost);
+  return int(count);
+}
+
 std::vector<uint32_t> lookup_of(const Table& table) {
   if (table.bilinear) return {};
   std::vector<uint32_t> lookup(table.starts.size() - 1, kNoPixel);
@@ -40,27 +55,17 @@ std::vector<uint32_t> lookup_of(const Table& table) {
 void check(cudaError_t result, const char* action) {
   if (result == cudaSuccess) return;
   ignore(result);
-  if (result == cudaErrorNoKernelImageForDevice) {
-    fail(FASTBEV_UNSUPPORTED,
-         "this build has CUDA kernels for %s only: rebuild with this GPU's architecture in "
-         "CMAKE_CUDA_ARCHITECTURES",
-         FASTBEV_CUDA_ARCHITECTURES);
-  }
+  fail_if_mismatched(result);
   fail(result == cudaErrorMemoryAllocation ? FASTBEV_OUT_OF_MEMORY : FASTBEV_CUDA_ERROR,
        "CUDA could not %s: %s", action, cudaGetErrorString(result));
 }
 
 int device_count() {
-  int count = 0, driver = 0;
+  int count = 0;
   const cudaError_t result = cudaGetDeviceCount(&count);
   if (result == cudaSuccess) return lesser(count, kMaxDevices);
   ignore(result);
-  ignore(cudaDriverGetVersion(&driver));
-  if (driver == 0) fail(FASTBEV_UNSUPPORTED, "CUDA cannot be used: no NVIDIA driver was found");
-  fail(FASTBEV_UNSUPPORTED,
-       "CUDA cannot be used: %s (the driver supports CUDA %d.%d, and this build uses %d.%d)",
-       cudaGetErrorString(result), driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000,
-       CUDART_VERSION % 1000 / 10);
+  fail_to_start(result);
 }
 
 void require_device(int device) {
@@ -75,10 +80,12 @@ void describe_device(int device, fastbev_device_info& info) {
   check(cudaGetDeviceProperties(&properties, device), "describe the device");
   info = {"", properties.major * 10 + properties.minor, properties.multiProcessorCount,
           int64_t(properties.totalGlobalMem), properties.l2CacheSize};
-  std::snprintf(info.name, sizeof info.name, "%s", properties.name);
+  (void)std::snprintf(info.name, sizeof info.name, "%s", properties.name);
 }
 
 int multiprocessors() {
+  static const int given = multiprocessors_given();
+  if (given > 0) return given;
   int device = 0, count = 0;
   check(cudaGetDevice(&device), "find the current device");
   check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device),

@@ -13,7 +13,7 @@ void check(cudaError_t result, const char* action);
 
 inline cudaStream_t stream_of(Queue queue) { return static_cast<cudaStream_t>(queue.stream); }
 
-// Of the current device.
+// That launches are shaped for: FASTBEV_MULTIPROCESSORS, or else all of the current device's.
 int multiprocessors();
 
 // Makes a device current, and gives the caller's back afterwards.

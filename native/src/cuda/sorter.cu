@@ -30,9 +30,9 @@ __global__ void __launch_bounds__(kThreads) find_bounds(const Keys keys, int cou
 template <class Value>
 Sorter<Value>::Sorter(Workspace& workspace, int64_t groups, int32_t entries, int32_t lists)
     : keys_{nullptr, entries, lists, bits_for(int64_t{lists} + 1)} {
-  // This bounds the scratch memory, and is still enough to fill a large device.
-  constexpr int64_t kEntriesAtATime = 8 << 20;
-  const int64_t most = clamp(kEntriesAtATime / greater(greater(entries, lists), 1), int64_t{1},
+  // This bounds the scratch memory, and is still enough to fill the device.
+  const int64_t at_a_time = int64_t{65536} * lesser(multiprocessors(), 128);
+  const int64_t most = clamp(at_a_time / greater(greater(entries, lists), 1), int64_t{1},
                              lesser(kMaxBlocksYZ, int64_t{1} << (32 - keys_.bits)));
   groups_ = int(ceil_div(groups, ceil_div(groups, most)));
   const int count = groups_ * entries;

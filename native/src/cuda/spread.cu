@@ -40,6 +40,7 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class Spreader>
 struct TapLists {
+  static constexpr bool kUneven = false;
   struct List : ListEnds {
     uint32_t starts[4];  // less the terms of the taps before
     int ends[3];

@@ -58,7 +58,7 @@ struct Bands {
 // Each lane of a team prepares one term. Groups of `lanes` lanes then take the terms in turn, and
 // are added up at the end.
 template <class T, int N, class Lists>
-__global__ void __launch_bounds__(Bands::kThreads, 8)
+__global__ void __launch_bounds__(Bands::kThreads, kOnHopper ? 8 : 6)
     sum_rows(const Lists lists, const Bands bands) {
   constexpr int kInFlight = 4;
   uint32_t block = blockIdx.x;
@@ -73,8 +73,9 @@ __global__ void __launch_bounds__(Bands::kThreads, 8)
   const auto list = lists.open(sample, has_list ? index : bands.of[band].first);
   const int count = has_list ? list.count : 0;
   // One warp would crawl through a very long list, so a few share it out by channel.
-  const bool shared = gridDim.y > 1 && team == kWarp && count > Bands::kLongList;
-  if (!shared && blockIdx.y > 0) return;
+  const int slice = Lists::kUneven ? blockIdx.y : 0;
+  const bool shared = Lists::kUneven && gridDim.y > 1 && team == kWarp && count > Bands::kLongList;
+  if (!shared && slice > 0) return;
   const int member = threadIdx.x & (team - 1), lanes = shared ? Bands::kSliceLanes : bands.lanes;
   const int groups = shared ? kWarp / Bands::kSliceLanes : bands.of[band].groups;
   uint32_t quotient = member;
@@ -84,7 +85,7 @@ __global__ void __launch_bounds__(Bands::kThreads, 8)
   using AnyTerm = decltype(lists.term(list, 0));
   const auto prepare = [&](int i) { return i < count ? lists.term(list, i) : AnyTerm{}; };
 
-  for (int base = blockIdx.y * N * lanes; base < bands.channels;
+  for (int base = slice * N * lanes; base < bands.channels;
        base += N * lanes * (shared ? gridDim.y : 1)) {
     const int channel = base + lane * N;
     const bool works = channel < bands.channels && group < groups;
@@ -136,8 +137,7 @@ struct RowShape {
 };
 
 template <class Lists>
-void launch_sum_rows(cudaStream_t stream, const Lists& lists, RowShape shape, const Bands& bands,
-                     bool uneven = false) {
+void launch_sum_rows(cudaStream_t stream, const Lists& lists, RowShape shape, const Bands& bands) {
   const int64_t blocks = bands.blocks() * bands.samples;
   if (blocks == 0 || shape.channels == 0) return;
   // Every slice costs a pass over all lists, which only a launch of few lists can afford.
@@ -146,8 +146,8 @@ void launch_sum_rows(cudaStream_t stream, const Lists& lists, RowShape shape, co
   with_vector(shape.dtype, shape.wide, [&](auto vector) {
     using V = decltype(vector);
     launch(sum_rows<typename V::Element, V::kSize, Lists>,
-           dim3(checked_blocks(blocks), uneven ? slices : 1), Bands::kThreads, 0, stream, lists,
-           bands);
+           dim3(checked_blocks(blocks), Lists::kUneven ? slices : 1), Bands::kThreads, 0, stream,
+           lists, bands);
   });
 }
 
@@ -157,7 +157,7 @@ void launch_sum_rows(cudaStream_t stream, const Lists& lists, RowShape shape, in
                      int64_t count, int64_t terms) {
   Bands bands = shape.bands(samples);
   bands.add(0, int32_t(count), terms);
-  launch_sum_rows(stream, lists, shape, bands, Lists::kUneven);
+  launch_sum_rows(stream, lists, shape, bands);
 }
 
 __device__ __forceinline__ void* element(const void* data, int32_t dtype, int64_t offset) {
