@@ -84,6 +84,26 @@ class PipelineReport:
 
 
 @dataclass(frozen=True)
+class Energy:
+    method: str
+    form: str
+    microseconds: float
+    watts: float
+    millijoules: float
+    millijoules_above_idle: float
+
+
+@dataclass(frozen=True)
+class EnergyReport:
+    workload: str
+    description: str
+    meter: str
+    idle_watts: float
+    methods: list[Energy]
+    verdicts: list[Verdict]
+
+
+@dataclass(frozen=True)
 class Failure:
     workload: str
     problem: str
@@ -98,6 +118,7 @@ class Report:
     frames: list[FrameReport]
     failures: list[Failure]
     pipelines: list[PipelineReport] = field(default_factory=list)
+    energy: list[EnergyReport] = field(default_factory=list)
 
     def wrong_results(self) -> list[str]:
         rows = [

@@ -13,16 +13,16 @@ from importlib import import_module
 import cv2
 import torch
 
-from fastbev.bench import bevformer, families, frame
+from fastbev.bench import bevformer, energy, families, frame
 from fastbev.bench.accuracy import Reference, References
 from fastbev.bench.machine import Machine
-from fastbev.bench.results import Failure, PipelineReport, Report, Row, Timing
+from fastbev.bench.results import EnergyReport, Failure, PipelineReport, Report, Row, Timing
 from fastbev.bench.workload import Case, Form, Inputs, Workload
 from fastbev.errors import Error
 from fastbev.nn import timing
 from fastbev.ops.install import backends
 
-Outcome = Row | bevformer.FrameReport | PipelineReport | Failure
+Outcome = Row | bevformer.FrameReport | PipelineReport | EnergyReport | Failure
 
 
 def all_workloads() -> dict[str, Workload]:
@@ -35,10 +35,12 @@ def all_workloads() -> dict[str, Workload]:
 
 def select(names: Sequence[str], device: str) -> list[str]:
     workloads = all_workloads()
-    known = [*workloads, bevformer.NAME, frame.NAME]
+    known = [*workloads, bevformer.NAME, frame.NAME, energy.NAME]
     for name in names:
         if name not in known:
             raise Error(f"no workload is called {name!r}: choose from {', '.join(known)}")
+    if energy.NAME in names and device != "cuda":
+        raise Error(f"{energy.NAME} is measured on a GPU: add --device cuda")
     usual = [name for name, workload in workloads.items() if device in workload.default_on]
     return list(dict.fromkeys(names)) or usual
 
@@ -60,6 +62,7 @@ def run(
         [outcome for outcome in outcomes if isinstance(outcome, bevformer.FrameReport)],
         [outcome for outcome in outcomes if isinstance(outcome, Failure)],
         [outcome for outcome in outcomes if isinstance(outcome, PipelineReport)],
+        [outcome for outcome in outcomes if isinstance(outcome, EnergyReport)],
     )
 
 
@@ -96,6 +99,8 @@ def _run_one(name: str, machine: Machine, baselines: bool) -> Outcome:
         return bevformer.run(machine.device.type)
     if name == frame.NAME:
         return frame.run(machine.device, baselines)
+    if name == energy.NAME:
+        return energy.run(machine, baselines, measure)
     case = all_workloads()[name].prepare(machine.device)
     return measure(name, case if baselines else replace(case, baselines=()), machine)
 

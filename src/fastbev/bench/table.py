@@ -6,7 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fastbev.bench import bevformer
-from fastbev.bench.results import PipelineReport, Report, Row, Verdict
+from fastbev.bench.results import EnergyReport, PipelineReport, Report, Row, Verdict
 
 STYLES = {"met": "green", "missed": "bold red", "not measured": "dim"}
 
@@ -34,6 +34,7 @@ def render(report: Report) -> Group:
     ]
     tables = [*([table] if report.rows else []), *map(bevformer.render, report.frames)]
     tables += [part for pipeline in report.pipelines for part in _pipeline(pipeline)]
+    tables += [part for energy in report.energy for part in _energy(energy)]
     return Group(Text(heading, "bold"), Text(report.software), *tables, *problems)
 
 
@@ -50,10 +51,30 @@ def _pipeline(report: PipelineReport) -> list[Table]:
     times.add_row()
     for name, microseconds in report.microseconds.items():
         times.add_row(name, f"{microseconds:,.1f}")
-    verdicts = Table("Quantity", "Result", "Target", "", box=box.SIMPLE_HEAD)
-    for verdict in report.verdicts:
-        verdicts.add_row(*_verdict(verdict))
-    return [times, verdicts]
+    return [times, _verdicts(report.verdicts)]
+
+
+def _energy(report: EnergyReport) -> list[Table]:
+    table = Table(
+        title=f"{report.workload}: {report.description}",
+        caption=f"{report.idle_watts:.1f} W when idle, by {report.meter}",
+        box=box.SIMPLE_HEAD,
+    )
+    for heading in ("Method", "Form", "Time, us", "Power, W", "mJ a frame", "Above idle"):
+        table.add_column(heading, justify="left" if heading in ("Method", "Form") else "right")
+    for each in report.methods:
+        energies = f"{each.millijoules:,.2f}", f"{each.millijoules_above_idle:,.2f}"
+        table.add_row(
+            each.method, each.form, f"{each.microseconds:,.1f}", f"{each.watts:.1f}", *energies
+        )
+    return [table, _verdicts(report.verdicts)]
+
+
+def _verdicts(verdicts: list[Verdict]) -> Table:
+    table = Table("Quantity", "Result", "Target", "", box=box.SIMPLE_HEAD)
+    for verdict in verdicts:
+        table.add_row(*_verdict(verdict))
+    return table
 
 
 def _times(row: Row) -> list[tuple[str, str]]:

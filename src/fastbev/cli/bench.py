@@ -11,7 +11,7 @@ def bench(
         list[str] | None,
         typer.Argument(
             help="Such as ground, lookup-live, splat-large, deform-backward, warp, picture, "
-            "preprocess, decode, frame, compat-bev-pool or bevformer-base. "
+            "preprocess, decode, frame, energy, compat-bev-pool or bevformer-base. "
             "By default, the device's usual set.",
             show_default=False,
         ),

@@ -121,7 +121,9 @@ def _host_seconds(calls: Sequence[Call]) -> float:
     return statistics.median(seconds)
 
 
-def _graph_seconds(calls: Sequence[Call], device: torch.device) -> float:
+@contextmanager
+def captured(calls: Sequence[Call], device: torch.device) -> Iterator[Callable[[], Any]]:
+    """Gives a function that queues PASSES_PER_GRAPH passes over the calls, and returns an event."""
     with on_capture_stream(device):
         stream = torch.cuda.current_stream()
         results = [call() for call in calls]
@@ -131,9 +133,16 @@ def _graph_seconds(calls: Sequence[Call], device: torch.device) -> float:
                 # Results are held, or a call that allocates would get one cached block each time.
                 for index, call in enumerate(calls):
                     results[index] = call()
-        marks = []
-        for _ in range(GRAPH_REPLAYS + 1):
+
+        def replay() -> Any:
             graph.replay()
-            marks.append(stream.record_event(torch.cuda.Event(enable_timing=True)))  # type: ignore[no-untyped-call]
+            return stream.record_event(torch.cuda.Event(enable_timing=True))  # type: ignore[no-untyped-call]
+
+        yield replay
+
+
+def _graph_seconds(calls: Sequence[Call], device: torch.device) -> float:
+    with captured(calls, device) as replay:
+        marks = [replay() for _ in range(GRAPH_REPLAYS + 1)]
     milliseconds: float = statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(marks))
     return milliseconds / 1e3 / (PASSES_PER_GRAPH * len(calls))
