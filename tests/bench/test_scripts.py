@@ -1,0 +1,84 @@
+"""The scripts that profile kernels and estimate a frame."""
+
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+
+from fastbev.runtime import Bundle
+
+SCRIPTS = Path(__file__).parents[2] / "scripts"
+# Made up: a Jetson has no DRAM counters.
+JETSON = """==PROF== Connected to process 1
+"ID","Kernel Name","Metric Name","Metric Value"
+"0","void unnamed>::run<(int)2, ops::Pass>(Job)","gpu__time_duration.sum","64,000"
+"0","void unnamed>::run<(int)2, ops::Pass>(Job)","dram__bytes_read.sum","n/a"
+"0","void unnamed>::run<(int)2, ops::Pass>(Job)","lts__d_sectors_fill_sysmem.sum","150,000"
+"0","void unnamed>::run<(int)2, ops::Pass>(Job)","lts__t_sectors_aperture_sysmem_op_write.sum","50,000"
+"""  # noqa: E501
+
+
+def profile(*arguments):
+    command = [sys.executable, SCRIPTS / "profile_kernels.py", *arguments]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def stand_in(folder, log):
+    """Writes the log, and runs what follows the options."""
+    (folder / "log").write_text(log)
+    (folder / "ncu").write_text(
+        '#!/bin/sh\ncp "${0%/*}/log" "$3"; shift\n'
+        'while [ "${1#--}" != "$1" ]; do shift 2; done\n"$@"'
+    )
+    (folder / "ncu").chmod(0o755)
+    return folder / "ncu"
+
+
+def test_a_jetson_s_bandwidth_comes_from_its_cache(tmp_path):
+    saved = tmp_path / "saved.csv"
+    done = profile("--ncu", stand_in(tmp_path, JETSON), "--save", saved, "--", "echo", "a  b")
+    assert (done.returncode, done.stderr, saved.read_text()) == (0, "a  b\n", JETSON)
+    row = done.stdout.splitlines()[1].split(maxsplit=7)
+    assert row == ["1", "64.0", *["n/a"] * 4, "100.0", "run<2, Pass>"]
+    assert "exists" in profile("--save", saved, "--", "true").stderr
+
+
+def test_the_profiler_s_refusal_is_passed_on(tmp_path):
+    done = profile("--ncu", stand_in(tmp_path, "==ERROR== ERR_NVGPUCTRPERM\n"), "--", "true")
+    assert (done.returncode, done.stderr) == (1, "==ERROR== ERR_NVGPUCTRPERM\n")
+
+
+@pytest.fixture(scope="module")
+def estimate():
+    return runpy.run_path(str(SCRIPTS / "estimate_orin.py"))
+
+
+def test_a_layer_s_estimate_follows_the_formula(estimate):
+    graph = helper.make_graph(
+        [
+            helper.make_node("Conv", ["x", "w"], ["y"], group=2, pads=[1] * 4),
+            helper.make_node("Relu", ["y"], ["z"]),
+        ],
+        "one layer",
+        [helper.make_tensor_value_info("x", TensorProto.FLOAT16, (1, 256, 10, 10))],
+        [helper.make_tensor_value_info("z", TensorProto.FLOAT16, None)],
+        [numpy_helper.from_array(np.zeros((64, 128, 3, 3), np.float16), "w")],
+    )
+    (layer,) = estimate["layers"](helper.make_model(graph).SerializeToString())
+    assert (layer.bytes, layer.operations) == (2 * (25600 + 73728 + 6400), 2 * 100 * 73728)
+    by_memory, by_arithmetic = estimate["Board"](16, 1e9, 1e9), estimate["Board"](1, 1e6, 1e12)
+    assert by_memory.estimate(layer) == pytest.approx(layer.bytes / 0.5e9 + 5e-6)
+    assert by_arithmetic.estimate(layer) == pytest.approx(layer.operations / (0.3 * 2048e6) + 5e-6)
+
+
+def test_every_stage_of_the_demo_moves_bytes(estimate):
+    bundle = Bundle.open("demo")
+    rows = list(estimate["table"](bundle, estimate["Board"](16, 1.3e9, 204.8e9)))[2:]
+    megabytes = [float(row.split("|")[2]) for row in rows]
+    assert len(rows) == len(bundle.stages) + 2
+    assert min(megabytes) > 0
+    assert sum(megabytes[:-2]) == pytest.approx(megabytes[-1], abs=1)
