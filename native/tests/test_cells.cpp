@@ -121,6 +121,16 @@ TEST(cells_of_one_masked_calibration_in_every_spacing_repeat_without_allocating)
   }
 }
 
+// The host traces up to 128 columns at a time, in vectors.
+TEST(cells_of_a_wide_map) {
+  const LiveRig rig({FASTBEV_PLACED_BY_POSE, 1, 4, true, true, true}, layered_street());
+  const fastbev_frustum frustum = frustum_of(kDepths);
+  for (Spacing spacing : {kDense, kBackward}) {
+    const Case name(text("spacing ", spacing));
+    expect_cells(live_cells(rig, frustum, {FASTBEV_FLOAT32, 1, spacing}, 3, 149), rig, frustum);
+  }
+}
+
 TEST(cells_of_one_pixel_at_the_most_depths) {
   std::vector<double> depths;
   for (int i = 0; i < FASTBEV_MAX_DEPTHS; ++i) depths.push_back(0.5 + 0.031 * i);

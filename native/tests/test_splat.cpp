@@ -191,6 +191,19 @@ TEST(splat_long_lists_repeat_without_allocating) {
   expect_right(options, repeated_formats());
 }
 
+// The host marks where runs of rows start, 32 rows to a word.
+TEST(splat_runs_down_tall_columns) {
+  for (int64_t rows : {32, 33, 70}) {
+    const Case name(text(rows, " rows"));
+    Options options{{1, 2, 2, rows, 5}, 1, 3, 5};
+    for (size_t point = 0; point < options.cells.size(); ++point) {
+      const size_t column = point % 5, line = point / 5;
+      options.cells[point] = double((line / (1 + 12 * column) + column) % 14) - 1;
+    }
+    expect_right_from_cells(options, few_formats());
+  }
+}
+
 TEST(splat_a_large_grid_of_few_points) {
   expect_right({{1, 3, 5, 4, 3}, 1, 35, 67, 1}, {{FASTBEV_FLOAT16, 32, kDense, true}});
 }

@@ -5,6 +5,7 @@
 #include "cpu/deform_points.hpp"
 #include "cpu/gather.hpp"
 #include "cpu/preprocess_rows.hpp"
+#include "cpu/ray_cells.hpp"
 #include "cpu/render.hpp"
 #include "cpu/rows.hpp"
 #include "cpu/splat_runs.hpp"
@@ -28,8 +29,8 @@ void copy(void* to, const void* from, size_t size) {
 
 extern const Kernels kKernels;
 const Kernels kKernels = {
-    FASTBEV_ISA_NAME, gather_channels_last, gather_strided, render_band, copy,
-    gather_cells,     finish_streaming,     deform_queries, splat_steps, sum_rows,
-    dot_rows,         spread_row,           preprocess_rows};
+    FASTBEV_ISA_NAME, gather_channels_last, gather_strided,  render_band, copy,
+    gather_cells,     finish_streaming,     deform_queries,  splat_steps, sum_rows,
+    dot_rows,         spread_row,           preprocess_rows, trace_rays};
 
 }  // namespace fastbev::detail::cpu::FASTBEV_ISA

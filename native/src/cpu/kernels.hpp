@@ -4,6 +4,7 @@
 #include <cstddef>
 
 #include "ops/deform.hpp"
+#include "ops/frustum.hpp"
 #include "ops/preprocess.hpp"
 #include "ops/splat_walk.hpp"
 #include "plan/picture.hpp"
@@ -25,6 +26,14 @@ constexpr int kMaxLanes = 16, kCellsPerRun = 64, kSamplesAhead = 3;
 struct Term {
   int64_t offset;
   float weight;
+};
+
+// From one camera through neighbouring pixels of a row, for a depth of 1. NaN where nothing shows.
+struct Rays {
+  static constexpr int kMost = 8 * kMaxLanes;
+  Ray<float> origin;
+  int count;
+  float x[kMost], y[kMost], z[kMost];
 };
 
 // Only whole cache lines stream well, and only outputs too large for the cache should.
@@ -57,6 +66,8 @@ struct Kernels {
   void (*spread_row)(int32_t dtype, const void* row, int channels, float* sums, const Term*,
                      int count);
   void (*preprocess_rows)(const Preprocess&, int camera, int row, int row_end);
+  // `cells` is the first ray's, at the first depth.
+  void (*trace_rays)(const Frustum<float>&, const Rays&, int32_t* cells);
 };
 
 const Kernels& kernels();

@@ -12,8 +12,6 @@ inline void* element(const void* data, int32_t dtype, int64_t offset) {
 
 class RowSum {
  public:
-  static constexpr int kTerms = 256;
-
   RowSum(int32_t dtype, int channels) : dtype_(dtype), channels_(channels) {}
 
   // `list()` calls `add` for each term, with offsets in elements from `rows`.
@@ -28,17 +26,13 @@ class RowSum {
     }
   }
 
-  void add(int64_t offset, float weight) { *reserve(1) = {offset, weight}; }
-
-  // The caller fills in these terms, of which there are at most kTerms.
-  Term* reserve(int count) {
-    if (count_ + count > kTerms) flush(nullptr);
-    count_ += count;
-    return terms_ + count_ - count;
+  void add(int64_t offset, float weight) {
+    if (count_ == kTerms) flush(nullptr);
+    terms_[count_++] = {offset, weight};
   }
 
  private:
-  static constexpr int kChannels = 1024;
+  static constexpr int kTerms = 256, kChannels = 1024;
 
   void flush(void* out) {
     sum_rows_(dtype_, rows_, terms_, count_, width_, carries_, sums_, out);

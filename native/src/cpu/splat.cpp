@@ -1,50 +1,42 @@
 #include "core/thread_pool.hpp"
+#include "cpu/live_walk.hpp"
 #include "cpu/operators.hpp"
 #include "cpu/row_sum.hpp"
 
 namespace fastbev::detail::cpu {
 namespace {
 
-// Consecutive points are rows of one column, so their offsets need no division.
-void add_points(const Splat& job, int sample, const uint32_t* point, const uint32_t* end,
-                RowSum& sum) {
-  while (point < end) {
-    int bin;
-    const Pixel pixel = job.pixel_of(*point, bin);
-    int count = int(lesser<int64_t>(end - point, lesser(job.map.rows - pixel.row, sum.kTerms)));
-    while (point[count - 1] != *point + count - 1) --count;
-    Term* const terms = sum.reserve(count);
-    const int64_t feature = job.feature_offset(pixel), feature_step = job.features.steps[2];
-    const Numbers<5> depth = job.depth;
-    const int64_t weight = job.depth_offset(sample, pixel, bin);
-    for (int i = 0; i < count; ++i) {
-      terms[i] = {feature + i * feature_step, depth.get(weight + i * depth.steps[2])};
+void trace_row(const Frustum<float>& frustum, const Eye<float>& eye, int sample, int camera,
+               int row) {
+  const Affine<float> ego_from_ray = eye.ray_from_ego.inverse();
+  const auto centre = [](int index, float image, int map) {
+    return (float(index) + 0.5f) * image / float(map) - 0.5f;
+  };
+  Rays rays{ego_from_ray({0, 0, 0}), 0, {}, {}, {}};
+  for (int first = 0; first < frustum.columns; first += Rays::kMost) {
+    rays.count = lesser(Rays::kMost, frustum.columns - first);
+    for (int i = 0; i < rays.count; ++i) {
+      Ray<float> ray{};
+      const bool shown = eye.ray_through(centre(first + i, eye.width, frustum.columns),
+                                         centre(row, eye.height, frustum.rows), ray);
+      ray = ego_from_ray.turn(ray);
+      rays.x[i] = shown ? ray.x : NAN;
+      rays.y[i] = ray.y;
+      rays.z[i] = ray.z;
     }
-    point += count;
+    kernels().trace_rays(frustum, rays, &frustum.cells.as<int32_t>(sample, camera, 0, row, first));
   }
 }
 
-// Square patches of cells share most of their image columns.
-void splat_sample(const Splat& job, int sample, PointLists lists) {
-  constexpr int kSide = 32;
-  const int64_t across = ceil_div(job.grid.columns, kSide);
-  const int32_t dtype = job.features.dtype;
-  const void* features = element(job.features.data, dtype, job.features.at(sample));
-  parallel_for(across * ceil_div(job.grid.rows, kSide), [&](int64_t task) {
-    const int top = int(task / across) * kSide, left = int(task % across) * kSide;
-    RowSum sum(dtype, job.channels);
-    for (Pixel at{0, top, 0}; at.row < lesser(top + kSide, job.grid.rows); ++at.row) {
-      for (at.column = left; at.column < lesser(left + kSide, job.grid.columns); ++at.column) {
-        for (at.layer = 0; at.layer < job.grid.layers; ++at.layer) {
-          const uint32_t* start = lists.starts + job.grid.index(at.layer, at.row, at.column);
-          sum.write(element(job.bev.data, dtype, sample * job.bev.batch + job.bev.offset(at)),
-                    features, [&] {
-                      add_points(job, sample, lists.points + start[0], lists.points + start[1],
-                                 sum);
-                    });
-        }
-      }
-    }
+void splat_samples(const Splat& job, const RunLists& lists, int first_sample, int samples) {
+  constexpr int64_t kStepsPerTask = 512;
+  const int64_t steps = job.grid.size(), tasks = ceil_div(steps, kStepsPerTask);
+  const bool stream = worth_streaming(
+      {{}, job.bev, job.map, job.grid, job.features.dtype, job.batch, job.channels, false});
+  parallel_for(tasks * samples, [&](int64_t i) {
+    const int64_t first = i % tasks * kStepsPerTask;
+    kernels().splat_steps(job, lists, first_sample + int(i / tasks), first,
+                          lesser(first + kStepsPerTask, steps), stream);
   });
 }
 
@@ -53,30 +45,22 @@ void splat_sample(const Splat& job, int sample, PointLists lists) {
 void find_cells(const Frustum<float>& frustum, const Calibration& calibration) {
   parallel_for(int64_t{frustum.batch} * calibration.cameras, [&](int64_t task) {
     const int sample = int(task / calibration.cameras), camera = int(task % calibration.cameras);
-    frustum.trace_all(calibration.eye(sample, camera), sample, camera);
+    const Eye<float> eye = calibration.eye(sample, camera);
+    for (int row = 0; row < frustum.rows; ++row) trace_row(frustum, eye, sample, camera, row);
   });
 }
 
 void splat(const Splat& job, const SplatPlan* plan, Workspace& workspace) {
   if (plan != nullptr) {
-    constexpr int64_t kStepsPerTask = 512;
     const SplatWalk& walk = plan->walk.get([&] { return std::make_unique<SplatWalk>(*plan); });
-    const RunLists lists{walk.steps.data(), walk.runs.data(), Packing::of(job.grid)};
-    const int64_t steps = job.grid.size(), tasks = ceil_div(steps, kStepsPerTask);
-    const bool stream = worth_streaming(
-        {{}, job.bev, job.map, job.grid, job.features.dtype, job.batch, job.channels, false});
-    return parallel_for(tasks * job.batch, [&](int64_t i) {
-      const int64_t first = i % tasks * kStepsPerTask;
-      kernels().splat_steps(job, lists, int(i / tasks), first, lesser(first + kStepsPerTask, steps),
-                            stream);
-    });
+    return splat_samples(job, {walk.steps.data(), walk.runs.data(), Packing::of(job.grid)}, 0,
+                         job.batch);
   }
-  auto* const starts = workspace.take<uint32_t>(job.grid.size() + 2);
-  auto* const points = workspace.take<uint32_t>(job.points());
+  LiveWalk walk(job, workspace);
   workspace.commit();
-  for (int sample = 0; sample < job.batch; ++sample) {
-    if (sample == 0 || job.cells.batch != 0) list_points(job, sample, starts, points);
-    splat_sample(job, sample, {starts, points});
+  const int alike = job.cells.batch == 0 ? job.batch : 1;
+  for (int sample = 0; sample < job.batch; sample += alike) {
+    splat_samples(job, walk.list(sample), sample, alike);
   }
 }
 

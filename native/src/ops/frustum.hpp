@@ -7,15 +7,17 @@ namespace fastbev::detail {
 
 template <class Real>
 struct Frustum {
+  // Round figures put whole planes of points on edges. They must fall one way in any precision.
+  static constexpr Real kOnEdge = Real(5e-5);
+
   Numbers<5> cells;  // (B, N, D, h, w)
   int32_t batch, rows, columns, depth_count;
   Real z_min, z_max;
   Ground<Real> ground;
   Real depths[FASTBEV_MAX_DEPTHS];
 
+  // cpu/ray_cells.hpp does the same in vectors.
   FASTBEV_INLINE int32_t cell_of(Ray<Real> exact) const {
-    // Round figures put whole planes of points on edges. They must fall one way in any precision.
-    constexpr Real kOnEdge = Real(5e-5);
     const Ray<Real> point{exact.x + kOnEdge, exact.y + kOnEdge, exact.z + kOnEdge};
     const Extent extent = ground.extent;
     const Real x = (point.x - ground.x0) / ground.cell, y = (point.y - ground.y0) / ground.cell;

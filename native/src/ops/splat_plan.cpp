@@ -9,20 +9,28 @@ namespace {
 
 // Calls visit(point, cell) for each point that has a cell, in rising order.
 template <class Visit>
-void for_each_point(const Splat& job, int sample, Visit&& visit) {
+void for_each_point(const Splat& job, Visit&& visit) {
   uint32_t point = 0;
   for (Pixel pixel{}; pixel.layer < job.map.layers; ++pixel.layer) {
     for (pixel.column = 0; pixel.column < job.map.columns; ++pixel.column) {
       for (int bin = 0; bin < job.depths; ++bin) {
         for (pixel.row = 0; pixel.row < job.map.rows; ++pixel.row, ++point) {
-          if (const int32_t cell = job.cell_of(sample, pixel, bin); cell >= 0) visit(point, cell);
+          if (const int32_t cell = job.cell_of(0, pixel, bin); cell >= 0) visit(point, cell);
         }
       }
     }
   }
 }
 
-constexpr int kBandBins = 16;
+// A counting sort. `starts` has room for two more than the cells, and `points` for all points.
+void list_points(const Splat& job, uint32_t* starts, uint32_t* points) {
+  uint32_t* const end = starts + job.grid.size() + 2;
+  std::fill(starts, end, 0);
+  for_each_point(job, [&](uint32_t, int32_t cell) { ++starts[cell + 2]; });
+  std::partial_sum(starts, end, starts);
+  // Filling moves each entry from its list's start to its end, which is the next list's start.
+  for_each_point(job, [&](uint32_t point, int32_t cell) { points[starts[cell + 1]++] = point; });
+}
 
 Placed place(const SplatPlan& plan, uint32_t cell) {
   const uint32_t start = plan.starts[cell], end = plan.starts[cell + 1];
@@ -52,16 +60,6 @@ std::vector<Placed> cells_along_rays(const SplatPlan& plan) {
   return order;
 }
 
-void list_points(const Splat& job, int sample, uint32_t* starts, uint32_t* points) {
-  uint32_t* const end = starts + job.grid.size() + 2;
-  std::fill(starts, end, 0);
-  for_each_point(job, sample, [&](uint32_t, int32_t cell) { ++starts[cell + 2]; });
-  std::partial_sum(starts, end, starts);
-  // Filling moves each entry from its list's start to its end, which is the next list's start.
-  for_each_point(job, sample,
-                 [&](uint32_t point, int32_t cell) { points[starts[cell + 1]++] = point; });
-}
-
 }  // namespace fastbev::detail
 
 fastbev_splat_plan::fastbev_splat_plan(const fastbev::detail::Splat& job)
@@ -70,7 +68,7 @@ fastbev_splat_plan::fastbev_splat_plan(const fastbev::detail::Splat& job)
   // A pixel's depths lie together, as the gradients read them.
   const int32_t column = job.depths * job.map.rows;
   shape.cells = {cells.data(), FASTBEV_INT32, 0, {column * job.map.columns, 1, job.depths, column}};
-  list_points(job, 0, starts.data(), points.data());
+  list_points(job, starts.data(), points.data());
   starts.pop_back();
   points.resize(starts.back());
   for (size_t cell = 0; cell + 1 < starts.size(); ++cell) {

@@ -13,9 +13,6 @@ struct PointLists {
   const uint32_t *starts, *points;
 };
 
-// A counting sort. `starts` has room for two more than the cells, and `points` for all points.
-void list_points(const Splat& job, int sample, uint32_t* starts, uint32_t* points);
-
 }  // namespace fastbev::detail
 
 struct fastbev_splat_plan {

@@ -8,6 +8,7 @@
 namespace fastbev::detail {
 
 constexpr int kRunsAhead = 16;
+constexpr int kBandBins = 16;  // a walk crosses the image once for each band of so many depths
 
 struct Run {
   uint16_t column, row, count, bin;
