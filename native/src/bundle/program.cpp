@@ -14,7 +14,7 @@ constexpr size_t kMaxTensors = 256, kMaxName = 64, kMaxSignature = 32;
 constexpr int64_t kMaxTileSide = 1024, kMaxReuseCells = 1 << 24;
 constexpr int32_t kFloating = -1;
 
-const std::string& plain_name(const Json& json, const std::string& name) {
+std::string plain_name(const Json& json, const std::string& name) {
   if (name.empty() || name.size() > kMaxName ||
       name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_") != std::string::npos) {
     json.refuse("is not a name of 1 to %zu lower-case letters, digits and underscores", kMaxName);
@@ -204,7 +204,7 @@ class StageReader {
 
   SplatSpec splat(const Json& json) {
     SplatSpec spec{features(json["features"]), kNoTensor, kNoTensor,
-                   OwnedGrid(json["grid"]),    {},        {-INFINITY, INFINITY}};
+                   OwnedGrid(json["grid"]),    {},        {-HUGE_VAL, HUGE_VAL}};
     for (const Json& depth : json["depths"].items(1, FASTBEV_MAX_DEPTHS)) {
       spec.depths.push_back(depth.number(1e-6, 1e6));
     }

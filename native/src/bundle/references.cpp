@@ -112,7 +112,7 @@ void SmallImage::enlarge(const fastbev_camera& camera, int index, uint8_t* to) c
   for (int y = 0; y < camera.height; ++y) {
     const uint8_t* row = small + size_t{3} * width * (y * height / camera.height);
     for (int x = 0; x < camera.width; ++x) {
-      const uint8_t* pixel = row + 3 * (x * width / camera.width);
+      const uint8_t* pixel = row + size_t{3} * (x * width / camera.width);
       for (int channel = 0; channel < 3; ++channel, ++i) {
         const int noise = int(reference_hash(uint32_t(i), index) % 17) - 8;
         to[i] = uint8_t(clamp(pixel[channel] + noise, 0, 255));

@@ -14,7 +14,7 @@ void fail(fastbev_status status, const char* format, ...) {
   va_start(arguments, format);
   (void)std::vsnprintf(failure.text, sizeof failure.text, format, arguments);
   va_end(arguments);
-  throw failure;
+  throw Failure(failure);
 }
 
 fastbev_status record_failure(fastbev_status status, const char* text) noexcept {

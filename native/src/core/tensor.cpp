@@ -32,7 +32,8 @@ Text shape_text(const int64_t* shape, size_t rank) {
 
 Text device_text(int device) {
   Text result{"the host"};
-  if (device != FASTBEV_HOST) std::snprintf(result.text, sizeof result.text, "cuda:%d", device);
+  if (device != FASTBEV_HOST)
+    (void)std::snprintf(result.text, sizeof result.text, "cuda:%d", device);
   return result;
 }
 

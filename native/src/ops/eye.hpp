@@ -92,7 +92,15 @@ struct Eye {
 };
 
 // The order of fastbev_camera_optics' numbers.
-enum Optic { kModel, kCoefficients, kMaxAngle = 9, kMaxRadius2, kWindow, kWidth = 15, kHeight };
+enum Optic {
+  kModel = 0,
+  kCoefficients = 1,
+  kMaxAngle = 9,
+  kMaxRadius2 = 10,
+  kWindow = 11,
+  kWidth = 15,
+  kHeight = 16
+};
 
 inline void write_optics(const Eye<double>& eye, float* optics) {
   optics[kModel] = float(eye.lens.model);

@@ -32,7 +32,7 @@ struct CameraJob {
 
   // At least as many bytes as that range has, rounded up to the alignment, for `count` columns.
   FASTBEV_INLINE int32_t most_bytes(int32_t count) const {
-    const auto pixels = int32_t(ceil_div(count * columns.source, columns.target)) + 4;
+    const auto pixels = int32_t(ceil_div(int64_t{count} * columns.source, columns.target)) + 4;
     return (pixels * pixel_bytes + 2 * kAlignment) & -kAlignment;
   }
 };

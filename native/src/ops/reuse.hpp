@@ -127,7 +127,7 @@ struct Reuse {
     for (int32_t c = centre_channels; c < first_code(); ++c) total += expf(logits[c] - most);
     return total > 0 ? 1 / total : 1;
   }
-  FASTBEV_INLINE uint32_t* marks_now() const { return tile_marks + place * grid.tiles(); }
+  FASTBEV_INLINE uint32_t* marks_now() const { return tile_marks + int64_t{place} * grid.tiles(); }
   FASTBEV_INLINE bool computed_in(int32_t then, int32_t row, int32_t column) const {
     return then == 0 || (tile_marks[then * grid.tiles() + grid.tile(row, column)] & kComputed) != 0;
   }

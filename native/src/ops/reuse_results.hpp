@@ -193,13 +193,14 @@ struct TiePeaks : Reuse {
       if (score >= doubt[0] && score < doubt[1]) marks |= kDoubtful;
     }
     if (marks == 0 || !computes(row, column)) return;
-    uint32_t* const own = cell_marks + place * grid.cells() + row * grid.columns + column;
+    uint32_t* const own =
+        cell_marks + int64_t{place} * grid.cells() + int64_t{row} * grid.columns + column;
     add_marks(own, marks);
     for (int i = 0; i < 9; ++i) {
       const int32_t dy = i / 3 - 1, dx = i % 3 - 1;
       if (!grid.holds(row + dy, column + dx)) continue;
       add_marks(own, tie(dy, dx));
-      add_marks(own + dy * grid.columns + dx, tie(-dy, -dx));
+      add_marks(own + int64_t{dy} * grid.columns + dx, tie(-dy, -dx));
     }
   }
 

@@ -25,7 +25,7 @@ struct Entry {
 
 // A tap that the position gives no share gets nothing, not even a NaN.
 FASTBEV_INLINE bool has_tap(const Sample& sample, int tap) {
-  return sample.right != float(1 - tap % 2) && sample.down != float(1 - tap / 2);
+  return sample.right != float(1 - (tap & 1)) && sample.down != float(1 - (tap >> 1));
 }
 
 template <class Source>
