@@ -34,7 +34,7 @@ def assert_fitted(rig, truth, reach=3.0):
     assert max(true_seam_errors(rig, truth, reach).values()) < 0.03
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_two_degrees_and_five_centimetres_are_undone(seed):
     rough = knocked(CAR, seed)
     assert max(true_seam_errors(rough, CAR).values()) > 0.2

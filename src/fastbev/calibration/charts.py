@@ -9,6 +9,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from fastbev.calibration import nudges
 from fastbev.calibration.mounts import mount
 from fastbev.calibration.overlaps import LEVELS, Singles
 from fastbev.geometry import Camera
@@ -20,10 +21,13 @@ Pyramid = list[Singles]
 _DIPS = math.radians(5), math.radians(2)
 _AMPLE_AREA = math.radians(15) ** 2
 _SURVEY_CELL = math.radians(1)
+_CELLS = 25000  # in an overlap, at the finest
+_FINEST, _COARSEST = math.radians(0.08), math.radians(0.3)
 _HALF = 7  # cells each way from the middle of a patch
 _MOST_PATCHES = 500  # of a pair, over all moments
 _LEAST_PATCHES = 150  # of a moment, if there is room
-_LEAST_CONTRAST = 0.6  # grey levels, as a standard deviation
+# Grey levels, as a standard deviation. Asphalt lies between the two, and so does noise.
+_LEAST_CONTRAST, _BOLD_CONTRAST = 0.2, 0.6
 _LEAST_CORRELATION = 0.6
 _PEAKS = 3  # of a patch: tiles and chequers match in several places
 
@@ -51,6 +55,15 @@ class Chart:
         length = np.sqrt(np.square(level).sum(-1, keepdims=True) + down * down)
         return np.asarray(level / (length + down))
 
+    def slopes(self, places: Floats, cameras: Sequence[Camera], nudged_by: Floats) -> Floats:
+        """(N, 2, 16): how far on the second camera shows places (N, 2) of the first, per nudge."""
+        first, second = map(nudges.homographies, cameras, map(nudges.around, nudged_by))
+        transfers = np.concatenate(
+            [np.linalg.solve(first, first[:1]), np.linalg.solve(second[:1], second[1:])]
+        )
+        moved = self.places(self.ground(places) @ transfers.transpose(0, 2, 1))
+        return np.asarray(np.moveaxis(moved[1:] - moved[0], 0, -1) / nudges.STEP)
+
 
 class Matches(NamedTuple):
     """Places on a chart that look alike in two cameras. A patch may have several."""
@@ -60,6 +73,7 @@ class Matches(NamedTuple):
     second: Floats  # (N, 2)
     sharpness: Floats  # (N, 2, 2): weights of at most 1 by direction, and 0 along an edge
     correlation: Floats  # (N,)
+    bold: Bools  # (N,): whether there is clearly more than noise
     cell: float
     reach: float
 
@@ -90,6 +104,21 @@ class Shared:
         both = places[one & _grown(other, round(slack / _SURVEY_CELL))]
         return Shared(chart, both.min(0), both.max(0), area, dip) if len(both) >= 10 else None
 
+    def cell(self, cameras: Sequence[Camera], coarseness: float) -> float:
+        """No finer than the pixels, and not so coarse that a small overlap holds no patch."""
+        pixel = 1 / min(min(camera.lens.pixels_per_radian) for camera in cameras)
+        cell = coarseness * min(math.sqrt(self.area / _CELLS), _COARSEST)
+        return max(cell, _FINEST, 0.7 * pixel)
+
+    def draw(
+        self, cameras: Sequence[Camera], images: Sequence[Pyramid], cell: float
+    ) -> tuple[Floats, Bools, list[Singles]]:
+        """A lattice of places, where both cameras show ground, and what each shows there."""
+        places = _lattice(self.low - _SURVEY_CELL, self.high + _SURVEY_CELL, cell)
+        looks = [_look(camera, self.chart, places, self.dip) for camera in cameras]
+        views = [_View(*look)(levels) for look, levels in zip(looks, images, strict=True)]
+        return places, ~_grown(~(looks[0][1] & looks[1][1]), 3), views
+
     def match(
         self,
         cameras: tuple[Camera, Camera],
@@ -108,15 +137,15 @@ class Shared:
         wanted = max(_MOST_PATCHES / len(moments), _LEAST_PATCHES)
         stride = max(round(math.sqrt(room.sum() / wanted)), _HALF // 2 + 1)
         centres = np.argwhere(room[::stride, ::stride]) * stride
-        scores = np.concatenate(
-            [
-                _correlate(first(one), second(other), second.whole, centres, radius)
-                for one, other in moments
-            ]
-        )
+        found = [
+            _correlate(first(one), second(other), second.whole, centres, radius)
+            for one, other in moments
+        ]
+        scores, bold = map(np.concatenate, zip(*found, strict=True))
         patch, shift, sharpness, correlation = _peaks(scores)
         at = places[tuple(centres[patch % max(len(centres), 1)].T)]
-        return Matches(patch, at, at + (shift - radius) * cell, sharpness, correlation, cell, reach)
+        there = at + (shift - radius) * cell
+        return Matches(patch, at, there, sharpness, correlation, bold[patch], cell, reach)
 
 
 class _View:
@@ -163,26 +192,27 @@ def _look(camera: Camera, chart: Chart, places: Floats, dip: float) -> tuple[Flo
 
 def _correlate(
     first: Singles, second: Singles, whole: Bools, centres: Integers, radius: int
-) -> Singles:
-    """Each patch's correlation at every shift, which no gain or offset changes, or else -1."""
+) -> tuple[Singles, Bools]:
+    """Each patch's correlation at every shift, or else -1, and whether it is bold in both."""
     scores = np.full((len(centres), 2 * radius + 1, 2 * radius + 1), -1, np.float32)
-    lively, usable = _lively(first), whole & _lively(second)
+    one, other = _contrast(first), _contrast(second)
+    lively, usable = one > _LEAST_CONTRAST, whole & (other > _LEAST_CONTRAST)
     for score, at in zip(scores, centres.tolist(), strict=True):
         if lively[at[0], at[1]]:
             patch, area = _near(first, at, _HALF), _near(second, at, _HALF + radius)
             found = cv2.matchTemplate(area, patch, cv2.TM_CCOEFF_NORMED)
             np.copyto(score, found, where=_near(usable, at, radius))
-    return scores
+    return scores, np.minimum(one, other)[tuple(centres.T)] > _BOLD_CONTRAST
 
 
 def _near(array: NDArray[Any], at: list[int], half: int) -> NDArray[Any]:
     return array[at[0] - half : at[0] + half + 1, at[1] - half : at[1] + half + 1]
 
 
-def _lively(view: Singles) -> Bools:
-    """Where a patch holds more than an even slope of brightness."""
+def _contrast(view: Singles) -> Singles:
+    """What a patch holds beyond an even slope of brightness."""
     detail = view - cv2.GaussianBlur(view, (0, 0), 2)
-    return np.asarray(cv2.blur(detail * detail, (2 * _HALF - 3,) * 2) > _LEAST_CONTRAST**2)
+    return np.asarray(np.sqrt(cv2.blur(detail * detail, (2 * _HALF - 3,) * 2).clip(0)), np.float32)
 
 
 def _peaks(scores: Singles) -> tuple[Integers, Floats, Floats, Floats]:

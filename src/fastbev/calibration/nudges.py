@@ -13,6 +13,7 @@ from fastbev.geometry import Camera, pose
 from fastbev.geometry.checks import Floats
 
 SIZE = 8
+STEP = 1e-6
 
 
 def cross_matrices(vectors: Floats) -> Floats:
@@ -37,6 +38,11 @@ def homographies(camera: Camera, nudges: Floats) -> Floats:
     along_ego_axes = strain @ rotation @ camera.ground_homography
     along_ego_axes[:, :, 2] -= nudges[:, 3:6]
     return np.asarray(rotation.T @ rotations(-nudges[:, :3]) @ along_ego_axes)
+
+
+def around(nudge: Floats) -> Floats:
+    """A nudge, and then a small step from it in each of its numbers."""
+    return np.asarray(nudge + STEP * np.eye(SIZE + 1, SIZE, -1))
 
 
 def nudged(camera: Camera, nudge: Floats) -> Camera:

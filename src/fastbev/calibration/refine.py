@@ -3,7 +3,7 @@
 Each round matches patches between overlapping cameras and then solves for all cameras at once.
 A match's error is measured in the second camera's own view, which a round holds fixed. Moving,
 turning or scaling the whole ground therefore changes no error, and neither does a smaller overlap:
-what the images cannot tell is settled by staying near the given rig.
+what the images cannot tell is settled by staying near the given rig. `polish` ends the work.
 """
 
 import math
@@ -17,6 +17,7 @@ import numpy as np
 from fastbev.calibration import nudges
 from fastbev.calibration.charts import Matches, Pyramid, Shared
 from fastbev.calibration.mounts import mount
+from fastbev.calibration.polish import polish
 from fastbev.geometry import Camera, Rig
 from fastbev.geometry.checks import Floats, Integers
 
@@ -28,10 +29,8 @@ _ROUGH_GROUND = 0.04  # metres, on average over what a homography shows nearby
 _RIGID = 1e-3  # a homography that strains the ground less is a pose written down another way
 _POINT_NOISE = math.radians(0.15)  # of a measured ground point, as seen from its camera
 
-_COARSENESS = (2, 2, 2, 1.4, 1.4, 1, 1)  # each round's cell, as a multiple of the finest
+_COARSENESS = (2, 2, 2, 1.4, 1.4, 1)  # each round's cell, as a multiple of the finest
 _REACHES_DEG = (6.0, 4.0, 2.5, 1.5, 0.8)  # a pair's search narrows each time that it succeeds
-_CELLS = 25000  # in an overlap, at the finest
-_FINEST, _COARSEST = math.radians(0.08), math.radians(0.3)
 # Neighbouring patches err alike, so each counts as noisier than the scatter of all shows.
 _CAUTION, _LEAST_NOISE = 4.0, 0.1  # a factor, and cells
 _AGREEMENT = 0.7  # cells within which a match counts
@@ -40,13 +39,12 @@ _HOPEFUL_SHARE, _SURE_SHARE = 0.2, 0.4  # that agree: to search on nearby, and i
 _SLACK = math.radians(3)  # by which a rough rig may hide an overlap
 _TRIALS, _VOTE = 200, 1.5  # and the cells within which a match speaks for one
 _EDGE_NOISE = 0.003  # the variance of an edge's direction, in square radians
-_STEP = 1e-6
 
 
 @dataclass(frozen=True)
 class Refinement:
     rig: Rig
-    matched: dict[Pair, int]  # patches found in both, for each pair that shares ground
+    matched: dict[Pair, int]  # bold patches found in both, for each pair that shares ground
     agreeing: dict[Pair, int]  # those that the result explains, in the overlaps that were used
     tilt_doubts: Floats  # (cameras,) radians: a standard deviation of roll and pitch together
 
@@ -84,7 +82,7 @@ def refine(
     prior = _block_diagonal([_prior(camera, anchors.get(camera.name)) for camera in rig])
     used, matched = sorted(overlapping), dict.fromkeys(overlapping, 0)
     while True:
-        state, normal, counts = _align(rig, moments, used, prior)
+        state, counts = _align(rig, moments, used, prior)
         matched |= {pair: count.matched for pair, count in counts.items()}
         agreeing = {
             pair: count.agreeing for pair, count in counts.items() if count.reaches(_SURE_SHARE)
@@ -92,7 +90,8 @@ def refine(
         if len(agreeing) == len(counts):
             break
         used = list(agreeing)  # chance matches in the others must leave no trace
-    variances = np.diag(np.linalg.inv(normal)).reshape(state.shape)
+    state, covariance = polish(rig, state, moments, list(agreeing), _held(rig, state, prior))
+    variances = np.diag(covariance).reshape(state.shape)
     fitted = Rig(map(nudges.nudged, rig, state), rig.footprint)
     return Refinement(fitted, matched, agreeing, np.sqrt(variances[:, :2].sum(1)))
 
@@ -102,10 +101,14 @@ def _prior(camera: Camera, anchors: Floats | None) -> Floats:
     # A homography is trusted to be rigid as far as it is so already. A pose is so entirely.
     prior = np.diag(np.repeat([_ROUGH_TURN, _ROUGH_SHIFT, _strain(camera)], [3, 3, 2]) ** -2.0)
     if anchors is not None:
-        trials = nudges.homographies(camera, _around(np.zeros(nudges.SIZE)))
+        trials = nudges.homographies(camera, nudges.around(np.zeros(nudges.SIZE)))
         rays = np.pad(anchors, ((0, 0), (0, 1)), constant_values=1) @ trials.transpose(0, 2, 1)
         prior += _information(rays / np.linalg.norm(rays, axis=-1, keepdims=True), _POINT_NOISE)
     return prior
+
+
+def _held(rig: Rig, state: Floats, prior: Floats) -> Floats:
+    return prior + _block_diagonal(list(map(_ground_prior, rig, state)))
 
 
 def _ground_prior(camera: Camera, nudge: Floats) -> Floats:
@@ -118,7 +121,7 @@ def _ground_prior(camera: Camera, nudge: Floats) -> Floats:
     points = points[camera.project(points)[1]] + (0, 0, 1)
     if _strain(camera) < _RIGID or not len(points):
         return np.zeros((nudges.SIZE, nudges.SIZE))
-    trials = nudges.homographies(camera, np.vstack([_around(np.zeros(nudges.SIZE)), nudge]))
+    trials = nudges.homographies(camera, np.vstack([nudges.around(np.zeros(nudges.SIZE)), nudge]))
     moved = points @ np.linalg.solve(trials, trials[:1]).transpose(0, 2, 1)
     moved = moved[..., :2] / moved[..., 2:]
     noise = max(_ROUGH_GROUND, float(np.median(np.linalg.norm(moved[-1] - moved[0], axis=1))) / 2)
@@ -127,7 +130,7 @@ def _ground_prior(camera: Camera, nudge: Floats) -> Floats:
 
 def _strain(camera: Camera) -> float:
     longer, shorter = np.linalg.svd(camera.ground_homography[:, :2], compute_uv=False)
-    return max(float(longer / shorter - 1), _STEP)
+    return max(float(longer / shorter - 1), nudges.STEP)
 
 
 def _block_diagonal(blocks: Sequence[Floats]) -> Floats:
@@ -137,20 +140,15 @@ def _block_diagonal(blocks: Sequence[Floats]) -> Floats:
 
 def _information(values: Floats, noise: float) -> Floats:
     """What measuring `values[0]` tells of a nudge, from their values at the steps around it."""
-    slopes = (values[1:] - values[0]).reshape(nudges.SIZE, -1) / (_STEP * noise)
+    slopes = (values[1:] - values[0]).reshape(nudges.SIZE, -1) / (nudges.STEP * noise)
     return np.asarray(slopes @ slopes.T)
-
-
-def _around(nudge: Floats) -> Floats:
-    """A nudge, and then a small step from it in each of its numbers."""
-    return np.asarray(nudge + _STEP * np.eye(nudges.SIZE + 1, nudges.SIZE, -1))
 
 
 def _align(
     rig: Rig, moments: Sequence[Mapping[str, Pyramid]], pairs: Sequence[Pair], prior: Floats
-) -> tuple[Floats, Floats, dict[Pair, _Count]]:
-    """The nudges, their inverse covariance, and how each pair that ever matched fared."""
-    state, normal = np.zeros((len(rig), nudges.SIZE)), prior
+) -> tuple[Floats, dict[Pair, _Count]]:
+    """The nudges, and how each pair that ever matched fared."""
+    state = np.zeros((len(rig), nudges.SIZE))
     counts: dict[Pair, _Count] = {}
     successes = dict.fromkeys(pairs, 0)
     for coarseness in _COARSENESS:
@@ -163,15 +161,14 @@ def _align(
             overlap = Shared.of(cameras[a], cameras[b], reach)
             if overlap is None or not images:
                 continue
-            cell = _cell(overlap, coarseness, rig[a], rig[b])
+            cell = overlap.cell((rig[a], rig[b]), coarseness)
             matches = overlap.match((cameras[a], cameras[b]), images, cell, reach)
             if len(matches.patch):
                 found = _linearise(rig, state, (a, b), overlap, matches)
                 equations[a, b] = _vetted(found, prior) if successes[a, b] < 2 else found
-        held = prior
-        if coarseness < _COARSENESS[0]:  # by now it is known which cameras must move far
-            held = prior + _block_diagonal(list(map(_ground_prior, rig, state)))
-        step, normal = _solve(list(equations.values()), held, state.ravel())
+        # Only after the wide search is it known which cameras must move far.
+        held = _held(rig, state, prior) if coarseness < _COARSENESS[0] else prior
+        step = _solve(list(equations.values()), held, state.ravel())
         state = state + step.reshape(state.shape)
         for pair in sorted({*counts, *equations}):
             counts[pair] = _count(equations[pair], step) if pair in equations else _Count()
@@ -179,30 +176,17 @@ def _align(
     for pair in counts:
         if successes[pair] < len(_REACHES_DEG) - 1:  # it may agree by chance, found late or seldom
             counts[pair] = _Count(counts[pair].matched)
-    return state, normal, counts
-
-
-def _cell(overlap: Shared, coarseness: float, *cameras: Camera) -> float:
-    """No finer than the pixels, and not so coarse that a small overlap holds no patch."""
-    pixel = 1 / min(min(camera.lens.pixels_per_radian) for camera in cameras)
-    cell = coarseness * min(math.sqrt(overlap.area / _CELLS), _COARSEST)
-    return max(cell, _FINEST, 0.7 * pixel)
+    return state, counts
 
 
 def _linearise(
     rig: Rig, state: Floats, pair: Pair, overlap: Shared, matches: Matches
 ) -> _Equations:
-    first, second = (nudges.homographies(rig[index], _around(state[index])) for index in pair)
-    transfers = np.concatenate(
-        [np.linalg.solve(first, first[:1]), np.linalg.solve(second[:1], second[1:])]
-    )
-    ground = overlap.chart.ground(matches.first) @ transfers.transpose(0, 2, 1)
-    places = overlap.chart.places(ground) / matches.cell
-    jacobian = np.moveaxis(places[1:] - places[0], 0, -1) / _STEP
+    a, b = pair
+    jacobian = overlap.chart.slopes(matches.first, (rig[a], rig[b]), state[[a, b]]) / matches.cell
     columns = (np.array(pair)[:, None] * nudges.SIZE + np.arange(nudges.SIZE)).ravel()
-    return _Equations(
-        columns, places[0] - matches.second / matches.cell, jacobian, matches, _trust(matches)
-    )
+    misses = (matches.first - matches.second) / matches.cell
+    return _Equations(columns, misses, jacobian, matches, _trust(matches))
 
 
 def _vetted(equations: _Equations, prior: Floats) -> _Equations:
@@ -223,12 +207,12 @@ def _vetted(equations: _Equations, prior: Floats) -> _Equations:
     return equations._replace(trust=trust / (1 + (best / (2 * _VOTE)) ** 4) ** 2)
 
 
-def _solve(equations: Sequence[_Equations], prior: Floats, state: Floats) -> tuple[Floats, Floats]:
+def _solve(equations: Sequence[_Equations], prior: Floats, state: Floats) -> Floats:
     """Reweighted least squares, ever less tolerant of matches that the rest contradict.
 
     Those are mostly things above the ground, which no pose can align.
     """
-    step, normal = np.zeros_like(state), prior
+    step = np.zeros_like(state)
     for tolerance in np.repeat(np.geomspace(1, 0.04, 8), 3):
         normal, pull = prior.copy(), -prior @ state
         for each in equations:
@@ -245,7 +229,7 @@ def _solve(equations: Sequence[_Equations], prior: Floats, state: Floats) -> tup
             normal[np.ix_(each.columns, each.columns)] += block
             pull[each.columns] += part
         step = np.asarray(np.linalg.solve(normal, pull), np.float64)
-    return step, normal
+    return step
 
 
 def _normal_equations(equations: _Equations, weights: Floats) -> tuple[Floats, Floats]:
@@ -280,7 +264,7 @@ def _count(equations: _Equations, step: Floats) -> _Count:
     agrees = _distances(equations, step[equations.columns]) < _AGREEMENT
     firsts = np.unique(patch, return_index=True)[1]  # each patch's best
     share = float(likeness[agrees].sum() / likeness[firsts].sum())
-    return _Count(len(firsts), len(np.unique(patch[agrees])), share)
+    return _Count(int(equations.matches.bold[firsts].sum()), len(np.unique(patch[agrees])), share)
 
 
 def _trust(matches: Matches) -> Floats:
