@@ -58,7 +58,7 @@ $(ANALYSIS)/build.hpp: native/src/core/build.hpp.in
 	sed 's/@[A-Za-z_]*@/87/' $< >$@
 
 TIDY_APP := $(filter $(ANALYSIS)/native/app/% $(ANALYSIS)/examples/pipeline.%,$(TIDY_STAMPS))
-$(TIDY_APP): TIDY_HEADERS = -isystem $(dir $(firstword \
+$(TIDY_APP): TIDY_HEADERS = -I native/app -isystem $(dir $(firstword \
 	$(shell find $(APP_ONNXRUNTIME)/include -name onnxruntime_c_api.h)))
 $(TIDY_APP): | $(if $(ONNXRUNTIME_ROOT),,$(CONDA_ONNXRUNTIME)/.installed)
 

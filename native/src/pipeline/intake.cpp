@@ -21,11 +21,11 @@ std::optional<Pose> pose_within(const double* matrix, double farthest) {
 
 void Faults::add(uint32_t event, const char* format, ...) {
   size_t used = std::strlen(text);
-  if (used > 0) std::snprintf(text + used, sizeof text - used, "; ");
+  if (used > 0) (void)std::snprintf(text + used, sizeof text - used, "; ");
   used = std::strlen(text);
   va_list arguments;
   va_start(arguments, format);
-  std::vsnprintf(text + used, sizeof text - used, format, arguments);
+  (void)std::vsnprintf(text + used, sizeof text - used, format, arguments);
   va_end(arguments);
   events |= event;
 }
@@ -63,7 +63,7 @@ void Intake::admit(const fastbev_frame& frame, int camera, const Device& device,
   const int given = viewpoint.mounting->given_index[camera];
   const fastbev_image& image = frame.images[given];
   char subject[96];
-  std::snprintf(subject, sizeof subject, "the image of camera %.64s", expected.name);
+  (void)std::snprintf(subject, sizeof subject, "the image of camera %.64s", expected.name);
   // These are frequent when a camera is down, and an exception would allocate.
   const auto lose = [&](const char* why) {
     faults.add(FASTBEV_EVENT_CAMERA_LOST, "%s %s", subject, why);
@@ -83,7 +83,7 @@ void Intake::admit(const fastbev_frame& frame, int camera, const Device& device,
   }
   if (frame.ego_from_camera != nullptr) {
     const std::optional<Pose> pose =
-        pose_within(frame.ego_from_camera + 12 * given, kFarthestCamera);
+        pose_within(frame.ego_from_camera + int64_t{12} * given, kFarthestCamera);
     if (!pose) return lose("has an ego_from_camera that is not a finite, rigid pose");
     viewpoint.ego_from_camera[camera] = *pose;
   }

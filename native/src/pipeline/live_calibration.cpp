@@ -47,9 +47,9 @@ void LiveCalibration::update_lenses(const Mounting& mounting, int slot) {
     for (int i = 0; i < kIntrinsics; ++i) {
       intrinsics[camera * kIntrinsics + i] = float(eye.pixel_from_plane[i / 3][i % 3]);
     }
-    write_optics(eye, optics + camera * FASTBEV_OPTICS);
+    write_optics(eye, optics + int64_t{camera} * FASTBEV_OPTICS);
     for (int row = 0; row < eye.mask.rows && eye.mask.data != nullptr; ++row) {
-      std::copy_n(eye.mask.data + row * eye.mask.row, eye.mask.columns,
+      std::copy_n(eye.mask.data + int64_t{row} * eye.mask.row, eye.mask.columns,
                   masks + (camera * height_ + row) * width_);
     }
   }

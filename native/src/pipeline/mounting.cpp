@@ -85,9 +85,11 @@ void add_fitted(OwnedRig& rig, const fastbev_camera& raw, const fastbev_fit& fit
   camera.padding[1] = greater(camera.padding[1] + fit.top, 0.0);
   std::vector<uint8_t> mask;
   for (int64_t y = 0; y < camera.height && raw.mask != nullptr; ++y) {
-    const int64_t row = (2 * greater<int64_t>(y - fit.top, 0) + 1) * raw.height / (2 * fit.height);
+    const int64_t row =
+        (2 * greater<int64_t>(y - fit.top, 0) + 1) * raw.height / (int64_t{2} * fit.height);
     for (int64_t x = 0; x < camera.width; ++x) {
-      mask.push_back(raw.mask[row * raw.width + (2 * x + 1) * raw.width / (2 * fit.width)]);
+      mask.push_back(
+          raw.mask[row * raw.width + (2 * x + 1) * raw.width / (int64_t{2} * fit.width)]);
     }
   }
   camera.mask = mask.empty() ? nullptr : mask.data();

@@ -37,7 +37,7 @@ uint32_t Timeline::breaks(const Instant& now) const {
   // A jump that is slower than any car still shows against the last step, if that is long enough
   // to tell the velocity.
   if (const double earlier = before_last_ ? seconds_between(*before_last_, *last_) : 0;
-      2 * earlier >= step) {
+      before_last_ && 2 * earlier >= step) {
     const Ray<double> then = travel(*before_last_, *last_);
     const double ratio = step / earlier;
     jumped |=

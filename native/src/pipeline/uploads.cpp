@@ -10,7 +10,7 @@ namespace {
 int64_t pitch_for(int64_t row_bytes) { return ceil_div(row_bytes, 16) * 16; }
 
 size_t room_for(const fastbev_camera& camera) {
-  return greater(pitch_for(3 * camera.width) * camera.height,
+  return greater(pitch_for(int64_t{3} * camera.width) * camera.height,
                  pitch_for(camera.width) * (camera.height + camera.height / 2));
 }
 
@@ -62,7 +62,7 @@ void Uploads::upload(fastbev_image& image, int camera, int slot) const {
     const ImagePlane& plane = planes.of[i];
     const int64_t first = rows.first >> i;
     FASTBEV_ON_CUDA(transfer_rows(
-        {device_.index, stream_.get()}, buffer + (i * image.height + first) * pitch, pitch,
+        {device_.index, stream_.get()}, buffer + (int64_t{i} * image.height + first) * pitch, pitch,
         plane.data + first * plane.pitch, plane.pitch, plane.row_bytes, rows.count >> i));
   }
   image.data = buffer;

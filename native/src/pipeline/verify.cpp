@@ -24,8 +24,8 @@ class Verifier {
       for (const auto& [id, expected] : reference.sketches) {
         if (std::count(written.begin(), written.end(), id) == 0) continue;
         char subject[128];
-        std::snprintf(subject, sizeof subject, "in reference frame %d, its tensor %s", number,
-                      in_.spec(id).name.c_str());
+        (void)std::snprintf(subject, sizeof subject, "in reference frame %d, its tensor %s", number,
+                            in_.spec(id).name.c_str());
         note(int(stage), sketch_of(id).error_against(expected), subject);
       }
     }
@@ -61,7 +61,8 @@ class Verifier {
     const auto cells = int64_t(in_.bundle.grid.cells()),
                layers = int64_t(in_.bundle.map_classes.size());
     for (int64_t i = 0; i < cells * layers; ++i) {
-      sketch.add(i, i % layers, result.segmentation[i % layers * cells + i / layers]);
+      const uint8_t label = result.segmentation[i % layers * cells + i / layers];
+      sketch.add(i, i % layers, label);
     }
     note(stage, sketch.error_against(in_.bundle.references.segmentation), "its class map");
   }
@@ -142,8 +143,8 @@ class Verifier {
       for (int i = 0; i < result.box_count; ++i) {
         if (taken[i] || !near(row[FASTBEV_BOX_VALUES], result.scores[i]) ||
             row[FASTBEV_BOX_VALUES + 1] != float(result.labels[i]) ||
-            !std::equal(row, row + FASTBEV_BOX_VALUES, result.boxes + i * FASTBEV_BOX_VALUES,
-                        near)) {
+            !std::equal(row, row + FASTBEV_BOX_VALUES,
+                        result.boxes + int64_t{i} * FASTBEV_BOX_VALUES, near)) {
           continue;
         }
         taken[i] = true;
@@ -160,13 +161,14 @@ class Verifier {
     report_.first_different = stage;
     const char* name = in_.bundle.program.stages[stage].name.c_str();
     if (std::isfinite(error)) {
-      std::snprintf(verdict_, sizeof verdict_,
-                    "the stage %s differs from %s: %s is off by %.3g, past the tolerance of %g",
-                    name, standard, subject, error, report_.tolerance);
+      (void)std::snprintf(
+          verdict_, sizeof verdict_,
+          "the stage %s differs from %s: %s is off by %.3g, past the tolerance of %g", name,
+          standard, subject, error, report_.tolerance);
     } else {
-      std::snprintf(verdict_, sizeof verdict_,
-                    "the stage %s differs from %s: %s is not finite, or should be all zeros", name,
-                    standard, subject);
+      (void)std::snprintf(verdict_, sizeof verdict_,
+                          "the stage %s differs from %s: %s is not finite, or should be all zeros",
+                          name, standard, subject);
     }
   }
 
