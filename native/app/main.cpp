@@ -62,7 +62,7 @@ int main(int count, char** words) {
   } catch (const std::exception& error) {
     std::string message = error.what();
     std::replace(message.begin(), message.end(), '\n', ' ');
-    std::fprintf(stderr, "fastbev_app: %s\n", message.c_str());
+    (void)std::fprintf(stderr, "fastbev_app: %s\n", message.c_str());
     return dynamic_cast<const fastbev::app::UsageError*>(&error) != nullptr ? 2 : 1;
   }
 }

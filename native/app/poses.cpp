@@ -37,16 +37,16 @@ std::optional<Pose> parse_pose(std::string_view line, size_t cameras, const std:
   if (line.find('\0') != line.npos) throw std::runtime_error(where + ": save the file as UTF-8");
   const Texts fields = fields_of(trimmed(line.substr(0, line.find('#'))));
   if (fields.empty()) return std::nullopt;
-  const auto refuse = [&](const std::string& field, const char* fault) {
-    throw std::runtime_error(where + ": '" + detail::printable(field) + "' is not " + fault);
+  const auto refusal = [&](const std::string& field, const char* fault) {
+    return std::runtime_error(where + ": '" + detail::printable(field) + "' is not " + fault);
   };
 
   const auto stamp = to_whole(fields[0]);
-  if (!stamp) refuse(fields[0], "a whole number of nanoseconds; start a heading with #");
+  if (!stamp) throw refusal(fields[0], "a whole number of nanoseconds; start a heading with #");
   std::vector<double> numbers;
   for (size_t n = 1; n < fields.size(); ++n) {
     const auto number = to_number(fields[n]);
-    if (!number) refuse(fields[n], "a number such as -1.5");
+    if (!number) throw refusal(fields[n], "a number such as -1.5");
     numbers.push_back(*number);
   }
 

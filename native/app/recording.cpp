@@ -89,7 +89,7 @@ class Recording : public Source {
       }
       auto& input = inputs_.emplace_back();
       if (!numbered(paths_[n], 0)) {
-        input.emplace(paths_[n]);
+        input = std::make_unique<Input>(paths_[n]);
       } else if (cameras.images()[n].format != FASTBEV_RGB) {
         throw UsageError("camera " + name + " reads PPM files, whose --format is rgb");
       }
@@ -113,7 +113,7 @@ class Recording : public Source {
     std::optional<Pose> pose = poses_.take();
     while (!stop_asked() && read_more(frame, pose, idle)) {
     }
-    if (stop_asked() || !accept_images(frame, pose.has_value())) return false;
+    if (stop_asked() || !accept_images(frame, pose.has_value()) || !pose) return false;
     frame.pose = *pose;
     frame.number = number_++;
     return true;
@@ -174,7 +174,7 @@ class Recording : public Source {
   const Cameras& cameras_;
   Texts paths_;
   PoseReader poses_;
-  std::vector<std::optional<Input>> inputs_;  // none for PPM files
+  std::vector<std::unique_ptr<Input>> inputs_;  // none for PPM files
   std::vector<size_t> filled_;
   int64_t first_, number_;
 };

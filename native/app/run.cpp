@@ -80,7 +80,7 @@ int run(const Arguments& arguments) {
   Pipeline pipeline(setup.bundle, *setup.engine, setup.options);
   setup.print_placements();
   const std::string warning = bundle_warning(setup.bundle.entry("manifest.json"));
-  if (!warning.empty()) std::fprintf(stderr, "warning: %s\n", warning.c_str());
+  if (!warning.empty()) (void)std::fprintf(stderr, "warning: %s\n", warning.c_str());
 
   Flight flight(pipeline, format, output);
   // A result must not wait for a live camera's next frame.
@@ -96,8 +96,9 @@ int run(const Arguments& arguments) {
   }
   drain();
   if (const auto used = flight.good + flight.degraded) setup.print_work_share(flight.work / used);
-  std::fprintf(stderr, "%s: %lld frames ok, %lld degraded, %lld failed\n",
-               stop_asked() ? "stopped" : "done", flight.good, flight.degraded, flight.failed);
+  (void)std::fprintf(stderr, "%s: %lld frames ok, %lld degraded, %lld failed\n",
+                     stop_asked() ? "stopped" : "done", flight.good, flight.degraded,
+                     flight.failed);
   return flight.failed == 0 ? 0 : 1;
 }
 

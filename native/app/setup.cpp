@@ -60,7 +60,7 @@ bool Setup::reuses() const {
 
 void Setup::print_work_share(double mean) const {
   if (!reuses()) return;
-  std::fprintf(stderr, "reuse left %.1f%% of the work in decoder and heads\n", 100 * mean);
+  (void)std::fprintf(stderr, "reuse left %.1f%% of the work in decoder and heads\n", 100 * mean);
 }
 
 void Setup::print_placements() const {
@@ -69,7 +69,7 @@ void Setup::print_placements() const {
     for (const auto& [provider, nodes] : placement) {
       parts.push_back(formatted("%s (%d node%s)", provider.c_str(), nodes, nodes == 1 ? "" : "s"));
     }
-    std::fprintf(stderr, "graph %s ran on %s\n", graph.c_str(), joined(parts, ", ").c_str());
+    (void)std::fprintf(stderr, "graph %s ran on %s\n", graph.c_str(), joined(parts, ", ").c_str());
   }
 }
 

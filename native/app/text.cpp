@@ -42,7 +42,7 @@ std::string formatted(const char* format, ...) {
   va_start(arguments, format);
   va_copy(again, arguments);
   std::string text(std::vsnprintf(nullptr, 0, format, arguments), '\0');
-  std::vsnprintf(text.data(), text.size() + 1, format, again);
+  (void)std::vsnprintf(text.data(), text.size() + 1, format, again);
   va_end(again);
   va_end(arguments);
   return text;

@@ -32,7 +32,7 @@ void catch_signals() {
   action.sa_flags = SA_RESTART | SA_RESETHAND;
   for (const int signal : {SIGTERM, SIGINT}) sigaction(signal, &action, nullptr);
   // The write then fails, and is reported.
-  for (const int signal : {SIGPIPE, SIGXFSZ}) std::signal(signal, SIG_IGN);
+  for (const int signal : {SIGPIPE, SIGXFSZ}) (void)std::signal(signal, SIG_IGN);
 }
 
 bool stop_asked() { return stopping; }

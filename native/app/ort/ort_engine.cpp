@@ -27,8 +27,9 @@ ONNXTensorElementDataType element_type(int32_t dtype) {
       return ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16;
     case FASTBEV_INT32:
       return ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32;
+    default:
+      throw std::runtime_error("a graph's tensor has the type " + std::to_string(dtype));
   }
-  throw std::runtime_error("a graph's tensor has the type " + std::to_string(dtype));
 }
 
 // The pipeline's tensors, wrapped in place. An OrtIoBinding would copy an input once, when it is

@@ -28,7 +28,7 @@ void configure(T* options, Update update, UpdateValue update_value,
 
 std::string short_name(std::string provider) {
   provider = provider.substr(0, provider.rfind("ExecutionProvider"));
-  for (char& letter : provider) letter = std::tolower(static_cast<unsigned char>(letter));
+  for (char& letter : provider) letter = char(std::tolower(static_cast<unsigned char>(letter)));
   return provider;
 }
 

@@ -28,8 +28,8 @@ std::vector<float> values_of(const Pipeline& pipeline, const Place& place,
 }
 
 double psnr(const std::vector<float>& values, double squared) {
-  if (squared == 0) return INFINITY;
-  if (!std::isfinite(squared)) return -INFINITY;
+  if (squared == 0) return HUGE_VAL;
+  if (!std::isfinite(squared)) return -HUGE_VAL;
   double peak = 0;
   for (const double value : values) peak = std::max(peak, std::abs(value));
   return 10 * std::log10(peak * peak * double(values.size()) / squared);

@@ -3,9 +3,8 @@
 #include <unistd.h>
 
 #include <chrono>
+#include <cmath>
 #include <cstdio>
-
-#include "text.hpp"
 
 namespace fastbev::app {
 
@@ -20,15 +19,15 @@ class Progress {
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
   ~Progress() {
-    if (on_terminal_) std::fputs("\r\033[K", stderr);
+    if (on_terminal_) (void)std::fputs("\r\033[K", stderr);
   }
 
   bool is_due() const { return seconds_now() >= due_; }
   void show(const char* name, double share, double seconds_left) {
-    const auto left = static_cast<long long>(seconds_left + 0.5);
-    std::fprintf(stderr, "%s%s: %.0f%%, about %lld:%02lld:%02lld left in all%s",
-                 on_terminal_ ? "\r" : "", name, 100 * share, left / 3600, left / 60 % 60,
-                 left % 60, on_terminal_ ? "\033[K" : "\n");
+    const long long left = std::llround(seconds_left);
+    (void)std::fprintf(stderr, "%s%s: %.0f%%, about %lld:%02lld:%02lld left in all%s",
+                       on_terminal_ ? "\r" : "", name, 100 * share, left / 3600, left / 60 % 60,
+                       left % 60, on_terminal_ ? "\033[K" : "\n");
     due_ = seconds_now() + (on_terminal_ ? 1 : 10);
   }
 

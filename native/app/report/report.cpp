@@ -76,7 +76,7 @@ void describe(const Setup& setup, Findings& findings) {
   const fastbev_bundle_info& info = setup.info;
   char started[32];
   const std::time_t now = std::time(nullptr);
-  std::strftime(started, sizeof started, "%F %T UTC", std::gmtime(&now));
+  (void)std::strftime(started, sizeof started, "%F %T UTC", std::gmtime(&now));
   findings.started = started;
   findings.digest = formatted("%016" PRIx64, digest({setup.bundle.entry("manifest.json")}));
   findings.precision = info.precision;

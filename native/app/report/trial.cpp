@@ -46,7 +46,7 @@ Trial::Trial(const Setup& setup, const Cameras& cameras, const Agenda& agenda, F
 void Trial::open(bool worst) {
   pipeline_.reset();
   engine_.prepare(worst);
-  pipeline_.emplace(setup_.bundle, engine_, options_);
+  pipeline_ = std::make_unique<Pipeline>(setup_.bundle, engine_, options_);
   opened_for_worst_ = worst;
 }
 
@@ -124,7 +124,7 @@ void Trial::measure(const Condition& condition, int64_t frames, double seconds, 
     findings_.failed_frames.push_back(
         formatted("A frame failed in the condition %s: %s.", condition.name, error.what()));
   }
-  if (phase.frames == 0) return;
+  if (!sampler || phase.frames == 0) return;
   phase.readings = sampler->stop();
   if (load) {
     const Load::Rates rates = load->stop();

@@ -42,7 +42,7 @@ class Trial {
   Drive drive_;
   std::optional<Gate> gate_;
   StandIns engine_;
-  std::optional<Pipeline> pipeline_;
+  std::unique_ptr<Pipeline> pipeline_;
   bool opened_for_worst_ = false;
   int64_t frames_left_;
   Progress progress_;
