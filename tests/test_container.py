@@ -21,6 +21,11 @@ def output(*command):
     return subprocess.check_output(command, text=True, stdin=subprocess.DEVNULL, timeout=300)
 
 
+def innermost(pid):
+    children = subprocess.run(["pgrep", "-P", str(pid)], capture_output=True).stdout.split()
+    return innermost(int(children[0])) if children else pid
+
+
 class Image:
     def __init__(self, config, runner):
         self.config, self.runner = config, runner
@@ -46,7 +51,7 @@ def image():
 
 
 def test_it_verifies_the_demo_by_default(image):
-    assert "every stage agrees" in output(*image.app())
+    assert "every stage is within" in output(*image.app())
 
 
 def test_it_finds_boxes_in_the_demo(image):
@@ -78,14 +83,18 @@ def test_it_is_under_300_mb(image):
 def test_sigterm_ends_a_run_that_waits_for_its_next_frame(image):
     assert image.config["Entrypoint"] == ["/usr/local/bin/fastbev_app"]
     command = [*image.config["Entrypoint"], "run", DEMO, "--poses", "poses"]
+    script = "mkfifo poses; exec 3<>poses; echo 1 1 0 0 0 0 1 0 0 0 0 1 0 >&3; "
     for camera in fastbev.Bundle.open("demo").rig:
-        command += ["--camera", f"{camera.name}=/dev/zero"]
-    one_pose = 'mkfifo poses; exec 3<>poses; echo 1 1 0 0 0 0 1 0 0 0 0 1 0 >&3; exec "$@"'
+        script += f"truncate --size {2 * camera.height * camera.width * 3} {camera.name}; "
+        command += ["--camera", f"{camera.name}={camera.name}"]
+    command = image.runner("sh", "-c", f'cd /tmp; {script} exec "$@"', "sh", *command)
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
-    with subprocess.Popen(image.runner("sh", "-c", one_pose, "sh", *command), **streams) as run:
+    with subprocess.Popen(command, **streams) as run:
         try:
-            assert json.loads(run.stdout.readline())["frame"] == 0
-            run.send_signal(signal.SIGTERM)
+            first = run.stdout.readline()
+            # Docker's client passes a signal on. buildah does not, but the program is its child.
+            os.kill(innermost(run.pid), signal.SIGTERM)
             assert run.wait(timeout=30) == 0
         finally:
             run.kill()
+    assert json.loads(first)["frame"] == "0"

@@ -40,12 +40,12 @@ int current_architecture() {
 [[noreturn]] void fail_for_lack_of_kernels(const char* reason) {
   const int architecture = current_architecture();
   char number[16] = "";
-  if (architecture != 0) std::snprintf(number, sizeof number, " (%d)", architecture);
+  if (architecture != 0) (void)std::snprintf(number, sizeof number, " (%d)", architecture);
   char remedy[256];
-  std::snprintf(remedy, sizeof remedy,
-                "this build has CUDA kernels for %s only, so rebuild with this GPU's "
-                "architecture%s in CMAKE_CUDA_ARCHITECTURES",
-                FASTBEV_CUDA_ARCHITECTURES, number);
+  (void)std::snprintf(remedy, sizeof remedy,
+                      "this build has CUDA kernels for %s only, so rebuild with this GPU's "
+                      "architecture%s in CMAKE_CUDA_ARCHITECTURES",
+                      FASTBEV_CUDA_ARCHITECTURES, number);
   fail_with_versions(reason, remedy);
 }
 
