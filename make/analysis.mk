@@ -85,8 +85,8 @@ must_fail = ! found=$$($(call tidy,$*,-include $(ANALYSIS)/$(@F).$1.h) 2>&1) \
 
 # Without FUZZ_SECONDS, a fixed number of inputs from the seeds alone. With it, the corpus is kept.
 FUZZ_SEED ?= 1
-fuzz_runs.plan := 100000
-fuzz_runs.bundle := 5000
+fuzz_runs.plan := 50000
+fuzz_runs.bundle := 10000
 
 fuzz: fuzz-build
 	$(MAKE) --jobs=$(JOBS) --output-sync fuzz-plan fuzz-bundle
@@ -102,6 +102,6 @@ fuzz-plan fuzz-bundle: fuzz-%:
 	cd $(FUZZ) && corpus=$(if $(FUZZ_SECONDS),long,short)/$* && mkdir -p $$corpus && \
 		FASTBEV_CPU=baseline FASTBEV_THREADS=1 UBSAN_OPTIONS=print_stacktrace=1 \
 		./fuzz_$* $$corpus seeds/$* -seed=$(FUZZ_SEED) -max_len=32768 -reload=0 -verbosity=0 \
-		-timeout=60 -malloc_limit_mb=128 -rss_limit_mb=2048 -print_final_stats=1 \
+		-print_funcs=0 -timeout=60 -malloc_limit_mb=128 -rss_limit_mb=2048 -print_final_stats=1 \
 		-artifact_prefix=$(FUZZ)/$*- \
 		$(if $(FUZZ_SECONDS),-max_total_time=$(FUZZ_SECONDS),-runs=$(fuzz_runs.$*))

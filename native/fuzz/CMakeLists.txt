@@ -4,7 +4,8 @@ project(fastbev_fuzz LANGUAGES C CXX)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_BUILD_TYPE Fuzz)
-set(CMAKE_CXX_FLAGS_FUZZ "-O1 -gline-tables-only")
+# Clang warns of libstdc++ 12's own std::stable_sort.
+set(CMAKE_CXX_FLAGS_FUZZ "-O1 -gline-tables-only -Wno-deprecated-declarations")
 set(FASTBEV_CUDA OFF CACHE STRING "")
 set(FASTBEV_SANITIZE address,undefined CACHE STRING "")
 add_subdirectory(../.. library EXCLUDE_FROM_ALL)

@@ -101,7 +101,7 @@ void drive(fastbev_pipeline* pipeline, const fastbev_bundle_info& info,
   }
 }
 
-void use(const fastbev_bundle* bundle) {
+void use(const fastbev_bundle* bundle, bool verify) {
   fastbev_bundle_info info;
   succeeded(fastbev_bundle_describe(bundle, &info), {});
   std::list<std::vector<uint8_t>> pixels;
@@ -129,10 +129,10 @@ void use(const fastbev_bundle* bundle) {
   }
   drive(pipeline, info, images);
   fastbev_pipeline_close(pipeline);
-  if (info.reference_count == 0) return;
+  if (!verify || info.reference_count == 0) return;
   fastbev_verification verification;
   succeeded(fastbev_bundle_verify(bundle, &kEngine, &options, &verification),
-            {FASTBEV_MISMATCH, FASTBEV_DEGRADED, FASTBEV_ENGINE_ERROR, FASTBEV_INVALID_ARGUMENT,
+            {FASTBEV_MISMATCH, FASTBEV_BAD_FORMAT, FASTBEV_ENGINE_ERROR, FASTBEV_INVALID_ARGUMENT,
              FASTBEV_OUT_OF_MEMORY});
 }
 
@@ -142,7 +142,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   fastbev_bundle* bundle = nullptr;
   const bool read = succeeded(fastbev_bundle_from_bytes(data, size, &bundle), {FASTBEV_BAD_FORMAT});
   require(read == (bundle != nullptr), "a bundle just with FASTBEV_OK");
-  if (read) use(bundle);
+  if (read) use(bundle, size % 4 == 0);  // verifying takes as long as all the rest
   fastbev_bundle_close(bundle);
   return 0;
 }

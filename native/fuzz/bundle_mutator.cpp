@@ -7,11 +7,15 @@
 #include "budget.hpp"
 #include "bundle/json.hpp"
 #include "core/error.hpp"
+
+// Before fastbev.hpp, which has a `detail` of its own.
+using fastbev::detail::guarded;
+using fastbev::detail::Json;
+
 #include "support/bundle_file.hpp"
 
 namespace {
 
-using fastbev::detail::Json;
 using std::string;
 using test::Entries;
 
@@ -71,7 +75,7 @@ size_t item_size(const string& json, size_t at) {
 
 // Graphs must agree with the manifest before any stage sees a new shape.
 void rewrite_graphs(Entries& entries) {
-  fastbev::detail::guarded([&] {
+  guarded([&] {
     const Json manifest = Json::parse(entries["manifest.json"], "");
     const auto ports = [&](const Json& names) {
       std::vector<test::Port> found;

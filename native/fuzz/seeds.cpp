@@ -17,10 +17,10 @@ void write_bundle(const std::string& name, Toy toy) {
   // The sketches are all alike and most of the file, so one entry stands for them.
   const std::string blank = float32_bytes(Values(32 * 32));
   for (const auto& [entry, bytes] : Entries(toy.entries)) {
-    if (bytes == blank) toy.edit("'" + entry + "'", "'blank.bin'").entries.erase(entry);
-  }
-  if (toy.entries["manifest.json"].find("blank.bin") != std::string::npos) {
-    toy.entries["blank.bin"] = blank;
+    if (bytes != blank) continue;
+    toy.entries.erase(entry);
+    if (toy.entries["manifest.json"].find('"' + entry) == std::string::npos) continue;
+    toy.edit("'" + entry + "'", "'blank.bin'").entries["blank.bin"] = blank;
   }
   const std::string bytes = toy.bytes();
   const Case seed(name);

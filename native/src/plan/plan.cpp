@@ -81,7 +81,7 @@ std::unique_ptr<Plan> build_listed_plan(const fastbev_plan_info& shape,
 std::unique_ptr<Plan> build_homography_plan(const float* pixel_from_cell, Extent map, Extent grid) {
   auto plan = std::make_unique<Plan>(map, grid, FASTBEV_BILINEAR, FASTBEV_OVERLAP_FIRST);
   plan->forward.fill([&](Pixel cell, std::vector<Sample>& samples) {
-    const auto row = [&](int i) {
+    const auto row = [&](size_t i) {
       const float* h = pixel_from_cell + 3 * i;
       return double(h[0]) * cell.column + double(h[1]) * cell.row + h[2];
     };

@@ -19,6 +19,7 @@ Strips::Strips(const Table& table) : starts_{0} {
 void Strips::add_strip(const Table& table, int row, int column) {
   const uint32_t* starts = table.starts.data() + table.to.index(0, row, column);
   const int pixels = lesser(kStripPixels, table.to.columns - column);
+  // NOLINTNEXTLINE(bugprone-incorrect-roundings)
   const auto fixed = [](float fraction) { return uint32_t(fraction * kFractionScale + 0.5f); };
   const size_t first = passes_.size();
   for (int lane = 0; lane < pixels; ++lane) {
