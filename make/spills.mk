@@ -1,2 +1,2 @@
 # These builds are for sm_87, where no kernel may spill a register.
-cuda cuda-12.6: CUDA_CHECK_FLAGS += -Xptxas=--warn-on-spills,--warning-as-error
+cuda cuda-12.6: override CMAKE_ARGS += -DCMAKE_PROJECT_INCLUDE=$(abspath make/spills.cmake)
