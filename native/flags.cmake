@@ -1,10 +1,11 @@
 # Compiler and linker options for everything that this project builds.
 
-# nvcc hands these on to the compiler of a .cu file's host code.
+# Also for a .cu file's host code. Without the inner quotes, nvcc splits a path at a space.
 function(add_host_options)
-  list(JOIN ARGN "," joined)
-  add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${ARGN}>"
-                      "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=${joined}>")
+  foreach(option ${ARGN})
+    add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${option}>"
+                        "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=\"${option}\">")
+  endforeach()
 endfunction()
 
 add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra>")
