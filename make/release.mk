@@ -8,7 +8,7 @@ DIST ?= dist
 
 # $(call configure_sm87,FOLDER,PRESET,OPTIONS)
 configure_sm87 = cmake --preset $2 -B $(BUILD)/$1 -DFASTBEV_CUDA=ON -DFASTBEV_WERROR=ON \
-	-DCMAKE_CUDA_ARCHITECTURES=87 -DCMAKE_CUDA_FLAGS="$(CUDA_CHECK_FLAGS)" $3 $(CMAKE_ARGS)
+	-DCMAKE_CUDA_ARCHITECTURES=87 $3 $(CMAKE_ARGS)
 
 # The last line shows that the C++ headers can be included from a .cu file.
 cuda:
@@ -44,6 +44,8 @@ cuda-12.6 cuda-11.8: cuda-%: $(TOOLKITS)/%/.installed
 	cmake --build $(BUILD)/$@ --target fastbev_cuda
 
 cuda-11.8: export CUDAHOSTCXX := $(TOOLKITS)/11.8/root/usr/bin/g++-11
+# It takes variables for unused that a lambda in a template uses only between braces.
+cuda-11.8: export CUDAFLAGS := -diag-suppress=177
 
 cuda-cross: $(TOOLKITS)/cross/.installed
 	$(call configure_sm87,$@,orin-cross,-DCMAKE_CUDA_COMPILER=$(<D)/host/nvidia/cu13/bin/nvcc)
