@@ -120,6 +120,18 @@ TEST(many_tiles_with_ragged_edges) {
   expect_right(scene, plan, oracle, {FASTBEV_FLOAT16, 1, 40, kDense});
 }
 
+// Most pixels have a few cells or none, and those at the horizon have dozens.
+TEST(gradients_with_short_and_long_lists) {
+  const Scene scene = street(101, 157, {0.2});
+  const fastbev_plan_options options{27, 41, FASTBEV_NEAREST, FASTBEV_OVERLAP_MEAN};
+  const fastbev::Plan plan = scene.plan(options);
+  const Oracle oracle(scene, options);
+  for (int32_t dtype : {FASTBEV_FLOAT32, FASTBEV_FLOAT16, FASTBEV_BFLOAT16}) {
+    const int64_t batch = dtype == FASTBEV_FLOAT32 ? 2 : 1, channels = batch == 2 ? 8 : 72;
+    expect_right_backward(scene, plan, oracle, {dtype, batch, channels, {kDense[1]}});
+  }
+}
+
 TEST(maps_and_grids_of_one_row_or_column) {
   for (const auto& [rows, columns] : {std::pair{1, 1}, {1, 37}, {23, 1}}) {
     Scene scene = street(rows, columns, {0});

@@ -142,16 +142,15 @@ constexpr int kPlanesAtOnce = 8, kPatchBits = 3;
 
 template <class T, bool kBilinear, class Source>
 __global__ void __launch_bounds__(kGatherThreads, 4)
-    gather_strided(const Gather job, const Source source, int planes) {
+    gather_strided(const Gather job, const Source source, int planes, Divisor by_across,
+                   Divisor by_down) {
   const int batch = blockIdx.z;
   const void* shared = share_with_block(source, batch);
   const Extent extent = job.to_extent;
-  const auto across = int(ceil_div(extent.columns, 1 << kPatchBits));
-  const auto down = int(ceil_div(extent.rows, kWarp >> kPatchBits));
-  const int patch = (blockIdx.x * blockDim.x + threadIdx.x) / kWarp, lane = threadIdx.x % kWarp;
-  const Pixel pixel{patch / across / down,
-                    patch / across % down * (kWarp >> kPatchBits) + (lane >> kPatchBits),
-                    (patch % across << kPatchBits) + (lane & ((1 << kPatchBits) - 1))};
+  uint32_t patch = (blockIdx.x * blockDim.x + threadIdx.x) / kWarp;
+  const int lane = threadIdx.x % kWarp, across = by_across.take(patch), down = by_down.take(patch);
+  const Pixel pixel{int(patch), down * (kWarp >> kPatchBits) + (lane >> kPatchBits),
+                    (across << kPatchBits) + (lane & ((1 << kPatchBits) - 1))};
   if (pixel.layer >= extent.layers || pixel.row >= extent.rows || pixel.column >= extent.columns)
     return;
 
@@ -246,7 +245,9 @@ template <class Source>
 void launch_copy(cudaStream_t stream, const Gather& job, const Source& source) {
   const int bytes = element_size(job.dtype);
   const int lane_bits = lesser(bits_for(int64_t{job.channels} * bytes / 16), 3);
-  const int threads = kGatherThreads, cells = kGatherThreads / 2;
+  const int threads = kGatherThreads;
+  const bool roomy = job.to_extent.size() * job.batch >= 16 * threads * multiprocessors();
+  const int cells = roomy && is_small_device() ? threads : threads / 2;
   const dim3 blocks(ceil_div(job.to_extent.size(), cells), 1, job.batch);
   launch(copy_pixels<Source>, blocks, threads, source.shared_bytes(), stream, job, source, bytes,
          cells, lane_bits);
@@ -261,7 +262,7 @@ void launch_channels_last(cudaStream_t stream, const Gather& job, const Source& 
   const int threads = kChannelsLastThreads;
   // Larger tiles share more pixels, but the device must get a few waves of blocks.
   int cells = greater(threads >> lane_bits, 2 * kTileColumns);
-  const int64_t most = lesser<int64_t>(lane_bits > 3 ? 32 : threads,
+  const int64_t most = lesser<int64_t>(lane_bits > 3 ? (is_small_device() ? 64 : 32) : threads,
                                        extent.size() * job.batch / (16 * multiprocessors()));
   while (2 * cells <= most) cells *= 2;
   const auto across = int(ceil_div(extent.columns, kTileColumns));
@@ -276,14 +277,16 @@ template <class T, bool kBilinear, class Source>
 void launch_strided(cudaStream_t stream, const Gather& job, const Source& source) {
   constexpr int kThreads = 128;
   const Extent extent = job.to_extent;
-  const int64_t patches = extent.layers * ceil_div(extent.rows, kWarp >> kPatchBits) *
-                          ceil_div(extent.columns, 1 << kPatchBits);
+  const auto across = int(ceil_div(extent.columns, 1 << kPatchBits));
+  const auto down = int(ceil_div(extent.rows, kWarp >> kPatchBits));
+  const int64_t patches = int64_t{extent.layers} * down * across;
   // More planes for each thread repeat less geometry, but leave a small grid too few threads.
-  const bool roomy = patches * job.batch >= 32 * multiprocessors();
-  const int planes = greater(kPlanesAtOnce << roomy, int(ceil_div(job.channels, kMaxBlocksYZ)));
+  const int64_t share = patches * job.batch / multiprocessors();
+  const int runs = share < 32 ? 1 : share >= 64 && is_small_device() ? 4 : 2;
+  const int planes = greater(kPlanesAtOnce * runs, int(ceil_div(job.channels, kMaxBlocksYZ)));
   const dim3 blocks(ceil_div(patches * kWarp, kThreads), ceil_div(job.channels, planes), job.batch);
   launch(gather_strided<T, kBilinear, Source>, blocks, kThreads, source.shared_bytes(), stream, job,
-         source, planes);
+         source, planes, Divisor(across), Divisor(down));
 }
 
 // The job's batch is at most kMaxBlocksYZ.

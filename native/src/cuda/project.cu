@@ -1,5 +1,6 @@
 // Gathers whose samples come from a table.
 #include "cuda/gather.cuh"
+#include "cuda/short_lists.hpp"
 #include "cuda/sum_rows.cuh"
 
 namespace fastbev::detail::cuda {
@@ -118,6 +119,7 @@ void gather(Queue queue, const Gather& whole, const Table& table) {
       launch_copy(stream, job, LookupSource{{}, on_device.lookup.get(), table.packing, table.to});
     } else if (!job.bilinear && on_device.longest_list > kLongList && job.dtype != FASTBEV_UINT8 &&
                runs_along_channels(job)) {
+      if (has_wide_pixels(job) && gather_short_lists(queue, job, table, on_device)) return;
       const auto& sorted = on_device.by_length.get<ListsByLength>(queue.device, table);
       const RowShape shape{job.dtype, job.channels, has_wide_pixels(job)};
       Bands bands = shape.bands(job.batch);

@@ -16,6 +16,9 @@ inline cudaStream_t stream_of(Queue queue) { return static_cast<cudaStream_t>(qu
 // That launches are shaped for: FASTBEV_MULTIPROCESSORS, or else all of the current device's.
 int multiprocessors();
 
+// Such as an Orin. It is easily filled, so blocks do better with more work each.
+inline bool is_small_device() { return multiprocessors() <= 32; }
+
 // Makes a device current, and gives the caller's back afterwards.
 class OnDevice {
  public:
@@ -54,7 +57,7 @@ struct DeviceTable : DeviceResource {
   DeviceArray<uint32_t> lookup;
   SampleLists lists;
   uint32_t longest_list = 0;
-  PerDevice by_length;
+  PerDevice by_length, packed;
 };
 
 }  // namespace fastbev::detail::cuda

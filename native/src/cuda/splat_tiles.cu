@@ -19,8 +19,8 @@ struct TileTables {
 struct DeviceTiles : DeviceResource {
   explicit DeviceTiles(const SplatPlan& plan) {
     // A small plan is bound by latency, so its tiles are shared among more warps.
-    const bool small = int64_t(plan.points.size()) < int64_t{4096} * multiprocessors();
-    const SplatTiles tiles(plan, small ? 2 : 6);
+    const int64_t share = int64_t(plan.points.size()) / multiprocessors();
+    const SplatTiles tiles(plan, share < 4096 ? 2 : share >= 32768 && is_small_device() ? 12 : 6);
     chunks = upload(tiles.chunks);
     tasks = upload(tiles.tasks);
     cells = upload(tiles.cells);
