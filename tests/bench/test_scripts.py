@@ -38,6 +38,14 @@ def stand_in(folder, log):
     return folder / "ncu"
 
 
+def test_a_recorded_profile_is_read():
+    rows = profile("--read", Path(__file__).with_name("ncu_h200.csv")).stdout.splitlines()
+    assert [row.split() for row in rows[1:]] == [
+        ["1", "4.4", "62", "0", "12", "50", "4.9", "mark_seen_cells<LiveSource>"],
+        ["1", "14.8", "105", str(32 * (60 + 15480)), "23", "25", "6.9", "sum_camera_slopes"],
+    ]
+
+
 def test_a_jetson_s_bandwidth_comes_from_its_cache(tmp_path):
     saved = tmp_path / "saved.csv"
     done = profile("--ncu", stand_in(tmp_path, JETSON), "--save", saved, "--", "echo", "a  b")
