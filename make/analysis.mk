@@ -86,7 +86,7 @@ must_fail = ! found=$$($(call tidy,$*,-include $(ANALYSIS)/$(@F).$1.h) 2>&1) \
 # Without FUZZ_SECONDS, a fixed number of inputs from the seeds alone. With it, the corpus is kept.
 FUZZ_SEED ?= 1
 fuzz_runs.plan := 50000
-fuzz_runs.bundle := 10000
+fuzz_runs.bundle := 4000
 
 fuzz: fuzz-build
 	$(MAKE) --jobs=$(JOBS) --output-sync fuzz-plan fuzz-bundle

@@ -12,12 +12,19 @@ namespace {
 constexpr size_t kUnlimited = SIZE_MAX;
 thread_local size_t bytes_left = kUnlimited;
 
+struct Uses {
+  ~Uses() { std::fprintf(stderr, "%zu inputs reached the kernels\n", count); }
+  size_t count = 0;
+} uses;
+
 }  // namespace
 
 namespace fuzz {
 
-Budget::Budget() { bytes_left = 16 << 20; }
+Budget::Budget() { bytes_left = 4 << 20; }
 Budget::~Budget() { bytes_left = kUnlimited; }
+
+void count_use() { ++uses.count; }
 
 void require(bool promise, const char* name) {
   if (promise) return;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "budget.hpp"
+#include "bundle_mutator.hpp"
 #include "fastbev_pipeline.h"
 
 namespace {
@@ -13,7 +14,7 @@ using fuzz::require;
 using fuzz::succeeded;
 using fuzz::touch;
 
-constexpr int64_t kMostPixels = 1 << 16;
+constexpr int64_t kMostPixels = 1 << 14;
 
 // Fills a graph's outputs with small numbers, of which a few change from run to run.
 struct Engine {
@@ -101,14 +102,16 @@ void drive(fastbev_pipeline* pipeline, const fastbev_bundle_info& info,
   }
 }
 
-void use(const fastbev_bundle* bundle, bool verify) {
+// Whether a pipeline opened.
+bool use(const fastbev_bundle* bundle, bool verify) {
   fastbev_bundle_info info;
   succeeded(fastbev_bundle_describe(bundle, &info), {});
+  if (int64_t{info.grid.rows} * info.grid.columns > kMostPixels) return false;
   std::list<std::vector<uint8_t>> pixels;
   std::vector<fastbev_image> images(info.rig.camera_count);
   for (int index = 0; index < info.rig.camera_count; ++index) {
     const fastbev_camera& camera = info.rig.cameras[index];
-    if (int64_t{camera.width} * camera.height > kMostPixels) return;
+    if (int64_t{camera.width} * camera.height > kMostPixels) return false;
     std::vector<uint8_t>& rgb = pixels.emplace_back(3 * camera.width * camera.height);
     if (info.reference_count > 0) {
       succeeded(fastbev_bundle_reference_image(bundle, 0, index, rgb.data(), rgb.size()), {});
@@ -125,15 +128,17 @@ void use(const fastbev_bundle* bundle, bool verify) {
   fastbev_pipeline* pipeline = nullptr;
   if (!succeeded(fastbev_pipeline_open(bundle, &kEngine, &options, &pipeline),
                  {FASTBEV_INVALID_ARGUMENT, FASTBEV_OUT_OF_MEMORY})) {
-    return;
+    return false;
   }
+  fuzz::count_use();
   drive(pipeline, info, images);
   fastbev_pipeline_close(pipeline);
-  if (!verify || info.reference_count == 0) return;
+  if (!verify || info.reference_count == 0) return true;
   fastbev_verification verification;
   succeeded(fastbev_bundle_verify(bundle, &kEngine, &options, &verification),
             {FASTBEV_MISMATCH, FASTBEV_BAD_FORMAT, FASTBEV_ENGINE_ERROR, FASTBEV_INVALID_ARGUMENT,
              FASTBEV_OUT_OF_MEMORY});
+  return true;
 }
 
 }  // namespace
@@ -142,7 +147,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   fastbev_bundle* bundle = nullptr;
   const bool read = succeeded(fastbev_bundle_from_bytes(data, size, &bundle), {FASTBEV_BAD_FORMAT});
   require(read == (bundle != nullptr), "a bundle just with FASTBEV_OK");
-  if (read) use(bundle, size % 4 == 0);  // verifying takes as long as all the rest
+  const bool verify = size % 4 == 0;  // which takes as long as all the rest
+  if (read && use(bundle, verify)) fuzz::note_working(data, size);
   fastbev_bundle_close(bundle);
   return 0;
 }

@@ -1,5 +1,8 @@
 // Changes one entry of a bundle and packs it again, so that its CRCs and sizes stay right.
+#include "bundle_mutator.hpp"
+
 #include <algorithm>
+#include <bitset>
 #include <cmath>
 #include <cstring>
 #include <random>
@@ -160,10 +163,30 @@ class Mutator {
   std::mt19937 random_;
 };
 
+// Neither allocates, which libFuzzer would take for a leak.
+std::bitset<1 << 24> working;
+struct {
+  uint8_t data[32768];
+  size_t size;
+} latest;
+
+auto has_worked(const uint8_t* data, size_t size) {
+  const std::string_view file(reinterpret_cast<const char*>(data), size);
+  return working[std::hash<std::string_view>()(file) % working.size()];
+}
+
 }  // namespace
+
+void fuzz::note_working(const uint8_t* data, size_t size) {
+  has_worked(data, size) = true;
+  if (size <= sizeof latest.data) std::memcpy(latest.data, data, latest.size = size);
+}
 
 extern "C" size_t LLVMFuzzerCustomMutator(uint8_t* data, size_t size, size_t most, unsigned seed) {
   Mutator mutator(seed);
+  if (!has_worked(data, size) && latest.size <= most && mutator.below(4) > 0) {
+    std::memcpy(data, latest.data, size = latest.size);
+  }
   Entries entries = unpacked({reinterpret_cast<const char*>(data), size});
   const size_t choice = mutator.below(20);
   if (entries.empty() || choice == 0) return LLVMFuzzerMutate(data, size, most);

@@ -65,6 +65,7 @@ struct Maps {
 void project(const fastbev_plan* plan, const fastbev_plan_info& info) {
   const int64_t rows = info.options.feature_height, columns = info.options.feature_width;
   if (info.cameras * rows * columns > kMostPixels) return;
+  fuzz::count_use();
   const auto dtype = int32_t(info.checksum % 4);
   const auto channels = int64_t(1 + info.checksum / 4 % 19);
   for (const bool last : {false, true}) {

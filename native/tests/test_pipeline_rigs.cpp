@@ -121,3 +121,13 @@ TEST(a_refused_rig_leaves_the_old_one_in_use) {
     EXPECT(drive.step(seconds) == untouched.step(seconds));
   }
 }
+
+HOST_TEST(a_camera_that_cannot_be_scaled_is_refused_before_any_frame) {
+  const auto refused = [](const Toy& toy, const char* why) {
+    MockEngine engine;
+    EXPECT_REFUSED_NAMING(try_pipeline(toy, engine, {}), FASTBEV_INVALID_ARGUMENT, why);
+  };
+  refused(query_toy().edit("'scale':0.5", "'scale':0.03"), "camera front is scaled to 0 x 1");
+  refused(lifting_toy().edit("'width':48,'height':36", "'width':4096,'height':300"),
+          "camera front shrinks from 4096 x 300 to 16 x 1");
+}

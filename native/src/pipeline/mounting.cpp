@@ -8,6 +8,7 @@
 
 #include "core/error.hpp"
 #include "core/thread_pool.hpp"
+#include "ops/image.hpp"
 
 namespace fastbev::detail {
 namespace {
@@ -96,6 +97,14 @@ void add_fitted(OwnedRig& rig, const fastbev_camera& raw, const fastbev_fit& fit
   rig.add(camera);
 }
 
+// Or the pipeline would open, and then refuse every frame.
+void require_usable(const fastbev_camera& camera, const fastbev_fit& fit) {
+  fastbev_image image{};
+  image.width = camera.width;
+  image.height = camera.height;
+  require_fit(image, fit, ("camera " + std::string(camera.name).substr(0, 100)).c_str());
+}
+
 // An OwnedRig holds no camera whose pose is not rigid.
 // NOLINTNEXTLINE(bugprone-unchecked-optional-access)
 Pose pose_of(const fastbev_camera& camera) { return *rigid_pose(camera.ego_from_camera); }
@@ -146,6 +155,7 @@ Mounting::Mounting(const Bundle& bundle, const fastbev_rig& given, bool any_rig)
       fits.push_back({int(camera.width * spec.scale), int(camera.height * spec.scale), 0, 0});
       input.add(camera);
     }
+    require_usable(camera, fits.back());
     if (bundle.trained_rig && !any_rig) require_trained(input[i], (*bundle.trained_rig)[i]);
     eyes.push_back(Camera(input[i], i).eye());
     ego_from_camera[i] = pose_of(camera);
