@@ -45,7 +45,7 @@ Placed place(const SplatPlan& plan, uint32_t cell) {
     bins += bin;
     ++count;
   }
-  return {int32_t(camera * FASTBEV_MAX_DEPTHS + bins / count / kBandBins),
+  return {int32_t(int64_t{camera} * FASTBEV_MAX_DEPTHS + bins / count / kBandBins),
           float(columns) / float(count), cell};
 }
 
