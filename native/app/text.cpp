@@ -18,6 +18,10 @@ size_t utf8_length(std::string_view text) {
   for (size_t k = 1; k < length; ++k) {
     if ((text[k] & 0xc0) != 0x80) return 0;
   }
+  // Too long a form, a surrogate, or past the last character.
+  const auto next = static_cast<uint8_t>(text[1]);
+  if ((lead == 0xe0 && next < 0xa0) || (lead == 0xf0 && next < 0x90)) return 0;
+  if ((lead == 0xed && next >= 0xa0) || (lead == 0xf4 && next >= 0x90)) return 0;
   return length;
 }
 
@@ -54,19 +58,24 @@ std::string joined(const Texts& parts, const char* separator) {
   return text;
 }
 
+std::string as_utf8(std::string_view text) {
+  std::string valid;
+  while (!text.empty()) {
+    const size_t length = utf8_length(text);
+    valid += length == 0 ? "\ufffd" : text.substr(0, length);
+    text.remove_prefix(length == 0 ? 1 : length);
+  }
+  return valid;
+}
+
 std::string json_text(std::string_view text) {
   std::string quoted = "\"";
-  while (!text.empty()) {
-    // A message of fixed size may end inside a character.
-    const size_t length = utf8_length(text);
-    if (length == 0) {
-      quoted += "\\ufffd";
-    } else if (static_cast<uint8_t>(text[0]) < ' ') {
-      quoted += formatted("\\u%04x", text[0]);
+  for (const char letter : as_utf8(text)) {
+    if (static_cast<uint8_t>(letter) < ' ') {
+      quoted += formatted("\\u%04x", letter);
     } else {
-      quoted.append(text[0] == '"' || text[0] == '\\' ? "\\" : "").append(text.substr(0, length));
+      quoted.append(letter == '"' || letter == '\\' ? "\\" : "").push_back(letter);
     }
-    text.remove_prefix(length == 0 ? 1 : length);
   }
   return quoted + '"';
 }

@@ -18,6 +18,8 @@ std::optional<double> to_number(const std::string& text);
 std::string formatted(const char* format, ...) __attribute__((format(printf, 1, 2)));
 std::string joined(const Texts& parts, const char* separator);
 
+// A path may be any bytes, and a message of fixed size may end inside a character.
+std::string as_utf8(std::string_view text);
 std::string json_text(std::string_view text);
 // Null if it is not finite.
 std::string json_number(double number, const char* format = "%.4f");

@@ -1,8 +1,10 @@
 import io
 import json
+import os
 import re
 import signal
 import subprocess
+import time
 import zipfile
 from pathlib import Path
 
@@ -134,13 +136,44 @@ def test_an_interrupt_keeps_what_was_measured(app, tiny):
     assert 0 < found["conditions"]["steady"]["frames"] < 10**7
 
 
+def test_an_interrupt_before_any_frame_keeps_the_earlier_report(app, tiny):
+    earlier = report(app, tiny, *BRIEF)
+    process = app.start("report", Path(__file__).parents[2] / "src/fastbev/demo/model.bev")
+    status = Path(f"/proc/{process.pid}/status")
+    while (
+        not int(re.search(r"SigCgt:\s*(\w+)", status.read_text())[1], 16) >> signal.SIGINT - 1 & 1
+    ):
+        assert process.poll() is None
+        time.sleep(0.001)
+    process.send_signal(signal.SIGINT)
+    done = app.finish(process)
+    assert (done.returncode, "nothing was written" in done.stdout) == (NO_EVIDENCE, True)
+    assert read(app) == earlier
+
+
+def test_the_sweep_is_twice_the_caches(app, tiny):
+    caches = Path(f"/sys/devices/system/cpu/cpu{min(os.sched_getaffinity(0))}/cache")
+    total = sum(int(size.read_text().rstrip("K\n")) for size in caches.glob("index*/size")) * 1024
+    found, _ = report(app, tiny, "--provider", "replay", "--only", "cold", "--frames", 1)
+    assert found["conditions"]["cold"]["host_sweep_bytes"] >= max(2 * total, 32 * 2**20)
+
+
+def test_any_path_stays_text(app, tiny):
+    name = os.fsdecode(b'_a_ b_c|"\\\n\xc3\xa9\xff\xed\xa0\x80.bev')
+    tiny.rename(app.folder / name)
+    found, text = report(app, name, "--provider", "replay", *BRIEF)
+    end = "\u00e9" + 4 * "\ufffd" + ".bev"
+    assert found["system"]["bundle"] == '_a_ b_c|"\\\n' + end
+    assert rf'| Bundle | \_a\_ b_c\|"\\ {end} |' in text
+
+
 def jetson(root, jetpack):
     """An AGX Orin with JetPack 5, or an Orin NX with JetPack 6."""
     gpu, zone = ("ga10b", "GPU-therm") if jetpack == 5 else ("gpu", "gpu-thermal")
     agx = [("VDD_GPU_SOC", 1000), ("VDD_CPU_CV", 300), ("VIN_SYS_5V0", 200)]
     rails = agx if jetpack == 5 else [("VDD_IN", 1500), ("VDD_CPU_GPU_CV", 700), ("VDD_SOC", 300)]
     files = {
-        "proc/device-tree/model": "NVIDIA Orin | <b>\0",
+        "sys/firmware/devicetree/base/model": "NVIDIA Orin | <b>\0",
         "etc/nv_tegra_release": f"# R3{jetpack} (release), REVISION: 4.1\n",
         "etc/nvpmodel.conf": "< POWER_MODEL ID=0 NAME=MAXN >\n< POWER_MODEL ID=2 NAME=MODE_30W >\n",
         "var/lib/nvpmodel/status": "pmode:0002 fmode:quiet",
@@ -226,6 +259,7 @@ def test_only_an_earlier_report_is_replaced(app, tiny):
     ("words", "named"),
     [
         (["report", "--only", "hot"], "steady, cold"),
+        (["report", "-o", "-"], "two files"),
         (["report", "--soak", "-1"], "--soak"),
         (["report", "--device-images"], "needs a GPU"),
         (["report", "--system-root", "missing"], "not a folder"),

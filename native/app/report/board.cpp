@@ -34,7 +34,8 @@ void add_gpu(Board& board, int32_t device) {
 
 Board find_board(const std::string& root, int32_t device) {
   Board board;
-  board.model = text_in(root + "/proc/device-tree/model");
+  // /proc/device-tree is an absolute link to this, and would lead out of `root`.
+  board.model = text_in(root + "/sys/firmware/devicetree/base/model");
   if (board.model.empty()) board.model = text_in(root + "/sys/class/dmi/id/product_name");
   board.processor = text_in(root + "/proc/cpuinfo", "model name");
   if (utsname system{}; uname(&system) == 0) {

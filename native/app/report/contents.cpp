@@ -7,6 +7,7 @@
 #include "core/error.hpp"
 #include "core/file.hpp"
 #include "core/tensor.hpp"
+#include "core/thread_pool.hpp"
 #include "ops/numbers.hpp"
 
 namespace fastbev::app {
@@ -82,6 +83,10 @@ std::vector<float> to_floats(std::vector<uint8_t> bytes, int32_t dtype) {
 float noise(size_t index) {
   constexpr uint32_t kSeed = 7;
   return float(detail::reference_hash(static_cast<uint32_t>(index), kSeed) >> 8) * 0x1p-24f;
+}
+
+void in_parallel(int64_t count, const std::function<void(int64_t)>& task) {
+  detail::parallel_for(count, task);
 }
 
 void write_file(const std::string& path, const std::optional<std::string>& text) {

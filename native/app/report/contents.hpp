@@ -1,6 +1,8 @@
 // What the report borrows from inside libfastbev; internals.hpp says why it is kept apart.
 #pragma once
 
+#include <functional>
+
 #include "fastbev_pipeline.h"
 #include "text.hpp"
 
@@ -27,5 +29,8 @@ float noise(size_t index);
 
 // Replaces the file whole, or not at all. With no text, only finds out whether it could.
 void write_file(const std::string& path, const std::optional<std::string>& text);
+
+// On libfastbev's threads.
+void in_parallel(int64_t count, const std::function<void(int64_t)>& task);
 
 }  // namespace fastbev::app

@@ -1,8 +1,12 @@
 #include "report/disturbances.hpp"
 
-#include <unistd.h>
+#include <sched.h>
 
+#include <map>
+
+#include "report/contents.hpp"
 #include "report/gpu.hpp"
+#include "report/system_files.hpp"
 
 namespace fastbev::app {
 namespace {
@@ -15,31 +19,52 @@ size_t l2_bytes(int32_t device) {
   return info.l2_bytes;
 }
 
-// The C library does not know the caches of Arm processors.
+// Of every cache that this process's cores have, since one level need not hold what another does.
+size_t host_cache_bytes() {
+  cpu_set_t allowed{};
+  sched_getaffinity(0, sizeof allowed, &allowed);
+  std::map<std::string, size_t> kibibytes;
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (!CPU_ISSET(cpu, &allowed)) continue;
+    const std::string folder = formatted("/sys/devices/system/cpu/cpu%d/cache", cpu);
+    for (const std::string& cache : entries(folder, "index")) {
+      const std::string size = text_in(cache + "/size");
+      kibibytes[cache.substr(folder.size()) + " " + text_in(cache + "/shared_cpu_list")] =
+          to_whole(size.substr(0, size.find('K'))).value_or(0);
+    }
+  }
+  size_t total = 0;
+  for (const auto& [cache, size] : kibibytes) total += size * 1024;
+  return total;
+}
+
+// Linux lists no system cache, such as an Orin's 4 MiB, and on some machines no cache at all.
 size_t host_sweep_bytes() {
-  const long largest =
-      std::max({sysconf(_SC_LEVEL2_CACHE_SIZE), sysconf(_SC_LEVEL3_CACHE_SIZE), 0L});
-  return std::clamp<size_t>(2 * largest, 32 * kMebibyte, 256 * kMebibyte);
+  return std::max<size_t>((2 * host_cache_bytes() + kMebibyte - 1) / kMebibyte, 32) * kMebibyte;
+}
+
+// A load from each line. A large copy would not do, since it may write past the caches.
+void read_lines(const volatile uint8_t* bytes, size_t size) {
+  for (size_t i = 0; i < size; i += kLine) (void)bytes[i];
 }
 
 }  // namespace
 
 Sweeper::Sweeper(const Place& place)
     : place_(place),
-      on_host_(FASTBEV_HOST, place.is_host() ? host_sweep_bytes() : 4 * kMebibyte),
+      on_host_(FASTBEV_HOST, host_sweep_bytes()),
       on_device_(place.is_host() ? Memory() : Memory(place.device, 2 * l2_bytes(place.device))) {}
 
 void Sweeper::sweep() {
-  uint8_t* const bytes = on_host_.data();
-  const size_t size = on_host_.size();
-  if (place_.is_host()) {
-    // By libfastbev's threads, each of which has caches of its own.
-    place_.copy(bytes, bytes + size / 2, size / 2);
-  } else {
+  if (!place_.is_host()) {
     // The copy kernel would not do: it marks its lines as the first to be evicted.
     gpu::queue_clear(place_.device, place_.stream, on_device_.data(), on_device_.size());
   }
-  for (size_t i = 0; i < size; i += kLine) ++bytes[i];
+  // By libfastbev's threads, each of which has caches of its own, and last by this one.
+  const uint8_t* const bytes = on_host_.data();
+  in_parallel(int64_t(on_host_.size() / kMebibyte),
+              [&](int64_t part) { read_lines(bytes + part * kMebibyte, kMebibyte); });
+  read_lines(bytes, 4 * kMebibyte);
   place_.synchronize();
 }
 

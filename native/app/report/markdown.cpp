@@ -1,3 +1,4 @@
+#include <cctype>
 #include <cmath>
 
 #include "report/findings.hpp"
@@ -10,10 +11,17 @@ constexpr const char* kSensorTitles[kThrottled + 1] = {"GPU, MHz", "Memory, MHz"
                                                        "Watts",    "GPU busy, %", "GPU, °C",
                                                        "CPU, °C",  "Throttled"};
 
-std::string escaped(const std::string& text) {
+std::string escaped(const std::string& raw) {
+  const std::string text = as_utf8(raw);
+  const auto in_word = [&](size_t n) {
+    return n < text.size() && std::isalnum(static_cast<uint8_t>(text[n])) != 0;
+  };
   std::string safe;
-  for (const char letter : text) {
-    if (std::string_view("\\`*[]<>|&~$").find(letter) != std::string_view::npos) safe += '\\';
+  for (size_t n = 0; n < text.size(); ++n) {
+    const char letter = text[n];
+    const bool marks = letter == '_' ? !in_word(n - 1) || !in_word(n + 1)
+                                     : std::string_view("\\`*[]<>|&~$").find(letter) != text.npos;
+    if (marks) safe += '\\';
     safe += static_cast<uint8_t>(letter) < ' ' ? ' ' : letter;
   }
   return safe;

@@ -43,6 +43,7 @@ void require_replaceable(const std::string& path, std::string_view start) {
 
 std::string output_stem(const Arguments& arguments) {
   std::filesystem::path stem = arguments.text("--output", "report");
+  if (stem == "-") throw UsageError("-o needs a path: a report is two files");
   if (!stem.has_filename() || std::filesystem::is_directory(stem)) return stem / "report";
   if (stem.extension() == ".md" || stem.extension() == ".json") stem.replace_extension();
   return stem;
@@ -117,6 +118,11 @@ int report(const Arguments& arguments) {
   findings.images = images_text(cameras, agenda);
   describe(setup, findings);
   Trial(setup, cameras, agenda, findings).run();
+  if (stop_asked() && findings.soak.empty() && findings.phases.empty() &&
+      findings.failed_frames.empty()) {
+    std::puts("Interrupted before a frame was timed, so nothing was written.");
+    return Verdict::kNoEvidence;
+  }
   if (!stop_asked()) findings.accuracy = check_results(setup);
   findings.interrupted = stop_asked();
 

@@ -120,7 +120,7 @@ void Trial::measure(const Condition& condition, int64_t frames, double seconds, 
                      soaks ? 1 - soak_left / agenda_.soak_seconds : done / double(frames),
                      soak_left + double(frames_left_) * phase.seconds / done);
     }
-  } catch (const Error& error) {
+  } catch (const std::exception& error) {
     findings_.failed_frames.push_back(
         formatted("A frame failed in the condition %s: %s.", condition.name, error.what()));
   }
