@@ -1,4 +1,7 @@
-"""The tutorial's commands, run as they are written. `make test-tutorial` turns this on."""
+"""The tutorial's commands as they are written, and its fit on a street.
+
+`make test-tutorial` turns this on.
+"""
 
 import os
 import re
@@ -9,8 +12,9 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
+from calibration.yard import fisheye_car, knocked, tilt_errors, true_seam_errors
 
-from fastbev import Rig
+from fastbev import Rig, data
 from fastbev.data.bags.sample_scene import true_rig
 
 PAGE = Path(__file__).parents[1] / "docs" / "tutorial.md"
@@ -51,7 +55,21 @@ def test_the_tutorial_goes_from_a_bag_to_a_video(tmp_path):
             )
             assert done.returncode == 0, f"{block}{done.stdout}{done.stderr}"
             printed = done.stdout
+            assert "not aligned" not in printed  # though front and rear share an unused sliver
     assert worst_tilt_deg(Rig.load(tmp_path / "rig.yaml")) > 1.5
     assert worst_tilt_deg(Rig.load(tmp_path / "fitted.yaml")) < 0.2
     video = cv2.VideoCapture(str(tmp_path / "top.mp4"))
     assert (video.get(cv2.CAP_PROP_FRAME_COUNT), video.get(cv2.CAP_PROP_FPS)) == (60, 15)
+
+
+def test_the_fit_works_on_a_simulated_street(run):
+    fisheye_car().save("true.yaml")
+    rough = knocked(fisheye_car(), 200)
+    rough.save("rough.yaml")
+    run("simulate", "--rig", "true.yaml", "--seed", "200", "--frames", "1", "-o", "street")
+    result = run("rig", "fit", "rough.yaml", "street", "-o", "fitted.yaml")
+    assert not result.status, result.err
+    truth, fitted = data.open_dataset("street")[0].rig, Rig.load("fitted.yaml")  # the body leans
+    assert max(true_seam_errors(rough, truth).values()) > 0.5
+    assert max(true_seam_errors(fitted, truth).values()) < 0.03
+    assert tilt_errors(fitted, truth).max() < 0.2

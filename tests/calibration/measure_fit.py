@@ -4,7 +4,6 @@ import sys
 import time
 from dataclasses import replace
 
-import numpy as np
 from calibration.yard import fisheye_car, knocked, photograph, tilt_errors, true_seam_errors
 
 from fastbev import Error
@@ -36,7 +35,6 @@ def drive(rig, seed):
 
 
 CASES = {
-    "fisheyes-yard": (fisheye_car(), yard, 3.0, 10),
     "fisheyes-street": (fisheye_car(), street, 3.0, 6),
     "fisheyes-drive": (fisheye_car(), drive, 3.0, 4),
     "pinholes-open-yard": (builtin_rig(), open_yard, 10.0, 4),
@@ -56,12 +54,16 @@ if __name__ == "__main__":
                 continue
             seconds = time.process_time() - started
             tilts = [tilt_errors(each, truth).max() for each in (rough, fit.rig)]
-            seams = [[*true_seam_errors(r, truth, reach).values()] for r in (rough, fit.rig)]
+            before, after = (true_seam_errors(each, truth, reach) for each in (rough, fit.rig))
+            unused = {seam.cameras for seam in fit.seams if not seam.patches}
+            seams = ", ".join(
+                f"{100 * before[pair]:.0f} -> {100 * after[pair]:.1f}{' unused' * (pair in unused)}"
+                for pair in after
+            )
             print(
                 f"{case} {seed}: worst tilt {tilts[0]:.2f} -> {tilts[1]:.3f} degrees "
                 f"(reported {max(move.tilt_doubt_deg for move in fit.moves):.2f}), "
-                f"worst seam {100 * max(seams[0]):.0f} -> {100 * max(seams[1]):.2f} cm, "
-                f"median {100 * np.median(seams[1]):.2f} cm, "
+                f"seams in cm {seams}, "
                 f"left alone {list(fit.left_alone)}, {seconds:.1f} s",
                 flush=True,
             )

@@ -64,6 +64,15 @@ def test_points_hold_the_rig_that_overlaps_refine():
     assert_allclose(positions(fit.rig), positions(CAR), atol=0.02)
 
 
+def test_a_seam_that_was_not_aligned_is_named():
+    images = yard(0) | {"left": yard(0)["left"].copy()}
+    images["left"][:, CAR["left"].width // 2 :] = 110  # all that it shares with the front camera
+    fit = fit_rig(knocked(CAR, 0), images)
+    assert not fit.left_alone
+    assert "The seam of front and left was not aligned, and may be far off" in str(fit)
+    assert "The seam of front and right" not in str(fit)
+
+
 def test_a_recording_is_fitted_and_the_rest_of_the_rig_survives(run, tmp_path):
     rough = knocked(CAR, 3).map(lambda c: by_homography(c) if c.name == "left" else c)
     rough = rough.map(lambda c: replace(c, mask=blotched_mask(c.width, c.height)))
@@ -98,20 +107,28 @@ def test_the_real_car_gets_better_seams_and_keeps_its_ground(run, shared):
     )
     assert len(report["seams"]) == 4
     assert all(seam["after"] < seam["before"] for seam in report["seams"])
-    assert report["seam_error"]["after"] < 0.6 * report["seam_error"]["before"]
+    assert report["seam_error"]["after"] < 0.4 * report["seam_error"]["before"]
     corners = np.array([(5, 3, 0), (5, -3, 0), (-5, 3, 0), (-5, -3, 0)])  # of the pattern
     for old, new in zip(Rig.load(folder / "rig.yaml"), Rig.load("o.yaml"), strict=True):
         pixels, seen = old.project(corners)
         assert_allclose(new.ground_points(pixels[seen])[0], corners[seen], atol=0.12)
 
 
-def test_plain_ground_is_refused_and_nothing_is_written(run, tmp_path):
-    knocked(CAR, 0).save("rig.yaml")
-    for name, image in photograph(CAR, 0, contrast=0).items():
+@pytest.mark.parametrize(
+    ("width", "contrast", "words"),
+    [
+        (288, 0, ["too little texture"]),
+        (480, 2, ["cannot be confirmed", "too little texture", "camera 'front' was left out"]),
+    ],
+)
+def test_plain_or_very_faint_ground_is_refused(run, tmp_path, width, contrast, words):
+    car = fisheye_car(width)
+    knocked(car, 0).save("rig.yaml")
+    for name, image in photograph(car, 0, contrast).items():
         data.write_image(tmp_path / f"{name}.png", image)
     result = run(*["rig", "fit", "rig.yaml", ".", "-o", "out.yaml"])
     assert result.status
-    assert "too little texture" in result.err
+    assert all(each in result.err for each in words), result.err
     assert not (tmp_path / "out.yaml").exists()
 
 

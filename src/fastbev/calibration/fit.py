@@ -77,7 +77,11 @@ def fit_rig(
         for camera, doubt in zip(fitted, np.degrees(refinement.tilt_doubts).tolist(), strict=True):
             if camera.name not in reasons:
                 doubts[camera.name] = None if camera.ego_from_camera is None else doubt
-        notes = [_ANCHORED if known.keys() & doubts.keys() else _GAUGE, *_doubt_note(doubts)]
+        notes = [
+            _ANCHORED if known.keys() & doubts.keys() else _GAUGE,
+            *_doubt_note(doubts),
+            *_open_seam_notes(seams, _good_seam(fitted)),
+        ]
     moved = [name for name in rig.names if name in known or name in doubts]
     return RigFit(
         fitted,
@@ -141,10 +145,9 @@ def _align(
         SeamFit(pair, before.get(pair), after.get(pair), used.get(pair, 0))
         for pair in sorted({*before, *after, *used}, key=lambda p: [*map(given.names.index, p)])
     ]
-    good = _GOOD_SEAM * statistics.median(map(height_of, refinement.rig))
     turn = max(move.degrees for move in map(Move.between, given, refinement.rig))
     try:
-        _require_better(seams, good, turn > _LEAST_TURN_DEG)
+        _require_better(seams, _good_seam(refinement.rig), turn > _LEAST_TURN_DEG)
     except Error as error:
         reasons = _left_alone(refinement).items()
         unused = "".join(f"; camera {name!r} was left out, since {why}" for name, why in reasons)
@@ -159,6 +162,10 @@ def _seam_errors(rig: Rig, moments: Sequence[Images]) -> dict[tuple[str, str], f
         for seam in measure_seams(rig, moment):
             errors.setdefault(seam.cameras, []).extend([] if seam.error is None else [seam.error])
     return {pair: statistics.median(found) if found else None for pair, found in errors.items()}
+
+
+def _good_seam(rig: Rig) -> float:
+    return _GOOD_SEAM * statistics.median(map(height_of, rig))
 
 
 def _require_better(seams: Sequence[SeamFit], good: float, turned: bool) -> None:
@@ -211,3 +218,22 @@ def _doubt_note(doubts: Mapping[str, float | None]) -> list[str]:
     names = [name for name, doubt in doubts.items() if doubt and doubt > DOUBTFUL_TILT_DEG]
     note = f"Roll and pitch are uncertain for {', '.join(names)}: add --points or richer ground."
     return [note] if names else []
+
+
+def _open_seam_notes(seams: Sequence[SeamFit], good: float) -> list[str]:
+    """The errors of all the other overlaps of a ring gather in one that was not used."""
+    aligned = [set(seam.cameras) for seam in seams if seam.patches]
+
+    def is_held(seam: SeamFit) -> bool:
+        if seam.after is not None:
+            return seam.after <= good
+        # Opposite cameras may share a sliver, but are aligned through the cameras on both sides.
+        one, other = ({n for pair in aligned if c in pair for n in pair} for c in seam.cameras)
+        return len(one & other) >= 2
+
+    return [
+        f"The seam of {' and '.join(seam.cameras)} was not aligned, and may be far off or worse "
+        "than before: show both cameras the same clear, textured ground, or give --points."
+        for seam in seams
+        if not seam.patches and not is_held(seam)
+    ]
