@@ -80,6 +80,7 @@ def test_a_maximum_past_its_limit_fails(app, tiny, limit, named):
     other = ({"--bev-ms", "--frame-ms"} - {limit}).pop()
     found, text = report(app, tiny, *BRIEF, status=FAIL, limits=[limit, 1e-3, other, 1e5])
     assert [each.startswith(named) for each in found["failures"]] == [True]
+    assert "in the condition steady, past 0.001 ms" in found["failures"][0]
     assert "**FAIL" in text
 
 

@@ -42,20 +42,24 @@ Reading peak(const Range& range) { return range.samples > 0 ? Reading(range.most
 
 Verdict::Verdict(const Findings& findings)
     : failures(findings.failed_frames), gaps(gaps_in(findings)) {
+  const char *bev_condition = "", *frame_condition = "";
   for (const auto* phases : {&findings.soak, &findings.phases}) {
     for (const Phase& phase : *phases) {
+      if (bev < phase.bev.most) bev_condition = phase.condition.name;
+      if (frame < phase.frame.most) frame_condition = phase.condition.name;
       bev = std::max(bev, Reading(phase.bev.most));
       if (!findings.replayed) frame = std::max(frame, Reading(phase.frame.most));
       host_memory = std::max(host_memory, peak(phase.readings[kHostMemory]));
       device_memory = std::max(device_memory, peak(phase.readings[kDeviceMemory]));
     }
   }
-  const auto hold = [&](const char* what, const Reading& most, double limit) {
-    if (most > limit)
-      failures.push_back(formatted("%s took %.3f ms, past %g ms.", what, *most, limit));
+  const auto hold = [&](const char* what, const Reading& most, double limit, const char* when) {
+    if (!most || *most <= limit) return;
+    failures.push_back(
+        formatted("%s took %.3f ms in the condition %s, past %g ms.", what, *most, when, limit));
   };
-  hold("BEV generation", bev, findings.bev_limit);
-  hold("A frame", frame, findings.frame_limit);
+  hold("BEV generation", bev, findings.bev_limit, bev_condition);
+  hold("A frame", frame, findings.frame_limit, frame_condition);
   for (const std::string& fault : findings.accuracy.faults) {
     failures.push_back("The results are wrong: " + fault + ".");
   }
