@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastbev.data import UNKNOWN
-from fastbev.data.images import Image
 from fastbev.errors import Error
 from fastbev.geometry import Grid, Rig
 from fastbev.geometry.camera import nearest
 
+UNSEEN = 255
 _KEPT_TABLES = 4  # one for each set of live cameras
 
+Image = NDArray[np.uint8]
 Table = list[tuple[int, NDArray[np.intp], NDArray[np.intp]]]  # camera, picture's and image's pixels
 
 
@@ -34,7 +34,7 @@ class LabelView:
             if image is not None and image.shape != shape:
                 raise Error(f"{name} have shape {image.shape}, but its calibration needs {shape}")
         live = {index: image for index, image in enumerate(images) if image is not None}
-        picture = np.full(self._shape, UNKNOWN, np.uint8)
+        picture = np.full(self._shape, UNSEEN, np.uint8)
         for index, cells, pixels in self._table(tuple(live)):
             picture.ravel()[cells] = live[index].take(pixels)
         return picture
