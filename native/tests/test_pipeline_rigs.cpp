@@ -122,6 +122,17 @@ TEST(a_refused_rig_leaves_the_old_one_in_use) {
   }
 }
 
+HOST_TEST(a_rig_has_the_same_reach_as_a_frame_s_poses) {
+  fastbev_pipeline_options options{};
+  options.any_rig = 1;
+  Drive drive(lifting_toy(), options);
+  Scene scene = drive.toy.scene;
+  scene.cameras[0].ego_from_camera[11] = 1500;
+  const fastbev_rig rig = scene.rig();
+  EXPECT_REFUSED_NAMING(fastbev_pipeline_set_rig(drive.pipeline, &rig), FASTBEV_INVALID_ARGUMENT,
+                        "camera front is 1500 m from the origin");
+}
+
 HOST_TEST(a_camera_that_cannot_be_scaled_is_refused_before_any_frame) {
   const auto refused = [](const Toy& toy, const char* why) {
     MockEngine engine;

@@ -10,11 +10,10 @@
 namespace fastbev::detail {
 namespace {
 
-constexpr double kFarthestCamera = 1e3, kFarthestEgo = 1e12, kLargestReading = 1e3;
+constexpr double kFarthestEgo = 1e12, kLargestReading = 1e3;
 
 std::optional<Pose> pose_within(const double* matrix, double farthest) {
-  const bool near = std::abs(matrix[3]) + std::abs(matrix[7]) + std::abs(matrix[11]) <= farthest;
-  return near ? rigid_pose(matrix) : std::nullopt;
+  return reach_of(matrix) <= farthest ? rigid_pose(matrix) : std::nullopt;
 }
 
 }  // namespace
@@ -84,7 +83,7 @@ void Intake::admit(const fastbev_frame& frame, int camera, const Device& device,
   if (frame.ego_from_camera != nullptr) {
     const std::optional<Pose> pose =
         pose_within(frame.ego_from_camera + int64_t{12} * given, kFarthestCamera);
-    if (!pose) return lose("has an ego_from_camera that is not a finite, rigid pose");
+    if (!pose) return lose("has an ego_from_camera that is not a finite, rigid pose within 1 km");
     viewpoint.ego_from_camera[camera] = *pose;
   }
   images[camera] = image;

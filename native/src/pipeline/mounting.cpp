@@ -97,12 +97,16 @@ void add_fitted(OwnedRig& rig, const fastbev_camera& raw, const fastbev_fit& fit
   rig.add(camera);
 }
 
-// Or the pipeline would open, and then refuse every frame.
+// Or the pipeline would open, and then refuse frames.
 void require_usable(const fastbev_camera& camera, const fastbev_fit& fit) {
   fastbev_image image{};
   image.width = camera.width;
   image.height = camera.height;
   require_fit(image, fit, ("camera " + std::string(camera.name).substr(0, 100)).c_str());
+  const double reach = reach_of(camera.ego_from_camera);
+  FASTBEV_REQUIRE(reach <= kFarthestCamera,
+                  "camera %.100s is %g m from the origin, past the limit of %g: is it in metres?",
+                  camera.name, reach, kFarthestCamera);
 }
 
 // An OwnedRig holds no camera whose pose is not rigid.

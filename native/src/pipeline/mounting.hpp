@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 
 #include "bundle/bundle.hpp"
 #include "plan/pose.hpp"
@@ -9,6 +10,11 @@
 namespace fastbev::detail {
 
 using Poses = std::array<Pose, FASTBEV_MAX_CAMERAS>;
+
+// Metres from the ego frame's origin, for a rig's cameras and for a frame's alike.
+constexpr double kFarthestCamera = 1e3;
+
+inline double reach_of(const double* pose) { return std::hypot(pose[3], pose[7], pose[11]); }
 
 class Mounting {
  public:
