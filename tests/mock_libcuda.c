@@ -6,6 +6,10 @@ int cuDriverGetVersion(int* version) {
   return 0;
 }
 
+#if RESULT == 0
+#error "A call that succeeded would have to fill in its outputs, which the runtime then reads"
+#endif
+
 static int refuse(void) { return RESULT; }
 
 int cuGetProcAddress(const char* name, void** function);

@@ -20,6 +20,7 @@ print(status, library.fastbev_last_error().decode())
 """
 UNSUPPORTED = "2"
 NEWEST = 13090
+UNKNOWN_ERROR = 999
 
 
 @pytest.fixture
@@ -42,13 +43,13 @@ def problem(tmp_path):
 
 
 def test_an_old_driver_is_named_with_its_version_and_the_remedy(problem):
-    message = problem(10020, 0)
+    message = problem(10020, UNKNOWN_ERROR)
     assert "the NVIDIA driver is too old (the driver supports CUDA 10.2," in message
     assert "upgrade the host's driver" in message
 
 
 def test_no_driver_is_not_taken_for_an_old_one(problem):
-    message = problem(0, 0)
+    message = problem(0, UNKNOWN_ERROR)
     assert "no NVIDIA driver was found" in message
     assert "--runtime nvidia" in message
 
@@ -60,7 +61,7 @@ def test_no_driver_is_not_taken_for_an_old_one(problem):
         (209, "no kernel suits this GPU", "CMAKE_CUDA_ARCHITECTURES"),
         (222, "cannot compile the kernels", "CMAKE_CUDA_ARCHITECTURES"),
         (803, "does not match the host's kernel module", "restart the host"),
-        (999, "unknown error", ""),
+        (UNKNOWN_ERROR, "unknown error", ""),
     ],
 )
 def test_other_refusals_do_not_blame_the_drivers_age(problem, result, cause, remedy):
