@@ -1,15 +1,13 @@
-"""Calibration files made here: the forms that the real ones lack, joining, and refusals."""
+"""Calibration files made here: the forms that the real ones lack, and joining them."""
 
-import json
-import time
 from dataclasses import replace
-from pathlib import Path
 
 import cv2
 import made_bags
 import numpy as np
 import pytest
 import yaml
+from calibration.made_files import INFO, TAPE, D, chain, chain_camera, write
 
 from fastbev import Camera, DoubleSphere, Error, Fisheye, Pinhole, Rig, Unified
 from fastbev.calibration import import_rig
@@ -17,20 +15,8 @@ from fastbev.calibration.importers.drafts import body_pose
 from fastbev.calibration.importing import read_calibration
 from fastbev.geometry import Footprint, inverse, pose
 
-TAPE = (1, 0, 1.5, 0, 10, 0)
 K = np.array([[500.0, 0, 320], [0, 510, 240], [0, 0, 1]])
-D = (-0.2, 0.05, 0.001, -0.002, 0.01)
 LENS = Pinhole(500, 510, 320, 240, D)
-INFO = """\
-image_width: 640
-image_height: 480
-camera_name: front
-camera_matrix: {rows: 3, cols: 3, data: [500, 0, 320, 0, 510, 240, 0, 0, 1]}
-distortion_model: plumb_bob
-distortion_coefficients: {rows: 1, cols: 5, data: [-0.2, 0.05, 0.001, -0.002, 0.01]}
-rectification_matrix: {rows: 3, cols: 3, data: [0.8, 0, 0.6, 0, 1, 0, -0.6, 0, 0.8]}
-projection_matrix: {rows: 3, cols: 4, data: [400, 0, 300, 0, 0, 400, 200, 0, 0, 0, 1, 0]}
-"""
 SCARAMUZZA = """\
 %YAML:1.0
 model_type: scaramuzza
@@ -46,37 +32,12 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def write(name, contents):
-    path = Path(name)
-    path.parent.mkdir(exist_ok=True)
-    dump = json.dumps if path.suffix == ".json" else yaml.safe_dump
-    path.write_bytes((contents if isinstance(contents, str) else dump(contents)).encode())
-    return path
-
-
 def store(name, **values):
     storage = cv2.FileStorage(name, cv2.FILE_STORAGE_WRITE)
     for key, value in values.items():
         storage.write(key, np.array(value, float) if isinstance(value, tuple) else value)
     storage.release()
     return name
-
-
-def chain_camera(model="pinhole", first=(), distortion="radtan", **more):
-    return {
-        "camera_model": model,
-        "intrinsics": [*first, 500, 510, 320, 240],
-        "distortion_model": distortion,
-        "distortion_coeffs": [] if distortion == "none" else list(D[:4]),
-        "resolution": [640, 480],
-        **more,
-    }
-
-
-def chain(name="chain.yaml", count=2):
-    """Each camera is 0.2 m to the right of the one before."""
-    step = {"T_cn_cnm1": pose((-0.2, 0, 0)).tolist()}
-    return write(name, {f"cam{n}": chain_camera(**(step if n else {})) for n in range(count)})
 
 
 def place(camera):
@@ -286,93 +247,6 @@ def test_a_bag(tmp_path, run):
     cut.write_bytes(cut.read_bytes()[:70_000])
     assert run("rig", "import", cut, "-o", "rig.yaml").status == 1
     assert place(Rig.load("rig.yaml")[0]) == [1, 0, 1]
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"size": (640, 480)},
-        {"height": 1},
-        {"origin": TAPE},
-        {"trust": "T_cam_imu"},
-        {"unit": "mm"},
-        {"frame": 0},
-        {"base": "base_link"},
-        {"lenses_from": ["front.yaml"]},
-    ],
-    ids=str,
-)
-def test_an_option_that_applies_to_nothing_is_an_error(options):
-    with pytest.raises(
-        Error, match=f"--{next(iter(options)).replace('_', '-')} applies to nothing"
-    ):
-        import_rig(write("front.yaml", INFO), pose=TAPE, **options)
-
-
-ALIASES = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12))
-ENTITIES = "".join(f'<!ENTITY a{n + 1} "{f"&a{n};" * 9}">' for n in range(12))
-REFUSED = {
-    "more than 20000 values": ("a.yaml", ALIASES),
-    "DOCTYPE": ("a.xml", f'<!DOCTYPE a [<!ENTITY a0 "1">{ENTITIES}]><a>&a12;</a>'),
-    "nested more than 16": ("a.xml", "<a>" * 30_000 + "</a>" * 30_000),
-    "nested more than": ("a.json", "[" * 100_000),
-    "levels deep": ("a.yaml", "a: " + "{a: " * 50 + "}" * 50),
-    "longer than the limit": ("a.yaml", "a: 1\n" * 100_000),
-    "larger than the limit": ("a.txt", "0" * 9_000_000),
-    "it is empty": ("a.yaml", ""),
-    "not a known calibration": ("a.yaml", "hello"),
-    "3 x 3, but has 10 values": ("a.yaml", INFO.replace("510", "510,5")),
-    "holds '.nan', expected a number": ("a.yaml", INFO.replace("510", ".nan")),
-    "transposed": ("a.yaml", INFO.replace("320, 0, 510, 240, 0, 0", "0, 0, 510, 0, 320, 240")),
-    "skew of 2": ("a.yaml", INFO.replace("500, 0", "500, 2")),
-    "missing key 'distortion_coefficients'": ("a.yaml", INFO.replace("n_coefficients", "n_")),
-    "image_width and IMAGE_WIDTH differ": ("a.yaml", INFO + "IMAGE_WIDTH: 1"),
-    "angles are radians": ("a.yaml", "a: {camera_link: {x: 0, roll: 0, pitch: 0, yaw: 90}}"),
-}
-
-
-@pytest.mark.parametrize("cause", REFUSED)
-def test_bad_files_are_refused_quickly(cause):
-    path, start = write(*REFUSED[cause]), time.process_time()
-    with pytest.raises(Error, match=f"^{path}.*{cause}"):
-        import_rig(path, pose=TAPE)
-    assert time.process_time() - start < 2
-
-
-def test_the_command_takes_negative_numbers_and_names_that_are_numbers(run):
-    poses = "--pose 0 -1 -.5 1.5 -2 -10 -1e2 --pose=cam1 1 0 2 0 0 0"
-    arguments = f"{poses} --rename cam0 0 {chain()} -o rig.yaml --footprint -1 3 -1 1".split()
-    rows = run("rig", "import", *arguments).out.splitlines()
-    assert " ".join(rows[1].split()).startswith(
-        "0 pinhole 640 x 480 -1.000 -0.500 1.500 -2.0 -10.0 -100.0"
-    )
-    assert Rig.load("rig.yaml").footprint == Footprint((-1, 3), (-1, 1))
-    write(
-        "a.json", [{"type": "sensor.camera.rgb", "id": "[b]", "x": 0, "y": 0, "z": -1, "fov": 70}]
-    )
-    report = json.loads(run("rig", "import", "a.json", "-o", "rig.yaml", "--json").out)
-    assert report["cameras"][0]["fov_deg"][0] == pytest.approx(70)
-    assert report["notes"][-1].startswith("check [b]: it is not above the ground")
-
-
-@pytest.mark.parametrize(
-    ("arguments", "cause"),
-    [
-        ("--pose cam0 1 0 1,5 0 0 0 -o rig.yaml", "--pose takes [NAME] X Y Z ROLL PITCH YAW"),
-        ("--pose 1 0 1 0 0 0 -o rig.yaml", "say whose --pose it is"),
-        ("--pose cam7 1 0 1 0 0 0 -o rig.yaml", "there is only cam0 and cam1"),
-        ("--pose cam0 1 0 1 0 0 nan -o rig.yaml", "expected a finite number"),
-        ("--pose cam0 1 0 1 0 0 0 --pose CAM0 1 0 1 0 0 0 -o rig.yaml", "given twice for cam0"),
-        ("--pose cam0 1 0 1 0 0 0 -o chain.yaml", "one of the inputs"),
-        ("--pose cam0 1 0 1 0 0 0 -o front.yaml", "is not a rig file"),
-    ],
-)
-def test_the_command_refuses_and_writes_nothing(run, arguments, cause):
-    before = {path: path.read_bytes() for path in (chain(), write("front.yaml", INFO))}
-    result = run("rig", "import", "chain.yaml", *arguments.split())
-    assert (result.status, result.err.count("\n")) == (2, 1)
-    assert cause in result.err
-    assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
 
 def kitti_text(**matrices):
