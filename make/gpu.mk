@@ -33,7 +33,7 @@ gpu-native: gpu-build
 	$(GPU)/cmake/examples/example_surround_view 0
 
 # The kernels whose launches depend on the device, as an Orin NX, an AGX Orin and an A100 run them.
-SHAPED_TESTS := $(foreach each,project live splat deform pool,test_$(each).cpp)
+SHAPED_TESTS := $(foreach each,project live splat deform pool preprocess,test_$(each).cpp)
 gpu-shapes: $(addprefix gpu-shapes-,8 16 108)
 gpu-shapes-%: gpu-build
 	for file in $(SHAPED_TESTS); do \
@@ -41,6 +41,7 @@ gpu-shapes-%: gpu-build
 
 gpu-memory: gpu-build
 	$(GPU_TESTS) --only alone_
+	$(GPU)/cmake/native/tests/fastbev_static_tests --device 0 --only test_device_allocations.cpp
 
 # Too few frames must be all that is wrong with it, and the limit leaves room for a shared GPU.
 gpu-report: gpu-build

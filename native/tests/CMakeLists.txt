@@ -11,6 +11,14 @@ foreach(library fastbev fastbev_static)
   target_link_libraries(${library}_tests PRIVATE ${library} Threads::Threads ${CMAKE_DL_LIBS})
 endforeach()
 
+if(with_cuda)
+  target_sources(fastbev_static_tests PRIVATE cuda/test_device_allocations.cpp)
+  foreach(call Malloc HostAlloc EventCreate StreamCreateWithFlags GraphInstantiateWithFlags
+               Free FreeHost EventDestroy StreamDestroy GraphExecDestroy)
+    target_link_options(fastbev_static_tests PRIVATE LINKER:--wrap=cuda${call})
+  endforeach()
+endif()
+
 # qemu-user fails an assertion of its own when a forked child starts a thread.
 if(CMAKE_CROSSCOMPILING_EMULATOR)
   set(emulated --except survives_a_fork)

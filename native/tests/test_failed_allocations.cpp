@@ -4,41 +4,17 @@
 #include <fstream>
 
 #include "support/allocations.hpp"
-#include "support/drive.hpp"
+#include "support/exhaustion.hpp"
 
 using namespace test;
 
 namespace {
 
-struct Allocator {
-  const char* name;
-  bool (*fail_after)(long);
-  size_t (*live)();
-};
-
-void expect_no_leak(const std::function<fastbev_status()>& call, const Allocator& allocator) {
-  long refusals = 0;
-  for (long count = 0;; ++count) {
-    const size_t before = allocator.live();
-    allocator.fail_after(count);
-    const fastbev_status status = call();
-    const bool untouched = allocator.fail_after(-1);
-    const size_t after = allocator.live();
-    const Case at(text(allocator.name, " ", count));
-    EXPECT_NEAR(after, before, 0);
-    if (untouched) break;
-    if (status == FASTBEV_OK) continue;  // a sort can do without its buffer
-    EXPECT_REFUSED(status, FASTBEV_OUT_OF_MEMORY);
-    ++refusals;
-  }
-  EXPECT(refusals > 2);
-}
-
 // Fails each allocation in turn of a call that makes and frees a handle.
 void expect_no_leak(const std::function<fastbev_status()>& call) {
   EXPECT_OK(call());  // which may start the thread pool
-  expect_no_leak(call, {"operator new", fail_allocation_after, live_allocations});
-  if (malloc_can_fail()) expect_no_leak(call, {"malloc", exhaust_malloc_after, live_mallocs});
+  test::expect_no_leak(call, {"operator new", fail_allocation_after, live_allocations});
+  if (malloc_can_fail()) test::expect_no_leak(call, {"malloc", exhaust_malloc_after, live_mallocs});
 }
 
 struct TemporaryFile {
@@ -89,26 +65,10 @@ HOST_TEST(loading_a_plan_survives_any_failed_allocation) {
 }
 
 HOST_TEST(lengthy_opening_a_pipeline_survives_any_failed_allocation) {
-  int loaded = 0;
-  const fastbev_engine idle{&loaded,
-                            [](void* count, const fastbev_graph*, void** graph, char*) {
-                              ++*static_cast<int*>(*graph = count);
-                              return 0;
-                            },
-                            [](void*, void*, char*) { return 0; },
-                            [](void* count, void*) { --*static_cast<int*>(count); }};
-  fastbev_pipeline_options options{};
-  options.device = FASTBEV_HOST;
   for (const Toy& toy : {lifting_toy(), query_toy(), reuse_toy()}) {
     const OpenBundle bundle = open_bundle(toy.bytes());
-    expect_no_leak([&] {
-      fastbev_pipeline* pipeline = nullptr;
-      const fastbev_status status = fastbev_pipeline_open(bundle.get(), &idle, &options, &pipeline);
-      fastbev_pipeline_close(pipeline);
-      return status;
-    });
+    expect_no_leak([&] { return try_idle_pipeline(bundle, {}); });
   }
-  EXPECT(loaded == 0);
 }
 
 HOST_TEST(lengthy_a_failed_allocation_in_a_new_rig_leaves_the_old_one_in_use) {
