@@ -217,6 +217,41 @@ TEST(preprocess_crops_pads_enlarges_and_shrinks) {
   }
 }
 
+// A GPU has a kernel of its own for aligned NV12 that shrinks up to four times.
+TEST(preprocess_gives_the_same_bits_for_nv12_however_it_is_aligned) {
+  const Source sources[] = {{FASTBEV_NV12, 360, 210, {132, 77, 0, -30}},
+                            {FASTBEV_NV12, 360, 210, {91, 53, 50, 3}},
+                            {FASTBEV_NV12, 360, 212, {90, 53, -7, -9}},
+                            {FASTBEV_NV12, 360, 210, {88, 50, 0, 0}},
+                            {FASTBEV_NV12, 360, 210, {120, 70, 30, -41}},
+                            {FASTBEV_NV12, 1020, 510, {256, 128, -120, -83}},
+                            {FASTBEV_NV12, 1020, 510, {508, 254, -372, -209}},
+                            {FASTBEV_NV12, 1024, 512, {257, 129, 0, 0}},
+                            {FASTBEV_NV12, 64, 38, {64, 38, 1, 1}},
+                            {FASTBEV_NV12, 64, 38, {150, 17, -5, 20}},
+                            {FASTBEV_NV12, 8, 2, {3, 37, 66, 0}},
+                            {FASTBEV_NV12, 4, 2, {3, 1, 0, 0}},
+                            {FASTBEV_NV12, 64, 38, {32, 19, 136, 0}}};
+  for (size_t i = 0; i < std::size(sources); ++i) {
+    for (const int32_t filter : {FASTBEV_FILTER_AREA, FASTBEV_FILTER_BILINEAR}) {
+      const Case named(text("source ", i, ", filter ", filter));
+      fastbev_preprocessing settings = kImageNet;
+      settings.filter = filter;
+      const auto frames = [&](Spacing spacing) {
+        std::vector<Source> three{sources[i], sources[0], sources[0]};
+        for (Source& source : three) source.spacing = spacing;
+        std::deque<Frame> made = frames_of(three);
+        made[1].image = {};
+        return made;
+      };
+      const Values general = preprocessed(settings, frames(kRagged), 136, 45);
+      EXPECT(preprocessed(settings, frames(kDense), 136, 45) == general);
+      check(settings, frames(kPadded), 136, 45, kFloatTypes[i % std::size(kFloatTypes)],
+            kLayouts[i / 3 % std::size(kLayouts)]);
+    }
+  }
+}
+
 TEST(preprocess_writes_every_type_and_layout) {
   const auto frames =
       frames_of({{FASTBEV_NV12, 96, 12, {35, 5, 0, 0}}, {FASTBEV_RGB, 51, 9, {33, 6, 1, 0}}});

@@ -47,6 +47,22 @@ __device__ __forceinline__ T warp_sum(T value) {
   return over_warp(value, [](T a, T b) { return a + b; });
 }
 
+// Shares the boxes among a warp's lanes. Up to 512 of them are read at once.
+template <class Read, class Use>
+__device__ __forceinline__ void for_boxes(int32_t count, Read read, Use use) {
+  constexpr int kInFlight = 16;
+#pragma unroll 1
+  for (int32_t first = threadIdx.x % kWarp; first < count; first += kInFlight * kWarp) {
+    decltype(read(0)) some[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) some[i] = read(lesser(first + i * kWarp, count - 1));
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i * kWarp < count) use(some[i]);
+    }
+  }
+}
+
 // The next kernel starts sooner after this than after a memset.
 __global__ void clear_counts(Counts* counts) { *counts = {}; }
 
@@ -54,25 +70,38 @@ __global__ void clear_counts(Counts* counts) { *counts = {}; }
 template <int32_t kDtype>
 __global__ void __launch_bounds__(kTileThreads) find_peaks(Decode job, Lists lists) {
   constexpr int kPitch = kTile + 2, kRounds = (kPitch * kPitch + kTileThreads - 1) / kTileThreads;
-  __shared__ float tile[kPitch * kPitch];
+  __shared__ float stored[kPitch * kPitch], tile[kPitch * kPitch];
   __shared__ Key found[kTile * kTile];
   __shared__ int32_t count, start;
   job.maps.dtype = kDtype;
   const int32_t top = blockIdx.y * kTile, left = blockIdx.x * kTile, channel = blockIdx.z;
   if (threadIdx.x == 0) count = 0;
+  // Centres lie among other channels, so each read takes a line of the cache: none is made twice.
+  const int32_t side = (kTile >> job.doubled) + 2;
+  const int32_t above = (top >> job.doubled) - 1, before = (left >> job.doubled) - 1;
   float logits[kRounds];
 #pragma unroll
   for (int i = 0; i < kRounds; ++i) {
-    const int place = i * kTileThreads + threadIdx.x;
-    logits[i] = job.at(channel, clamp(top - 1 + place / kPitch, 0, job.rows - 1),
-                       clamp(left - 1 + place % kPitch, 0, job.columns - 1));
+    const int place = i * kTileThreads + threadIdx.x, y = place / kPitch, x = place % kPitch;
+    const int64_t at = job.maps.at(channel, clamp(above + y, 0, (job.rows >> job.doubled) - 1),
+                                   clamp(before + x, 0, (job.columns >> job.doubled) - 1));
+    logits[i] = y < side && x < side ? job.maps.get(at) : 0;
   }
-  // Repeating the edge of the map hides no peak and makes none.
 #pragma unroll
   for (int i = 0; i < kRounds; ++i) {
     const int place = i * kTileThreads + threadIdx.x;
-    if (!is_finite(logits[i])) lists.counts->spoiled = 1;
-    if (place < kPitch * kPitch) tile[place] = is_finite(logits[i]) ? logits[i] : -INFINITY;
+    if (place < kPitch * kPitch) stored[place] = logits[i];
+  }
+  __syncthreads();
+  // Repeating the edge of the map hides no peak and makes none.
+  const float* const known = stored;
+  for (int place = threadIdx.x; place < kPitch * kPitch; place += kTileThreads) {
+    const float logit = job.enlarged(
+        clamp(top - 1 + place / kPitch, 0, job.rows - 1),
+        clamp(left - 1 + place % kPitch, 0, job.columns - 1),
+        [=](int32_t y, int32_t x) { return known[(y - above) * kPitch + x - before]; });
+    if (!is_finite(logit)) lists.counts->spoiled = 1;
+    tile[place] = is_finite(logit) ? logit : -INFINITY;
   }
   __syncthreads();
   for (int place = threadIdx.x; place < kTile * kTile; place += kTileThreads) {
@@ -162,29 +191,31 @@ __global__ void __launch_bounds__(kThreads) suppress(int32_t count, Lists lists)
   const Key key = lists.best[box];
   const Reach own = lists.reaches[box];
   bool goes = own.label < 0;
-#pragma unroll 8
-  for (int32_t i = lane; i < count; i += kWarp) {
-    const Reach other = lists.reaches[i];
-    const bool better = lists.best[i] > key;
-    goes |= other.covers(own) && better;
-  }
+  struct Rival {
+    Reach reach;
+    Key key;
+  };
+  for_boxes(
+      count, [&](int32_t i) { return Rival{lists.reaches[i], lists.best[i]}; },
+      [&](const Rival& other) { goes |= other.reach.covers(own) & (other.key > key); });
   goes = __any_sync(kWholeWarp, goes);
   if (lane == 0) lists.survivors[box] = goes ? 0 : key;
 }
 
 // A box's place is the number of better ones.
-__global__ void __launch_bounds__(kThreads) write_boxes(Decode job, Lists lists) {
+__global__ void __launch_bounds__(kThreads, 1) write_boxes(Decode job, Lists lists) {
   const int32_t box = warp_index(), lane = threadIdx.x % kWarp;
   if (box >= job.count) return;
   const Key key = lists.survivors[box];
   const int32_t peak = lists.box_indices[box], spoiled = lists.counts->spoiled;
   int32_t place = 0, kept = 0;
-#pragma unroll 8
-  for (int32_t i = lane; i < job.count; i += kWarp) {
-    const Key other = lists.survivors[i];
-    place += other > key;
-    kept += other != 0;
-  }
+  const float own = key != 0 ? lists.boxes[peak].values[lesser(lane, FASTBEV_BOX_VALUES - 1)] : 0;
+  for_boxes(
+      job.count, [&](int32_t i) { return lists.survivors[i]; },
+      [&](Key other) {
+        place += other > key;
+        kept += other != 0;
+      });
   place = warp_sum(place);
   kept = warp_sum(kept);
   if (lane >= FASTBEV_BOX_VALUES) return;
@@ -194,9 +225,7 @@ __global__ void __launch_bounds__(kThreads) write_boxes(Decode job, Lists lists)
     job.scores.as<float>(at) = score;
     job.labels.as<int32_t>(at) = label;
   };
-  if (key != 0) {
-    write(place, lists.boxes[peak].values[lane], score_of(key), index_of(key) % job.classes);
-  }
+  if (key != 0) write(place, own, score_of(key), index_of(key) % job.classes);
   if (box >= kept) write(box, 0, 0, 0);
   if (box == 0 && lane < 2) job.summary.as<int32_t>(lane) = lane == 0 ? kept : spoiled;
 }

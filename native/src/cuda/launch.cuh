@@ -24,6 +24,22 @@ void launch(void (*kernel)(Parameters...), dim3 blocks, dim3 threads, size_t sha
   check(cudaGetLastError(), "launch a kernel");
 }
 
+// How many of its blocks the current device holds at once, given its registers and shared memory.
+template <class... Parameters>
+int resident_blocks(void (*kernel)(Parameters...), int threads) {
+  int each = 0;
+  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, threads, 0),
+        "describe a kernel");
+  return each * multiprocessors();
+}
+
+// CUDA otherwise loads a kernel at its first launch, which may wait for the device.
+template <class... Parameters>
+void preload(void (*kernel)(Parameters...)) {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
+}
+
 // A count of blocks along x.
 inline unsigned checked_blocks(int64_t count) {
   FASTBEV_REQUIRE(count <= INT32_MAX, "the batch is past the limit of one CUDA launch: split it");

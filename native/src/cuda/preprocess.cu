@@ -1,6 +1,7 @@
 // A block makes a few rows of a segment of one camera's input. Each warp sums the image's bytes
 // down into one row of shared memory, and each thread then sums across for one column.
 #include "cuda/operators.hpp"
+#include "cuda/preprocess_nv12.hpp"
 #include "cuda/vector.cuh"
 
 namespace fastbev::detail::cuda {
@@ -131,10 +132,7 @@ __global__ void __launch_bounds__(kThreads, 8)
   for (int c = 0; c < 3; ++c) {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      float level = camera.colour[3][c];
-#pragma unroll
-      for (int i = 0; i < 3; ++i) level += totals[row][i] * camera.colour[i][c];
-      const float value = normalised(level, job.rounds, job.mean[c], job.gain[c]);
+      const float value = job.value(camera, totals[row], c);
       pixels[row][3 * thread + c] =
           narrow<T>(covered && camera.rows.covers(top + row) ? value : job.padding[c]);
     }
@@ -160,6 +158,8 @@ __global__ void __launch_bounds__(kThreads, 8)
 }  // namespace
 
 void preprocess(Queue queue, const Preprocess& job) {
+  const OnDevice current(queue.device);
+  if (preprocess_nv12(stream_of(queue), job)) return;
   int32_t segment = 2 * kThreads, pitch = 0;
   size_t shared_bytes = 0;
   do {
@@ -172,7 +172,6 @@ void preprocess(Queue queue, const Preprocess& job) {
     }
     shared_bytes = sizeof(float) * planes * kRows * pitch;
   } while (shared_bytes > kMaxSharedBytes);
-  const OnDevice current(queue.device);
   const dim3 blocks(ceil_div(job.width, segment), ceil_div(job.height, kRows), job.count);
   with_floating_type(job.input.dtype, [&](auto type) {
     launch(preprocess_segments<decltype(type)>, blocks, kThreads, shared_bytes, stream_of(queue),

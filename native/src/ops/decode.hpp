@@ -60,14 +60,19 @@ struct Decode {
   FASTBEV_INLINE int32_t most_peaks() const { return centre_channels() * rows * columns; }
 
   FASTBEV_INLINE float at(int32_t channel, int32_t row, int32_t column) const {
+    return enlarged(row, column,
+                    [&](int32_t y, int32_t x) { return maps.get(maps.at(channel, y, x)); });
+  }
+
+  // read(y, x) gives a value of the map as it is stored.
+  template <class Read>
+  FASTBEV_INLINE float enlarged(int32_t row, int32_t column, Read read) const {
     const int32_t y = row >> doubled, x = column >> doubled;
-    const float own = maps.get(maps.at(channel, y, x));
+    const float own = read(y, x);
     if (!doubled) return own;
     const int32_t y2 = clamp(row & 1 ? y + 1 : y - 1, 0, grid_rows - 1);
     const int32_t x2 = clamp(column & 1 ? x + 1 : x - 1, 0, grid_columns - 1);
-    const float beside = maps.get(maps.at(channel, y, x2));
-    const float above = maps.get(maps.at(channel, y2, x));
-    return towards(towards(own, beside), towards(above, maps.get(maps.at(channel, y2, x2))));
+    return towards(towards(own, read(y, x2)), towards(read(y2, x), read(y2, x2)));
   }
 
   FASTBEV_INLINE DecodedBox box(const float (&codes)[kCodes], int32_t row, int32_t column) const {

@@ -37,6 +37,14 @@ struct CameraJob {
   }
 };
 
+// For a float or a vector of them.
+template <class Value>
+FASTBEV_INLINE Value normalised(Value level, bool rounds, Value mean, Value gain) {
+  level = clamp(level, Value{}, Value{} + 255);
+  // Adding 2^23 leaves no bits for a fraction.
+  return ((rounds ? level + 0x1p23f - 0x1p23f : level) - mean) * gain;
+}
+
 struct Preprocess {
   // A kernel's parameters hold 4 KB.
   static constexpr int kMaxCameras = 16;
@@ -46,14 +54,12 @@ struct Preprocess {
   bool rounds;
   float mean[3], gain[3], padding[3];
   CameraJob cameras[kMaxCameras];
-};
 
-// For a float or a vector of them.
-template <class Value>
-FASTBEV_INLINE Value normalised(Value level, bool rounds, Value mean, Value gain) {
-  level = clamp(level, Value{}, Value{} + 255);
-  // Adding 2^23 leaves no bits for a fraction.
-  return ((rounds ? level + 0x1p23f - 0x1p23f : level) - mean) * gain;
-}
+  FASTBEV_INLINE float value(const CameraJob& camera, const float (&totals)[3], int channel) const {
+    float level = camera.colour[3][channel];
+    for (int i = 0; i < 3; ++i) level += totals[i] * camera.colour[i][channel];
+    return normalised(level, rounds, mean[channel], gain[channel]);
+  }
+};
 
 }  // namespace fastbev::detail
