@@ -1,9 +1,27 @@
 #include "cameras.hpp"
 
+#include <algorithm>
+#include <cmath>
+
 #include "errors.hpp"
 
 namespace fastbev::app {
 namespace {
+
+// The network's input has one width, so another shape is another vertical focal length. A model
+// accepts this much of that.
+constexpr double kMaxStretch = 0.05, kRounding = 1e-9;
+
+void require_shape(const fastbev_camera& camera, int64_t width, int64_t height) {
+  const double fitting = 1.0 * width * camera.height / camera.width;
+  if (std::abs(height / fitting - 1) <= kMaxStretch + kRounding) return;
+  const long long times = std::max(std::llround(1.0 * width / camera.width), 1LL);
+  throw UsageError(formatted(
+      "--size %dx%d is not the shape of the bundle's camera %s, which is %dx%d: give a size of "
+      "that shape, such as %lldx%lld, or make a bundle for your cameras with fastbev export --rig",
+      int(width), int(height), camera.name, camera.width, camera.height, times * camera.width,
+      times * camera.height));
+}
 
 // The camera keeps its field of view. `mask` holds its new mask.
 void resize(fastbev_camera& camera, const std::string& size, std::vector<uint8_t>& mask) {
@@ -13,6 +31,7 @@ void resize(fastbev_camera& camera, const std::string& size, std::vector<uint8_t
   if (width < 1 || height < 1 || width > FASTBEV_MAX_SIDE || height > FASTBEV_MAX_SIDE) {
     throw UsageError("--size needs a width and a height such as 1920x1080, got '" + size + "'");
   }
+  require_shape(camera, width, height);
   if (camera.mask != nullptr) {
     for (int64_t y = 0; y < height; ++y) {
       const uint8_t* row = camera.mask + (2 * y + 1) * camera.height / (2 * height) * camera.width;

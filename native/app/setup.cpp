@@ -28,6 +28,8 @@ Setup::Setup(const Arguments& arguments, Replay replay)
           engine ? engine->device()
                  : static_cast<int32_t>(arguments.whole("--device", FASTBEV_HOST, 0, 255)))) {
   if (options.device != FASTBEV_HOST) options.stream = stream_.emplace(options.device).get();
+  // The cameras are always the bundle's own, which export accepted. `Cameras` checks their scaling.
+  options.any_rig = 1;
   options.cuda_graph = arguments.has("--cuda-graph");
   options.reuse = arguments.has("--no-reuse") ? FASTBEV_REUSE_OFF : FASTBEV_REUSE_ON;
 }

@@ -7,7 +7,10 @@ import signal
 import zipfile
 
 import pytest
+import tiny_model
 from tiny_model import RIG
+
+import fastbev
 
 
 def as_fifos(app):
@@ -123,6 +126,29 @@ def test_only_earlier_results_are_replaced(app, recorded):
     assert {path: path.read_bytes() for path in app.folder.iterdir()} == before
     assert app(*recorded, "-o", "old", "--frames=1").returncode == 0
     assert (app.folder / "old").read_text().count("\n") == 1
+
+
+@pytest.mark.parametrize("command", ["run", "time", "report"])
+def test_a_size_of_another_shape_gets_advice_that_works(app, recorded, tiny, command):
+    frames = recorded[4:] if command != "report" else []
+    said = app.refusal(command, tiny, *frames, "--size=330x240", status=2)
+    assert "camera front, which is 160x90: give a size of that shape, such as 320x180" in said
+    assert "fastbev export --rig" in said
+
+
+def test_a_size_may_be_a_little_off_the_shape(app, tiny):
+    brief = "--provider", "replay", "--frames", 2, "--only", "steady"
+    assert app("report", tiny, *brief, "--size=320x184").returncode == 3  # too short to be evidence
+    assert "320x184" in (app.folder / "report.md").read_text()
+
+
+def test_a_bundle_that_was_exported_for_any_rig_runs(app):
+    from fastbev.export import bundle_bytes
+
+    raised = RIG.map(lambda camera: camera.moved(fastbev.pose((0, 0, 0.5))))
+    data = bundle_bytes(tiny_model.model(), "float32", raised, any_rig=True)
+    (app.folder / "raised.bev").write_bytes(data)
+    assert {line["status"] for line in app.lines("run", "raised.bev")} == {"ok"}
 
 
 def repack(path, change, compression=zipfile.ZIP_STORED):
