@@ -66,6 +66,16 @@ def test_an_unreadable_frame_is_unseen_and_fails_the_command(run, drive):
     assert list(map(shown, read_film("top.mp4")[0]))[:3] == [(None, 0), (1, None), (2, 2)]
 
 
+def test_a_video_that_is_cut_after_the_picture_is_named(run):
+    RIG.save("rig.yaml")
+    for name in RIG.names:
+        write_film(Path(f"{name}.avi"), [flat(number % 10) for number in range(200)])
+    os.truncate("front.avi", os.path.getsize("front.avi") // 2)
+    result = run(*VIEW, *(f"{name}.avi" for name in RIG.names), "-o", "top.png", "--at", 0.2)
+    assert (result.status, shown(cv2.imread("top.png"))) == (0, (2, 2))
+    assert "fastbev: front.avi is truncated\n" in result.err
+
+
 def test_nothing_readable_keeps_the_older_output(refusal, drive):
     for path in Path("drive").glob("*/*"):
         os.truncate(path, 50)

@@ -16,6 +16,7 @@ from fastbev.calibration.importers.optics import Optics, find_optics
 from fastbev.calibration.importers.placing import Placer
 from fastbev.calibration.mistakes import geometry_findings
 from fastbev.data.images import READ_SUFFIXES, image_size
+from fastbev.data.recordings.stream import Progress
 from fastbev.errors import Error
 from fastbev.files import PathLike
 from fastbev.geometry import Camera, Footprint, Rig
@@ -46,8 +47,8 @@ def import_rig(files: Files, **options: "Unpack[Options]") -> Rig:
     return imported.rig
 
 
-def read_calibration(files: Files, options: Options) -> Imported:
-    answers = Answers(options)
+def read_calibration(files: Files, options: Options, progress: Progress | None = None) -> Imported:
+    answers = Answers(options, progress)
     arguments = [files] if isinstance(files, str | os.PathLike) else files
     named = list(dict.fromkeys(map(_name_and_path, arguments)))
     paths = [path for _, path in named]

@@ -12,7 +12,9 @@ from fastbev.calibration import check_pictures
 from fastbev.calibration.check import RigCheck, check_rig
 from fastbev.calibration.findings import Finding
 from fastbev.cli.options import JsonOption, print_json
+from fastbev.cli.streaming import finish, scanning_bar
 from fastbev.data.images import Image, WrongSize
+from fastbev.data.recordings import open_recording
 from fastbev.errors import Error
 from fastbev.geometry import Camera, Rig
 
@@ -41,7 +43,7 @@ def command(
     cameras, footprint, masks = rig_file.read(rig_path)
     rig = Rig(cameras, footprint)
     earlier = _earlier_pictures(folder)
-    frames, inputs = _read(rig, images, at, [folder, *masks]) if images else (None, ())
+    frames, inputs, notes = _read(rig, images, at, [folder, *masks]) if images else (None, (), [])
     ours = {path.resolve() for path in (*earlier, folder / REPORT)}
     for path in (rig_path, *masks, *inputs):
         if path.resolve() in ours:
@@ -52,32 +54,33 @@ def command(
         print_json(report)
     else:
         print("\n".join(_summary(check, folder)))
-    if not check.ok:
-        raise typer.Exit(1)
+    finish({"notes": notes}, failed=not check.ok)
 
 
 def _read(
     rig: Rig, sources: Sequence[str], at: float, ignored: Sequence[Path]
-) -> tuple[dict[str, Image], tuple[Path, ...]]:
+) -> tuple[dict[str, Image], tuple[Path, ...], list[str]]:
     """Images are read at their own size, so that a wrong one is a finding and not a refusal."""
-    from fastbev.data.recordings import read_moment
-
     sized: dict[str, Camera] = {}
     while True:
         try:
-            moment = read_moment(
-                Rig(sized.get(camera.name, camera) for camera in rig),
-                sources,
-                at=at,
-                ignored=ignored,
-            )
+            with scanning_bar() as progress:
+                recording = open_recording(
+                    Rig(sized.get(camera.name, camera) for camera in rig),
+                    sources,
+                    ignored=ignored,
+                    prefer_stills=True,
+                    progress=progress,
+                )
+            moment = recording.moment(at)
         except WrongSize as wrong:
             width, height = wrong.size
             if wrong.camera in sized or width * height > MAX_PIXELS:
                 raise
             sized[wrong.camera] = rig[wrong.camera].resize(width, height)
         else:
-            return moment.images, moment.inputs
+            notes = [*recording.notes, *recording.problems, *recording.unmet_damage]
+            return moment.images, moment.inputs, notes
 
 
 def _earlier_pictures(folder: Path) -> list[Path]:

@@ -5,7 +5,7 @@ import typer
 
 from fastbev.cli.options import JsonOption, print_json, require_folder_of
 from fastbev.cli.rig_output import require_rig_output
-from fastbev.cli.streaming import finish
+from fastbev.cli.streaming import finish, scanning_bar
 from fastbev.data.images import Image
 from fastbev.errors import Error
 from fastbev.geometry import Rig
@@ -69,11 +69,14 @@ def command(
 def _read(rig: Rig, sources: list[str], times: list[float] | None, masks: list[Path]) -> _Seen:
     from fastbev.data.recordings import open_recording
 
-    recording = open_recording(rig, sources, ignored=masks, prefer_stills=True)
+    with scanning_bar() as progress:
+        recording = open_recording(
+            rig, sources, ignored=masks, prefer_stills=True, progress=progress
+        )
     count = 1 if recording.still else max(min(DEFAULT_MOMENTS, recording.count), 1)
     spread = [step * recording.count // count / recording.rate for step in range(count)]
     moments: dict[int, dict[str, Image]] = {}
-    notes, problems = list(recording.notes), []
+    notes, problems, unmet = list(recording.notes), [], recording.unmet_damage
     for seconds in times or spread:
         try:
             moment = recording.moment(seconds)
@@ -84,4 +87,6 @@ def _read(rig: Rig, sources: list[str], times: list[float] | None, masks: list[P
         else:
             moments[moment.stamp_ns] = moment.images
         problems += recording.problems
+        unmet = [each for each in unmet if each in recording.unmet_damage]
+    notes += unmet
     return _Seen([*moments.values()], recording.inputs, notes, [*dict.fromkeys(problems)])

@@ -10,9 +10,11 @@ from typer.core import TyperCommand
 
 from fastbev.cli.options import JsonOption, print_json, require_folder_of
 from fastbev.cli.rig_output import require_rig_output
+from fastbev.cli.streaming import scanning_bar
 from fastbev.errors import Error
 
 if TYPE_CHECKING:
+    from fastbev.calibration.importers.answers import Options
     from fastbev.calibration.overview import Overview
 
 _POSE = "X Y Z ROLL PITCH YAW"
@@ -137,29 +139,28 @@ def command(
     from fastbev.calibration.overview import Overview
 
     require_folder_of(output)
-    imported = read_calibration(
-        files,
-        {
-            "pose": _by_camera("--pose", pose),
-            "origin": _numbers(origin),
-            "height": height,
-            "size": _by_camera("--size", size),
-            "lens": _by_camera("--lens", lens),
-            "footprint": _numbers(footprint),
-            "camera": camera or None,
-            "rename": _by_camera("--rename", rename),
-            "lenses_from": lenses_from or None,
-            "poses_from": poses_from or None,
-            "images": images,
-            "trust": trust,
-            "unit": unit,
-            "handed": handed,
-            "vehicle": vehicle,
-            "drive": drive,
-            "frame": frame,
-            "base": base,
-        },
-    )
+    options: Options = {
+        "pose": _by_camera("--pose", pose),
+        "origin": _numbers(origin),
+        "height": height,
+        "size": _by_camera("--size", size),
+        "lens": _by_camera("--lens", lens),
+        "footprint": _numbers(footprint),
+        "camera": camera or None,
+        "rename": _by_camera("--rename", rename),
+        "lenses_from": lenses_from or None,
+        "poses_from": poses_from or None,
+        "images": images,
+        "trust": trust,
+        "unit": unit,
+        "handed": handed,
+        "vehicle": vehicle,
+        "drive": drive,
+        "frame": frame,
+        "base": base,
+    }
+    with scanning_bar() as progress:
+        imported = read_calibration(files, options, progress)
     require_rig_output(output, imported.inputs)
     imported.rig.save(output)
     cameras = [Overview.of(each) for each in imported.rig]

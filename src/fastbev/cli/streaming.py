@@ -39,7 +39,7 @@ def recording_report(recording: Recording) -> dict[str, Any]:
     return {
         "rate": recording.rate,
         "dropped": {name: recording.dropped[name] for name in recording.rig.names},
-        "notes": recording.notes,
+        "notes": [*recording.notes, *recording.unmet_damage],
         "problems": recording.problems,
     }
 

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
+from fastbev.data.recordings.stream import Progress
 from fastbev.errors import Error
 from fastbev.files import PathLike
 from fastbev.geometry import Footprint, checks
@@ -71,7 +72,8 @@ class Answers:
     every open question at once.
     """
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, progress: Progress | None = None) -> None:
+        self.progress = progress
         self._given: dict[tuple[str, str], Any] = {}
         self._used: set[tuple[str, str]] = set()
         self._questions: dict[str, list[str]] = {}

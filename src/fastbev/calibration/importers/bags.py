@@ -25,7 +25,7 @@ _MAX_LISTED = 40
 
 
 def read(path: Path, answers: Answers) -> Contents:
-    bag = read_calibration(path)
+    bag = read_calibration(path, progress=answers.progress)
     frames = listed(bag.frames[:_MAX_LISTED] or ["none"], "or")
     frame = answers.take("base") if bag.frames else None
     if frame is None:

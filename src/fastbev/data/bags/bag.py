@@ -49,6 +49,7 @@ class Bag:
         fault = faults[0] if faults else parts.folder_damage(path, found)
         if fault and not self.topics:
             raise Error(f"{fault}, and no message is readable")
+        self.fault = fault
         self.damage = fault and f"{fault}; all that was readable has been used"
 
     def of_kind(self, *kinds: str) -> list[Topic]:

@@ -13,6 +13,7 @@ from fastbev.data.bags.bag import Bag, open_bag
 from fastbev.data.bags.camera_info import CameraInfo
 from fastbev.data.bags.container import Topic
 from fastbev.data.bags.transforms import Tree
+from fastbev.data.recordings.stream import Progress
 from fastbev.errors import Error
 from fastbev.geometry import Lens, checks, poses
 from fastbev.geometry.checks import Floats
@@ -129,9 +130,11 @@ class BagCalibration:
             return BagCamera(name, topic, frame, *size, None, f"{info_topic}: {error}")
 
 
-def read_calibration(path: Path, topics: Mapping[str, str] | None = None) -> BagCalibration:
+def read_calibration(
+    path: Path, topics: Mapping[str, str] | None = None, progress: Progress | None = None
+) -> BagCalibration:
     """`topics` gives each wanted camera's name and image topic. By default all are found."""
-    return BagCalibration(open_bag(path), topics)
+    return BagCalibration(open_bag(path, progress), topics)
 
 
 def _read_infos(bag: Bag) -> tuple[dict[str, CameraInfo], set[str]]:

@@ -55,7 +55,9 @@ def image_streams(path: Path, progress: Progress | None = None) -> dict[str, Str
     }
     for topic in bag.of_kind(messages.IMAGE, messages.COMPRESSED_IMAGE):
         count, shots = len(bag.images(topic)), partial(_shots, bag, topic)
-        streams[topic.name] = Stream(topic.name, count, shots, lag_ns=bag.lags[topic])
+        streams[topic.name] = Stream(
+            topic.name, count, shots, lag_ns=bag.lags[topic], damage=bag.fault
+        )
     if not streams:
         raise no_images(bag)
     return streams

@@ -89,6 +89,12 @@ class Recording:
     def rate(self) -> float:
         return 1e9 / self.period_ns
 
+    @property
+    def unmet_damage(self) -> list[str]:
+        """What opening showed, and the moments did not get far enough to list in `problems`."""
+        known = dict.fromkeys(filter(None, (stream.damage for stream in self._streams.values())))
+        return [each for each in known if not any(met.startswith(each) for met in self.problems)]
+
     def moments(self, start: float = 0, frames: int | None = None) -> Generator[Moment, None, None]:
         """From `start` seconds in. What is unreadable is left out, and listed in `problems`."""
         self._start_counting()

@@ -50,7 +50,8 @@ def video_stream(path: Path, camera: Camera, labels: bool = False) -> tuple[Stre
     # AVI stores no stamps, so the decoder's delay shows in them.
     delay = stamps[0] if stamps and stamps[0] <= _LONGEST_DELAY * period else 0
     shots = partial(_shots, path, degrees, period, delay, count, seconds)
-    return Stream(str(path), count, shots, period), degrees
+    damage = f"{path} is truncated" if container.cut else None
+    return Stream(str(path), count, shots, period, damage=damage), degrees
 
 
 @contextlib.contextmanager
