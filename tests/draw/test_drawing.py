@@ -8,7 +8,7 @@ from rigs import by_homography, level_camera, lopsided_rig
 
 from fastbev import Error, Grid
 from fastbev.data import Labels
-from fastbev.draw import class_color, draw_boxes, draw_legend, draw_top_view
+from fastbev.draw import class_color, contact_sheet, draw_boxes, draw_legend, draw_top_view
 from fastbev.draw.marks import BACKGROUND
 from fastbev.draw.plots import plot_precision_recall
 from fastbev.metrics import Detections, Evaluation
@@ -75,3 +75,11 @@ def test_data_metrics_and_drawing_need_no_torch_or_matplotlib():
         "import sys, fastbev.draw, fastbev.metrics; print({'torch', 'matplotlib'} & {*sys.modules})"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize("ground", [BACKGROUND, (255, 255, 255)])
+def test_a_camera_s_name_can_be_read_by_night_and_by_day(ground):
+    image = np.full((90, 160, 3), ground, np.uint8)
+    corner = contact_sheet({"front": image}, np.zeros((90, 90, 3), np.uint8))[8:38, 8:68, 1]
+    assert np.ptp(corner) > 150
+    assert (image == ground).all()

@@ -7,6 +7,7 @@ import cv2
 import numpy as np
 
 from fastbev.data.images import Image
+from fastbev.draw import lettering
 from fastbev.draw.marks import BACKGROUND
 
 COLUMNS = 2
@@ -23,8 +24,8 @@ def contact_sheet(images: Mapping[str, Image], top: Image) -> Image:
     sheet[GAP:-GAP, left_of_top:-GAP] = top
     for index, (name, image) in enumerate(images.items()):
         size = round(height * image.shape[1] / len(image)), height
-        tile = cv2.resize(image, size, interpolation=cv2.INTER_AREA)
-        cv2.putText(tile, name, (12, 28), cv2.FONT_HERSHEY_SIMPLEX, 0.7, BACKGROUND, 1, cv2.LINE_AA)
+        tile = np.asarray(cv2.resize(image, size, interpolation=cv2.INTER_AREA), np.uint8)
+        lettering.write_plate(tile, name, lettering.plate_box(name, 0, 0))
         row, column = divmod(index, COLUMNS)
         y, x = GAP + row * (height + GAP), GAP + column * (width + GAP)
         sheet[y : y + height, x : x + size[0]] = tile
