@@ -67,7 +67,7 @@ class HeldBack:
         compiled: Compiled | None,
         rendered: Rendered,
     ) -> None:
-        self._part, self._frames, self._device, self._any_rig = part, frames, device, any_rig
+        self._part, self._device, self._any_rig = part, device, any_rig
         self._scenes = partial(rendered.scenes, frames=frames, device=device, compiled=compiled)
 
     def by_model(self, model: Model) -> list[Found]:
