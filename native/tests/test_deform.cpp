@@ -179,6 +179,12 @@ TEST(deform_long_lists_repeat_without_allocating) {
     expect_right({anchors, 8, {{2, 2}}, 301, 1, 1}, repeated_formats());
 }
 
+// The CPU reorders them in blocks, and this fills the largest for two threads.
+HOST_TEST(lengthy_deform_very_many_queries) {
+  expect_right({0, 1, {{40, 50}}, 163'840, 1, 1}, {{FASTBEV_FLOAT32, 1}});
+  expect_right({1, 1, {{9, 11}}, 4'099, 1, 1, 11}, {{FASTBEV_FLOAT32, 1}});
+}
+
 TEST(deform_a_large_map_at_few_points) {
   expect_right({0, 3, {{37, 41}, {19, 21}}, 5, 2, 1}, {{FASTBEV_FLOAT16, 8}});
 }

@@ -11,6 +11,7 @@ struct PointRun {
   Floats width, height;
   Ints start, right, down, location, weight, anchor;
   int count;
+  bool dense;  // its locations, and its weights, are whole vectors in memory
 };
 
 struct LocatedRun {
@@ -22,6 +23,7 @@ struct LocatedRun {
 FASTBEV_INLINE PointRun point_run(const Deform& job, int first) {
   PointRun run{};
   run.count = lesser(kLanes, job.level_count * job.points - first);
+  run.dense = job.locations.steps[4] == 1;
   for (int lane = 0; lane < kLanes; ++lane) {
     const int point = first + lesser(lane, run.count - 1), l = point / job.points,
               p = point % job.points;
@@ -34,6 +36,7 @@ FASTBEV_INLINE PointRun point_run(const Deform& job, int first) {
     run.location[lane] = job.locations.within(0, 0, l, p);
     run.weight[lane] = job.weights.within(0, 0, l, p);
     run.anchor[lane] = job.anchors ? job.anchors.within(0, 0, p % job.anchor_count) : 0;
+    run.dense &= run.location[lane] == 2 * point && run.weight[lane] == first + lane;
   }
   return run;
 }
@@ -45,6 +48,37 @@ FASTBEV_INLINE Floats read_lanes(const Numbers<kRank>& tensor, int64_t start, In
     result = gather(static_cast<const decltype(type)*>(tensor.data) + start, offsets);
   });
   return result;
+}
+
+template <int kRank>
+FASTBEV_INLINE Floats read_vector(const Numbers<kRank>& tensor, int64_t start) {
+  Floats result;
+  with_floating_type(tensor.dtype, [&](auto type) {
+    result = load(static_cast<const decltype(type)*>(tensor.data) + start);
+  });
+  return result;
+}
+
+struct Points {
+  Floats u, v, weight;
+};
+
+FASTBEV_INLINE Points read_points(const Deform& job, const PointRun& run, Query at) {
+  const int64_t location = job.locations.at(at.batch, at.query, at.head);
+  const int64_t weight = job.weights.at(at.batch, at.query, at.head);
+  if (!run.dense) {
+    return {read_lanes(job.locations, location, run.location),
+            read_lanes(job.locations, location + job.locations.steps[4], run.location),
+            read_lanes(job.weights, weight, run.weight)};
+  }
+  typedef uint64_t Pairs __attribute__((vector_size(kLanes * 8)));
+  const Floats both[] = {read_vector(job.locations, location + run.location[0]),
+                         read_vector(job.locations, location + run.location[0] + kLanes)};
+  Pairs pairs;
+  std::memcpy(&pairs, both, sizeof pairs);
+  return {Floats(__builtin_convertvector(pairs, Words)),
+          Floats(__builtin_convertvector(pairs >> 32, Words)),
+          read_vector(job.weights, weight + run.weight[0])};
 }
 
 // The weights of an axis's two taps, and the first tap.
@@ -62,9 +96,8 @@ FASTBEV_INLINE Ints split(Floats position, Floats size, Floats (&weights)[2]) {
 
 FASTBEV_INLINE LocatedRun locate(const Deform& job, const PointRun& run, Query at, int camera,
                                  float share) {
-  const int64_t location = job.locations.at(at.batch, at.query, at.head);
-  Floats u = read_lanes(job.locations, location, run.location), x = Floats{} - 0.5f;
-  Floats v = read_lanes(job.locations, location + job.locations.steps[4], run.location), y = x;
+  auto [u, v, weight] = read_points(job, run, at);
+  Floats x = Floats{} - 0.5f, y = x;
   if (job.anchors) {
     const int64_t anchor = job.anchors.at(at.batch, camera, at.query);
     x += u;
@@ -81,15 +114,14 @@ FASTBEV_INLINE LocatedRun locate(const Deform& job, const PointRun& run, Query a
   const Ints row = split(Floats(Ints(y) & located.found), run.height, down);
   located.offset =
       (run.start + row * __builtin_convertvector(run.width, Ints) + column) * job.values.steps[1];
-  const Floats weight =
-      share * read_lanes(job.weights, job.weights.at(at.batch, at.query, at.head), run.weight);
+  weight *= share;
   for (int tap = 0; tap < 4; ++tap) located.weights[tap] = weight * down[tap / 2] * across[tap % 2];
   return located;
 }
 
 // Right for a dense tensor, and harmless for another.
 template <int kRank>
-FASTBEV_INLINE void prefetch_points(const Numbers<kRank>& tensor, Query at, int count) {
+FASTBEV_INLINE void prefetch_row(const Numbers<kRank>& tensor, Query at, int count) {
   const int64_t size = tensor.dtype == FASTBEV_FLOAT32 ? 4 : 2;
   const uintptr_t first = uintptr_t(tensor.data) + tensor.at(at.batch, at.query, at.head) * size;
   for (int64_t byte = 0; byte < count * size; byte += 64)
@@ -97,18 +129,22 @@ FASTBEV_INLINE void prefetch_points(const Numbers<kRank>& tensor, Query at, int 
 }
 
 template <class T, class AnyBlock>
-void sum_queries(const Deform& job, Query at, int end, AnyBlock zeros, int channel) {
+void sum_queries(const Deform& job, Query first, const uint16_t* order, int count, AnyBlock zeros,
+                 int channel) {
   constexpr int kKept = 16, kQueriesAhead = 4;
   const int runs = int(ceil_div(job.level_count * job.points, kLanes));
   PointRun kept[kKept + 1];
   for (int i = 0; i < lesser(runs, kKept); ++i) kept[i] = point_run(job, i * kLanes);
-  for (; at.query < end; ++at.query) {
+  for (int turn = 0; turn < count; ++turn) {
+    const Query at{first.batch, first.query + order[turn], first.head};
     const uint64_t cameras = job.cameras_of(at);
     const float share = job.share_of(cameras);
     AnyBlock top = zeros, bottom = zeros;
-    if (const Query later{at.batch, at.query + kQueriesAhead, at.head}; later.query < job.queries) {
-      prefetch_points(job.locations, later, 2 * job.level_count * job.points);
-      prefetch_points(job.weights, later, job.level_count * job.points);
+    if (turn + kQueriesAhead < count) {
+      const Query later{at.batch, first.query + order[turn + kQueriesAhead], at.head};
+      prefetch_row(job.output, later, job.channels);
+      prefetch_row(job.locations, later, 2 * job.level_count * job.points);
+      prefetch_row(job.weights, later, job.level_count * job.points);
     }
     for (uint64_t rest = cameras; rest != 0; rest &= rest - 1) {
       const T* values = &job.values.as<T>(at.batch, lowest_bit(rest), 0, at.head) + channel;
@@ -131,10 +167,10 @@ void sum_queries(const Deform& job, Query at, int end, AnyBlock zeros, int chann
   }
 }
 
-inline void deform_queries(const Deform& job, Query first, int end) {
+inline void deform_queries(const Deform& job, Query first, const uint16_t* order, int count) {
   with_floating_type(job.values.dtype, [&](auto type) {
     for_each_block(job.channels, [&](auto zeros, int channel) {
-      sum_queries<decltype(type)>(job, first, end, zeros, channel);
+      sum_queries<decltype(type)>(job, first, order, count, zeros, channel);
     });
   });
 }

@@ -53,7 +53,7 @@ struct Kernels {
   void (*gather_cells)(const Gather&, const SampleLists&, int batch, Pixel first, int cells,
                        bool stream);
   void (*finish_streaming)();
-  void (*deform_queries)(const Deform&, Query first, int end);
+  void (*deform_queries)(const Deform&, Query first, const uint16_t* order, int count);
   void (*splat_steps)(const Splat&, const RunLists&, int sample, int64_t step, int64_t step_end,
                       bool stream);
   // Sums terms, and `sums` too if it `carries`, into `out`, or into `sums` if that is null.
