@@ -7,7 +7,7 @@
 namespace fastbev::detail::cpu {
 namespace {
 
-constexpr int64_t kStreamingBytes = int64_t{8} << 20;
+constexpr int64_t kStreamingBytes = int64_t{4} << 20;
 
 // Cuts an output into tiles, whose neighbouring cells read the same few input pixels.
 class Tiling {
