@@ -113,7 +113,7 @@ def _taps(calibration: Calibration, grid: Grid, h: int, w: int) -> Taps:
         view = project(features, LivePlan(calibration, grid)).astype(float)
         weight, y, x = view.reshape(len(grid.heights), 3, -1).swapaxes(0, 1)
         y, x = ((at / weight.clip(1e-9)).clip(0, side - 1) for at, side in ((y, h), (x, w)))
-        cell, pixel, share = camera_taps(x, y, weight, h, w)
+        cell, pixel, share = camera_taps(x, y, weight, w)
         parts.append((cell, pixel + camera * h * w, share))
     return Taps(*map(np.concatenate, zip(*parts, strict=True)))
 

@@ -29,7 +29,7 @@ def picture_case(rig: Rig, grid: Grid, device: torch.device) -> Case:
     _, rows, columns = grid.shape
     samples = twins.samples(rig, grid, [(height, width)] * len(rig), "bilinear", "blend")
     pixels_read = sum(
-        int(np.count_nonzero(np.bincount(camera_taps(x, y, weight, height, width).pixel)))
+        int(np.count_nonzero(np.bincount(camera_taps(x, y, weight, width).pixel)))
         for x, y, weight in zip(*samples, strict=True)
     )
 

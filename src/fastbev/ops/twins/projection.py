@@ -72,7 +72,7 @@ def picture(
     for n, (name, image) in enumerate(live.items()):
         if image.shape[:-1] != shapes[n]:
             raise Error(f"camera {name!r}: the image has shape {image.shape}, expected {shapes[n]}")
-        cell, pixel, share = camera_taps(x[n], y[n], weight[n], *shapes[n])
+        cell, pixel, share = camera_taps(x[n], y[n], weight[n], shapes[n][1])
         colors = image.reshape(-1, image.shape[-1])[pixel]
         layers.append([_sum_at(cell, share * color, grid.shape[1:]) for color in colors.T])
     return np.ascontiguousarray(np.sum(layers, axis=0).T[::-1, ::-1], dtype=np.float64)

@@ -66,7 +66,7 @@ def samples(
     return Samples(x, y, weight / np.where(total > 0, total, 1))
 
 
-def camera_taps(x: Floats, y: Floats, weight: Floats, h: int, w: int) -> Taps:
+def camera_taps(x: Floats, y: Floats, weight: Floats, w: int) -> Taps:
     """The taps of one camera's samples, with pixels counted from the start of its own map."""
     cell = np.flatnonzero(weight)
     x, y, weight = x.ravel()[cell], y.ravel()[cell], weight.ravel()[cell]
@@ -89,7 +89,7 @@ def taps(
     """Every tap of non-zero weight, sorted by cell and then by pixel."""
     h, w = feature_shape
     x, y, weight = samples(rig, grid, [(h, w)] * len(rig), sampling, overlap)
-    parts = [camera_taps(x[n], y[n], weight[n], h, w) for n in range(len(rig))]
+    parts = [camera_taps(x[n], y[n], weight[n], w) for n in range(len(rig))]
     cell = np.concatenate([part.cell for part in parts])
     pixel = np.concatenate([part.pixel + n * h * w for n, part in enumerate(parts)])
     order = np.lexsort((pixel, cell))
