@@ -6,7 +6,7 @@
 #include "bundle/printable.hpp"
 #include "core/error.hpp"
 #include "core/hash.hpp"
-#include "fastbev_pipeline.h"
+#include "pipeline/mounting.hpp"
 
 namespace fastbev::app {
 namespace {
@@ -46,6 +46,13 @@ std::string bundle_warning(std::string_view manifest) {
     warning = detail::printable(root["about"]["warning"].text(), FASTBEV_MESSAGE_SIZE);
   });
   return warning;
+}
+
+bool has_untrained_rig(const fastbev_bundle& bundle) {
+  // Any other fault in the rig stops the pipeline all the same.
+  const detail::Bundle& opened = *bundle.shared;
+  return detail::guarded([&] { detail::Mounting(opened, *opened.rig.view(), false); }) ==
+         FASTBEV_INVALID_ARGUMENT;
 }
 
 uint64_t digest(std::initializer_list<std::string_view> parts) {

@@ -4,12 +4,14 @@
 
 #include <initializer_list>
 
+#include "fastbev_pipeline.h"
 #include "poses.hpp"
 
 namespace fastbev::app {
 
 std::vector<Pose> reference_poses(std::string_view manifest);
 std::string bundle_warning(std::string_view manifest);  // empty if there is none
+bool has_untrained_rig(const fastbev_bundle& bundle);   // as only `export --any-rig` allows
 uint64_t digest(std::initializer_list<std::string_view> parts);
 
 }  // namespace fastbev::app

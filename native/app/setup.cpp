@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "internals.hpp"
+
 namespace fastbev::app {
 namespace {
 
@@ -28,8 +30,8 @@ Setup::Setup(const Arguments& arguments, Replay replay)
           engine ? engine->device()
                  : static_cast<int32_t>(arguments.whole("--device", FASTBEV_HOST, 0, 255)))) {
   if (options.device != FASTBEV_HOST) options.stream = stream_.emplace(options.device).get();
-  // The cameras are always the bundle's own, which export accepted. `Cameras` checks their scaling.
-  options.any_rig = 1;
+  // Unless export waived the check, it stays, since `--size` may stretch the cameras past it.
+  options.any_rig = has_untrained_rig(*bundle.get());
   options.cuda_graph = arguments.has("--cuda-graph");
   options.reuse = arguments.has("--no-reuse") ? FASTBEV_REUSE_OFF : FASTBEV_REUSE_ON;
 }

@@ -142,6 +142,16 @@ def test_a_size_may_be_a_little_off_the_shape(app, tiny):
     assert "320x184" in (app.folder / "report.md").read_text()
 
 
+def test_a_size_and_the_exported_rig_share_one_limit_of_focal_length(app):
+    from fastbev.export import bundle_bytes
+
+    stretched = RIG.map(lambda camera: camera.resize(320, 187))  # by 4%, and 320x194 by 4% more
+    (app.folder / "tall.bev").write_bytes(bundle_bytes(tiny_model.model(), "float32", stretched))
+    brief = "report", "tall.bev", "--provider", "replay", "--frames", 2, "--only", "steady"
+    assert app(*brief, "--size=320x184").returncode == 3  # too short to be evidence
+    assert "differs in focal length" in app.refusal(*brief, "--size=320x194")
+
+
 def test_a_bundle_that_was_exported_for_any_rig_runs(app):
     from fastbev.export import bundle_bytes
 
