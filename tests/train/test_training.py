@@ -57,6 +57,13 @@ def test_training_on_the_simulator_writes_a_marked_model_and_its_logs(run, recip
     assert b"validation/mAP" in events.read_bytes()
 
 
+def test_one_step_frame_and_drive_are_singular(run, recipe):
+    assert " after 1 step" in (said := run("train", recipe(steps=1), "-o", "one").out)
+    assert "1 steps" not in said
+    scored = run("eval", "one/model.safetensors", "simulator", "--frames", 1)
+    assert "1 frame of 1 drive, " in scored.out
+
+
 def test_a_stopped_or_crashed_run_resumes_to_the_same_bits(run, recipe, monkeypatch):
     path = recipe(augmentation=AUGMENTED, optimiser={"name": "muon"}, machine={"save_seconds": 0})
     assert run("train", path, "-o", "whole").status == 0

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from fastbev.cli.options import Device, DeviceOption, JsonOption, print_json
+from fastbev.metrics.report import counted
 
 STOPPED = 3  # the exit status of a run that a signal ended early
 
@@ -42,7 +43,7 @@ def train(
         print_json({"model": str(folder / MODEL), **summary})
     else:
         speed = f" at {outcome.frames_per_second:.1f} frames/s" if outcome.frames_per_second else ""
-        print(f"wrote {folder / MODEL} after {outcome.steps} steps{speed}")
+        print(f"wrote {folder / MODEL} after {counted(outcome.steps, 'step')}{speed}")
         if not outcome.finished:
             print("stopped early: run the same command again to resume")
     if not outcome.finished:

@@ -44,10 +44,14 @@ def as_text(report: Mapping[str, Any]) -> str:
     return "\n".join(_lines(report))
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 def _lines(report: Mapping[str, Any]) -> Iterator[str]:
     yield (
-        f"{report['data']}: {report['frames']} frames of {report['drives']} drives, "
-        f"{report['frames_with_history']} with history"
+        f"{report['data']}: {counted(report['frames'], 'frame')} of "
+        f"{counted(report['drives'], 'drive')}, {report['frames_with_history']} with history"
     )
     yield from report["notes"]
     yield ""

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from fastbev import files
-from fastbev.metrics.report import SIMULATED, SIMULATOR_ONLY
+from fastbev.metrics.report import SIMULATED, SIMULATOR_ONLY, counted
 from fastbev.train.slim import markdown, plots
 from fastbev.train.slim.accuracy import LEAST_TEACHER_SCORE, relative_change
 from fastbev.train.slim.folder import BUNDLE, FORMAT, Folder, Record
@@ -98,7 +98,7 @@ def _page(report: Record) -> Iterator[str]:
     data, validation = (markdown.plain(report[key]) for key in ("data", "validation"))
     yield (
         f"Trained on {data}, and judged on {report['frames']} held-back frames in "
-        f"{_counted(report['drives'], 'drive')} of {validation}.{reference} "
+        f"{counted(report['drives'], 'drive')} of {validation}.{reference} "
         f"The result is `{BUNDLE}`. The verdict leaves out reuse, which is judged below."
     )
     yield from _steps(report)
@@ -162,7 +162,7 @@ def _steps(report: Record) -> Iterator[str]:
     for name, label in (("distil", "Distillation"), ("qat", "QAT")):
         run = report[name]
         yield (
-            f"{label} took {_counted(run['steps'], 'step')} in {run['seconds']:.0f} s on "
+            f"{label} took {counted(run['steps'], 'step')} in {run['seconds']:.0f} s on "
             f"{run['device']}, {'with' if run['labelled'] else 'without'} labels, and a weight "
             f"of {report['settings'][name]['trust']:g} on the teacher."
         )
@@ -191,7 +191,3 @@ def _change(change: Mapping[str, float]) -> str:
 
 def _number(value: float | None, unit: float, digits: int) -> str:
     return "-" if value is None else f"{value / unit:.{digits}f}"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
