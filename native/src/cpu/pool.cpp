@@ -55,6 +55,36 @@ int32_t find_faults(const Pool& job) {
   return faults;
 }
 
+// Ranks as BEVDet gives them: every index in a dense list, and weights in float32.
+bool has_plain_ranks(const Pool& job) {
+  const auto dense = [](const Numbers<2>& list) { return list && list.batch == 1; };
+  return job.sorted && dense(job.sum_of) && dense(job.row_of) && dense(job.weight_of) &&
+         dense(job.weights) && job.weights.dtype == FASTBEV_FLOAT32;
+}
+
+// The general loop spends longer on strides and absent lists than on the sums.
+void sum_plain_ranks(const Pool& job, int32_t index, int32_t end_index) {
+  const int32_t *sum_of = &job.sum_of.as<int32_t>(0), *row_of = &job.row_of.as<int32_t>(0),
+                *weight_of = &job.weight_of.as<int32_t>(0);
+  const float* weights = &job.weights.as<float>(0);
+  const int64_t pitch = job.rows.batch;
+  const int32_t terms = job.terms;
+  const uint32_t rows = job.row_count, weight_count = job.weight_count;
+  RowSum sum(job.sums.dtype, job.channels);
+  for (int32_t end = first_term(job, index); index < end_index; ++index) {
+    const int32_t start = end;
+    sum.write(element(job.sums.data, job.sums.dtype, job.sums.at(index)), job.rows.data, [&] {
+      int32_t term = start;
+      for (; term < terms && sum_of[term] <= index; ++term) {
+        const uint32_t row = row_of[term], weight = weight_of[term];
+        if (row < rows && weight < weight_count && sum_of[term] == index)
+          sum.add(row * pitch, weights[weight]);
+      }
+      end = term;
+    });
+  }
+}
+
 }  // namespace
 
 void pool(const Pool& whole, Workspace& workspace) {
@@ -64,6 +94,7 @@ void pool(const Pool& whole, Workspace& workspace) {
   if (!whole.sorted) list_terms(whole, starts, terms);
   if (whole.faults) whole.faults.as<int32_t>(0) = find_faults(whole);
   for_each_span(whole.sum_count, [&](int32_t index, int32_t end_index) {
+    if (has_plain_ranks(whole)) return sum_plain_ranks(whole, index, end_index);
     const Pool job = whole;  // a copy that writes to the terms cannot alias
     const int size = element_size(job.rows.dtype), ahead = lesser(job.channels, 128) * size;
     RowSum sum(job.sums.dtype, job.channels);
