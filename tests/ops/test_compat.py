@@ -156,13 +156,38 @@ def test_bev_pool_s_axes_are_batch_z_x_y(tensor):
 
 
 @pytest.mark.parametrize(
-    "bad", [(4, 0, 0, 0), (0, 5, 0, 0), (0, 0, 3, 0), (0, 0, 0, 2), (1, -1, 0, 0), (0, 0, 0, 2**62)]
+    ("bad", "named"),
+    [
+        ((4, 0, 0, 0), "x is 4"),
+        ((0, 5, 0, 0), "y is 5"),
+        ((0, 0, 3, 0), "z is 3"),
+        ((0, 0, 0, 2), "batch is 2"),
+        ((1, -1, 0, 0), "y is -1"),
+        ((0, 0, 0, 2**62), f"batch is {2**62}"),
+    ],
 )
-def test_bev_pool_refuses_or_drops_coords_out_of_range(tensor, bad):
+def test_bev_pool_refuses_or_drops_coords_out_of_range(tensor, bad, named):
     arguments = tensor([[1.0], [2]]), tensor([(1, 1, 1, 1), bad]), 2, 3, 4, 5
-    with pytest.raises(fastbev.Error, match=r"coords .* \(2, 3, 4, 5\).* out of range"):
+    with pytest.raises(fastbev.Error, match=rf"coords .* \(2, 3, 4, 5\): {named}, out of range"):
         compat.bev_pool(*arguments)
     assert compat.bev_pool(*arguments, check=False).sum() == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*trace")
+@pytest.mark.parametrize("recorder", ["compile", "trace"])
+def test_a_recorded_bev_pool_still_refuses_coords_out_of_range(tensor, recorder):
+    def pooled(feats, coords):
+        return compat.bev_pool(feats, coords, 2, 3, 4, 5)
+
+    good = tensor([[1.0]]), tensor([(1, 1, 1, 1)])
+    torch.compiler.reset()
+    if recorder == "compile":
+        recorded = torch.compile(pooled, backend="aot_eager", fullgraph=True)
+    else:
+        recorded = torch.jit.trace(pooled, good)
+    assert torch.equal(recorded(*good), pooled(*good))
+    with pytest.raises((fastbev.Error, RuntimeError), match="out of range"):
+        recorded(good[0], tensor([(0, 5, 0, 0)]))
 
 
 @pytest.mark.parametrize(

@@ -34,13 +34,34 @@ def bev_pool(
     batch, heights, rows, columns = shape = sizes("(B, D, H, W)", [B, D, H, W], 4)
     x, y, z, sample = coords.unbind(1)
     cells = y.add(x.add(z.add(sample, alpha=heights), alpha=rows), alpha=columns)
-    # An entry out of range could otherwise add up to another cell's number.
-    cells = cells.int().where(below(coords, 1, (rows, columns, heights, batch)), -1)
+    limits, count = (rows, columns, heights, batch), math.prod(shape)
+    # An entry out of range can add up to another cell's number, so each is held to its own limit.
     try:
-        sums = pool(feats, math.prod(shape), cells, check=check)
+        if check and _is_readable(coords):
+            sums = pool(feats, count, cells.int(), check=False)
+            _require_within(coords, limits)  # last, so that the one wait covers everything
+        else:
+            sums = pool(feats, count, cells.int().where(below(coords, 1, limits), -1), check=check)
     except Error as error:
         raise Error(f"pooling coords into (B, D, H, W) = {tuple(shape)}: {error}") from None
     return sums.view(*shape, feats.shape[1]).movedim(-1, 1)
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    """Whether it has values now, and no graph is being recorded that would miss their check."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        return False
+    return type(tensor) is Tensor and not (tensor.is_meta or is_capturing(tensor))
+
+
+def _require_within(coords: Tensor, limits: Sequence[int]) -> None:
+    """By each column's extremes, which takes two launches where a mask takes thirteen."""
+    if not len(coords):
+        return
+    lows, highs = torch.stack(coords.aminmax(dim=0)).tolist()
+    for name, low, high, limit in zip(("x", "y", "z", "batch"), lows, highs, limits, strict=True):
+        if low < 0 or high >= limit:
+            raise Error(f"{name} is {low if low < 0 else high}, out of range for a size of {limit}")
 
 
 def bev_pool_v2(
