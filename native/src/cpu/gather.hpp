@@ -110,13 +110,40 @@ inline void gather_channels_last(const Gather& job, const WalkLists& walk, int b
   });
 }
 
+// Each plane gets every lane's one tap, or their upper pairs of taps and then their lower pairs.
+// It goes plane by plane, because planes a power of two apart evict one another from the cache.
+template <bool kBilinear, class T, int kCount>
+FASTBEV_INLINE void copy_taps(const Maps& maps, const T* from, const int64_t (&offsets)[kLanes],
+                              int planes, T (&values)[kPlanes][kCount]) {
+  const int64_t right = maps.column, down = maps.row, next = maps.channel;
+  for (int plane = 0; plane < planes; ++plane) {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const T* tap = from + plane * next + offsets[lane];
+      if constexpr (kBilinear) {
+        T *upper = values[plane] + 2 * lane, *lower = upper + 2 * kLanes;
+        if (right == 1) {
+          std::memcpy(upper, tap, 2 * sizeof(T));
+          std::memcpy(lower, tap + down, 2 * sizeof(T));
+        } else {
+          upper[0] = tap[0], upper[1] = tap[right];
+          lower[0] = tap[down], lower[1] = tap[down + right];
+        }
+      } else {
+        values[plane][lane] = *tap;
+      }
+    }
+  }
+}
+
 // Sums up to kLanes neighbouring cells of a row, for up to kPlanes channels.
 template <class T, bool kBilinear>
 void gather_run(const Gather& job, const SampleLists& lists, const T* from, T* to,
                 const uint32_t* starts, int cells, int planes) {
   constexpr int kTaps = kBilinear ? 4 : 1;
-  const int64_t steps[4] = {0, job.from.column, job.from.row, job.from.row + job.from.column};
   Floats sums[kPlanes] = {};
+  // The outputs are fetched while they are summed.
+  for (int plane = 0; plane < planes; ++plane)
+    __builtin_prefetch(to + plane * job.to.channel + (cells - 1) * job.to.column, 1);
   // Round r takes each cell's r-th sample. A lane without one reads pixel 0 and is masked out.
   for (uint32_t round = 0;; ++round) {
     int64_t offsets[kLanes] = {};
@@ -134,16 +161,20 @@ void gather_run(const Gather& job, const SampleLists& lists, const T* from, T* t
     }
     if (!any) break;
     // All values are copied before any is loaded, since a vector load stalls on fresh small stores.
-    T values[kPlanes][kTaps][kLanes];
-    for (int lane = 0; lane < kLanes; ++lane) {
-      const T* first = from + offsets[lane];
-      for (int plane = 0; plane < planes; ++plane, first += job.from.channel) {
-        for (int tap = 0; tap < kTaps; ++tap) values[plane][tap][lane] = first[steps[tap]];
-      }
-    }
+    T values[kPlanes][kTaps * kLanes];
+    copy_taps<kBilinear>(job.from, from, offsets, planes, values);
     for (int plane = 0; plane < planes; ++plane) {
+      const T* taps = values[plane];
       Floats sum = {};
-      for (int tap = 0; tap < kTaps; ++tap) sum += weights[tap] * load(values[plane][tap]);
+      if constexpr (kBilinear) {
+        for (int tap = 0; tap < kTaps; tap += 2, taps += 2 * kLanes) {
+          const Floats low = load(taps), high = load(taps + kLanes);
+          sum += weights[tap] * every_other<0>(low, high);
+          sum += weights[tap + 1] * every_other<1>(low, high);
+        }
+      } else {
+        sum += weights[0] * load(taps);
+      }
       sums[plane] += Floats(Ints(sum) & active);
     }
   }

@@ -139,6 +139,22 @@ FASTBEV_INLINE Floats load_some(const T* from, int64_t stride, int count) {
   return load(values);
 }
 
+// Lanes kFirst, kFirst + 2 and so on, of two vectors end to end.
+template <int kFirst>
+FASTBEV_INLINE Floats every_other(Floats low, Floats high) {
+#if defined(__clang__)
+  Floats picked = {};
+  for (int i = 0; i < kLanes; ++i)
+    picked[i] = (2 * i < kLanes ? low : high)[(2 * i + kFirst) % kLanes];
+  return picked;
+#else
+  Ints places = {};
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) places[i] = 2 * i + kFirst;
+  return __builtin_shuffle(low, high, places);
+#endif
+}
+
 // Values at `offsets`, which count elements.
 template <class T>
 FASTBEV_INLINE Floats gather(const T* from, Ints offsets) {
