@@ -6,6 +6,8 @@ from functools import partial
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import fastbev
@@ -174,7 +176,7 @@ def test_bev_pool_refuses_or_drops_coords_out_of_range(tensor, bad, named):
 
 
 @pytest.mark.filterwarnings("ignore:.*trace")
-@pytest.mark.parametrize("recorder", ["compile", "trace"])
+@pytest.mark.parametrize("recorder", ["compile", "trace", "make_fx"])
 def test_a_recorded_bev_pool_still_refuses_coords_out_of_range(tensor, recorder):
     def pooled(feats, coords):
         return compat.bev_pool(feats, coords, 2, 3, 4, 5)
@@ -183,11 +185,27 @@ def test_a_recorded_bev_pool_still_refuses_coords_out_of_range(tensor, recorder)
     torch.compiler.reset()
     if recorder == "compile":
         recorded = torch.compile(pooled, backend="aot_eager", fullgraph=True)
-    else:
+    elif recorder == "trace":
         recorded = torch.jit.trace(pooled, good)
+    else:
+        recorded = make_fx(pooled)(*good)
     assert torch.equal(recorded(*good), pooled(*good))
     with pytest.raises((fastbev.Error, RuntimeError), match="out of range"):
         recorded(good[0], tensor([(0, 5, 0, 0)]))
+
+
+def test_bev_pool_maps_over_coords_and_checks_each(tensor):
+    pooled = partial(compat.bev_pool, tensor([[1.0]]), B=2, D=3, H=4, W=5)
+    coords = tensor([[(1, 1, 1, 1)], [(3, 4, 2, 0)]])
+    assert torch.equal(torch.vmap(pooled)(coords), torch.stack([pooled(each) for each in coords]))
+    with pytest.raises(fastbev.Error, match="out of range"):
+        torch.vmap(pooled)(tensor([[(1, 1, 1, 1)], [(0, 5, 0, 0)]]))
+
+
+def test_bev_pool_gives_its_shape_for_real_coords_in_a_fake_mode(tensor):
+    feats, coords = tensor([[1.0]]), tensor([(1, 1, 1, 1)])
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert compat.bev_pool(feats, coords, 2, 3, 4, 5).shape == (2, 1, 3, 4, 5)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fastbev.errors import Error
@@ -50,6 +51,9 @@ def bev_pool(
 def _is_readable(tensor: Tensor) -> bool:
     """Whether it has values now, and no graph is being recorded that would miss their check."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        return False
+    # The tensors of `make_fx` and `vmap`, and real ones in a fake mode, pass for plain ones.
+    if is_in_torch_dispatch_mode() or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         return False
     return type(tensor) is Tensor and not (tensor.is_meta or is_capturing(tensor))
 
