@@ -76,7 +76,7 @@ def _levels(shapes: Any) -> list[int]:
     if not (
         isinstance(listed, Sequence)
         and all(isinstance(shape, Sequence) and len(shape) == 2 for shape in listed)
-        and all(isinstance(n, int | np.integer) and 1 <= n <= MAX_SIDE for s in listed for n in s)
+        and all(isinstance(n, (int, np.integer)) and 1 <= n <= MAX_SIDE for s in listed for n in s)
     ):
         raise Error(
             f"level_shapes is {checks.shown(listed)}, expected pairs (h, w) of 1 to {MAX_SIDE}"

@@ -144,9 +144,9 @@ def require_scene(rig: object, grid: object) -> None:
             raise Error(f"{name} is {checks.shown(value)}, expected a {kind.__name__}")
 
 
-def choice(name: str, value: object, choices: object) -> int:
+def choice(name: str, value: object, choices: Any) -> int:
     """The position of `value` in a Literal."""
-    names = get_args(choices)
+    names: tuple[str, ...] = choices.__args__  # PyTorch 2.6 cannot compile `get_args`
     if not isinstance(value, str) or value not in names:
         raise Error(f"{name} is {checks.shown(value)}, expected one of {', '.join(names)}")
     return names.index(value)

@@ -33,7 +33,7 @@ def pool(
     captured, a term out of range is dropped and a broken promise gives wrong sums.
     """
     require_array("rows", rows, ("R", "C"))
-    if not (isinstance(count, int | np.integer) and 0 <= count < 2**31):
+    if not (isinstance(count, (int, np.integer)) and 0 <= count < 2**31):
         raise Error(f"count is {checks.shown(count)}, expected a whole number below 2^31")
     sums, sources, places = (
         _indices(name, array, rows)

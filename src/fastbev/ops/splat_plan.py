@@ -6,7 +6,7 @@ import hashlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -32,7 +32,8 @@ class SplatPlan:
     `cells` is (N, D, h, w): `(z * Y + y) * X + x` for each point, or -1.
     """
 
-    cells: NDArray[np.int32] = field(repr=False, compare=False)
+    if TYPE_CHECKING:  # as a field, a read-only array stops the compiler of PyTorch 2.6 and 2.7
+        cells: NDArray[np.int32] = field(repr=False, compare=False)
     grid_shape: tuple[int, int, int]
     key: str = field(repr=False)
     handle: _native.SplatPlan = field(repr=False, compare=False)
@@ -128,7 +129,7 @@ def checked_grid_shape(shape: Any) -> tuple[int, int, int]:
         isinstance(shape, Sequence)
         and len(shape) == 3
         and all(
-            isinstance(shape[i], int | np.integer) and 1 <= shape[i] <= limits[i] for i in range(3)
+            isinstance(shape[i], (int, np.integer)) and 1 <= shape[i] <= limits[i] for i in range(3)
         )
         and int(shape[0]) * int(shape[1]) * int(shape[2]) <= MAX_CELLS
     ):

@@ -29,9 +29,9 @@ def require_tensor(name: str, value: object, *axes: int | str, like: Tensor | No
 
 def on_host(value: Any) -> Any:
     """Sizes come as numbers, lists or tensors. Reading one from a GPU waits for it."""
-    if isinstance(value, Tensor | np.ndarray | np.generic):
+    if isinstance(value, (Tensor, np.ndarray, np.generic)):
         return value.tolist()
-    return [on_host(each) for each in value] if isinstance(value, list | tuple) else value
+    return [on_host(each) for each in value] if isinstance(value, (list, tuple)) else value
 
 
 def sizes(name: str, value: Any, count: int) -> list[int]:
@@ -39,7 +39,7 @@ def sizes(name: str, value: Any, count: int) -> list[int]:
     if not (
         isinstance(listed, list)
         and len(listed) == count
-        and all(isinstance(size, int | torch.SymInt) and size >= 0 for size in listed)
+        and all(isinstance(size, (int, torch.SymInt)) and size >= 0 for size in listed)
     ):
         raise Error(f"{name} is {checks.shown(listed)}, expected {count} whole numbers from 0 up")
     return listed
