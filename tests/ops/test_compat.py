@@ -225,6 +225,21 @@ def test_bev_pool_v2_refuses_bad_ranks(random, tensor, ranks, message):
         compat.bev_pool_v2(depth, feat, *tensor(ranks), (1, 1, 2, 2, 3))
 
 
+@pytest.mark.filterwarnings("ignore:.*trace")
+@pytest.mark.parametrize("record", [torch.jit.trace, lambda function, x: make_fx(function)(x)])
+def test_bev_pool_v2_records_its_check_for_ranks_that_have_passed(random, tensor, record):
+    depth, feat, ranks = random(1, 1, 2, 2, 2), random(1, 1, 2, 2, 3), tensor([0, 1])
+
+    def pooled(cells):
+        return compat.bev_pool_v2(depth, feat, cells, cells, cells, (1, 1, 2, 2, 3))
+
+    expected = pooled(ranks)
+    recorded = record(pooled, ranks)
+    assert torch.equal(recorded(ranks), expected)
+    with pytest.raises((fastbev.Error, RuntimeError), match="not sorted"):
+        recorded(tensor([1, 0]))
+
+
 @pytest.mark.parametrize("changed", range(3))
 def test_bev_pool_v2_checks_ranks_again_once_they_change(random, tensor, changed):
     depth, feat = random(1, 1, 2, 2, 2), random(1, 1, 2, 2, 3)

@@ -111,9 +111,7 @@ def bev_pool_v2(
 
 def _state(ranks: Sequence[Tensor], limits: Sequence[int]) -> tuple[object, ...] | None:
     """Changes whenever a check could come out otherwise. None where that cannot be told."""
-    if torch.compiler.is_compiling() or is_capturing(ranks[0]):
-        return None
-    if any(type(each) is not Tensor or each.is_inference() for each in ranks):
+    if any(not _is_readable(each) or each.is_inference() for each in ranks):
         return None
     return *limits, *((each.data_ptr(), each.stride(), each._version) for each in ranks)
 
