@@ -40,6 +40,7 @@ class Folder:
             self._grid = Grid(**dict(header.map_grid)) if header.map_grid else None
         self.classes, self.map_classes = tuple(header.classes), tuple(header.map_classes)
         self.simulated, self._image_bits = header.simulated, header.image_bits
+        self.model_labelled = header.model_labelled
         self._rigs: dict[str, Rig] = {}
 
         texts = files.read_text(path / schema.FRAMES, MAX_FILE_BYTES).split("\n")
@@ -63,7 +64,9 @@ class Folder:
         entry, subject = schema.frame(line.text), self._subject(line)
         with checks.about(subject):
             rig = self._rigs[entry.rig].map(lambda c: self._posed(c, entry.images[c.name], line))
-        paths = {name: self._path / entry.images[name].file for name in rig.names}
+        paths = {
+            name: self._path / image.file for name in rig.names if (image := entry.images[name])
+        }
         return Frame(
             line.name,
             line.drive,
@@ -120,7 +123,9 @@ class Folder:
                 world_from_ego = entry.world_from_ego.matrix("world_from_ego")
         return _Line(entry.drive, entry.stamp_ns, number, name, world_from_ego, text)
 
-    def _posed(self, camera: Camera, image: schema.ImageEntry, line: _Line) -> Camera:
+    def _posed(self, camera: Camera, image: schema.ImageEntry | None, line: _Line) -> Camera:
+        if image is None:
+            return camera
         with checks.about(f"the image of {camera.name!r}"):
             if image.ego_from_camera is not None:
                 if image.stamp_ns is not None:
@@ -139,6 +144,9 @@ class Folder:
         tracks = [each.track for each in objects if each.track is not None]
         if 0 < len(tracks) < len(objects):
             raise Error("give a track to every object of the frame, or to none")
+        scores = [each.score for each in objects if each.score is not None]
+        if 0 < len(scores) < len(objects):
+            raise Error("give a score to every object of the frame, or to none")
         attributes = tuple(each.attribute for each in objects)
         return Labels(
             np.array([each.row() for each in objects]),
@@ -147,6 +155,7 @@ class Folder:
             np.array(tracks) if len(tracks) == len(objects) else None,
             attributes if any(attributes) else None,
             np.array([rack.row() for rack in entry.bicycle_racks]) if entry.bicycle_racks else None,
+            np.array(scores) if scores else None,
         )
 
 

@@ -34,6 +34,7 @@ class GridEntry(_Entry):
 class Header(_Entry):
     format: int
     simulated: bool = False
+    model_labelled: bool = False
     image_bits: Annotated[int, Field(ge=8, le=16)] | None = None
     classes: list[str] = []
     map_classes: list[str] = []
@@ -77,6 +78,7 @@ class ObjectEntry(BoxEntry):
     observed: bool = True
     track: _Whole | None = None
     attribute: str = ""
+    score: Annotated[float, Field(ge=0, le=1)] | None = None
 
     def row(self) -> list[float]:
         row = super().row()
@@ -89,7 +91,7 @@ class FrameEntry(_Entry):
     stamp_ns: _Whole
     world_from_ego: PoseEntry
     rig: str = RIG
-    images: dict[str, Annotated[ImageEntry, BeforeValidator(_image_entry)]]
+    images: dict[str, Annotated[ImageEntry | None, BeforeValidator(_image_entry)]]
     objects: list[ObjectEntry] | None = None
     bicycle_racks: list[BoxEntry] = []
     maps: dict[str, str] = {}

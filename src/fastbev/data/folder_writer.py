@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from fastbev import files
 from fastbev.data import folder_schema as schema
-from fastbev.data.frame import UNKNOWN, Dataset, Frame, Labels, is_simulated
+from fastbev.data.frame import UNKNOWN, Dataset, Frame, Labels, is_model_labelled, is_simulated
 from fastbev.data.images import check_image_name
 from fastbev.data.reading import Record, frame_subject
 from fastbev.errors import Error
@@ -40,6 +40,7 @@ class FolderWriter:
         image_suffix: str = ".jpg",
         quality: int = 92,
         simulated: bool = False,
+        model_labelled: bool = False,
     ) -> None:
         self.path, self.classes, self.map_classes = Path(path), tuple(classes), tuple(map_classes)
         self.map_grid = grid = map_grid or MAP_GRID
@@ -51,6 +52,8 @@ class FolderWriter:
         header: Record = {"format": schema.FORMAT, "classes": list(classes)}
         if simulated:
             header["simulated"] = True
+        if model_labelled:
+            header["model_labelled"] = True
         if map_classes:
             header["map_classes"] = list(map_classes)
             header["map_grid"] = {"x": list(grid.x), "y": list(grid.y), "cell": grid.cell}
@@ -170,6 +173,7 @@ def write_folder(
             image_suffix=image_suffix,
             quality=quality,
             simulated=is_simulated(dataset),
+            model_labelled=is_model_labelled(dataset),
         )
         points = writer.map_points
         for index in range(len(dataset)):
@@ -233,6 +237,8 @@ def _label_entries(labels: Labels, classes: tuple[str, ...]) -> Record:
             entry["track"] = int(labels.tracks[index])
         if labels.attributes and labels.attributes[index]:
             entry["attribute"] = labels.attributes[index]
+        if labels.scores is not None:
+            entry["score"] = float(labels.scores[index])
         objects.append(entry)
     racks = [] if labels.bicycle_racks is None else list(map(_box_entry, labels.bicycle_racks))
     return {"objects": objects, "bicycle_racks": racks} if racks else {"objects": objects}

@@ -29,6 +29,7 @@ class Labels:
     tracks: Integers | None = None  # (K,) the same for one object throughout a drive
     attributes: tuple[str, ...] | None = None  # such as "vehicle.parked", or ""
     bicycle_racks: Floats | None = None  # (R, 9) boxes in which two-wheelers are not scored
+    scores: Floats | None = None  # (K,) from 0 to 1, where a model made the labels
 
     def __post_init__(self) -> None:
         boxes = checked_boxes("boxes", self.boxes)
@@ -45,9 +46,22 @@ class Labels:
             checks.assign(self, attributes=checked_attributes(self.attributes, count))
         if self.bicycle_racks is not None:
             checks.assign(self, bicycle_racks=checked_boxes("bicycle_racks", self.bicycle_racks))
+        if self.scores is not None:
+            checks.assign(self, scores=checks.finite("scores", self.scores, (count,)))
 
     def __len__(self) -> int:
         return len(self.boxes)
+
+    def subset(self, rows: Integers) -> "Labels":
+        return replace(
+            self,
+            boxes=self.boxes[rows],
+            classes=self.classes[rows],
+            observed=self.observed[rows],
+            tracks=None if self.tracks is None else self.tracks[rows],
+            attributes=self.attributes and tuple(self.attributes[i] for i in rows),
+            scores=None if self.scores is None else self.scores[rows],
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +73,7 @@ class Frame:
     stamp_ns: int
     rig: Rig
     world_from_ego: Floats
-    images: Mapping[str, Image]  # RGB, by camera
+    images: Mapping[str, Image]  # RGB, by camera; a dropped camera has none
     labels: Labels | None = None
     # (9,) in the ego frame: acceleration with gravity, rotation rate and velocity, in SI units.
     can_bus: Floats | None = None
@@ -100,6 +114,11 @@ class Dataset(Protocol):
 def is_simulated(dataset: Dataset) -> bool:
     """A data set of rendered images says so with the optional member `simulated`."""
     return bool(getattr(dataset, "simulated", False))
+
+
+def is_model_labelled(dataset: Dataset) -> bool:
+    """A data set whose labels a model made says so with the optional member `model_labelled`."""
+    return bool(getattr(dataset, "model_labelled", False))
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastbev.data.frame import Dataset, Frame, Segmentation, is_simulated
+from fastbev.data.frame import Dataset, Frame, Segmentation, is_model_labelled, is_simulated
 from fastbev.errors import Error
 from fastbev.geometry import checks
 
@@ -22,6 +22,7 @@ class Selection:
         map_classes: Sequence[str] | None = None,
     ) -> None:
         self._dataset, self.simulated = dataset, is_simulated(dataset)
+        self.model_labelled = is_model_labelled(dataset)
         self._frames = range(len(dataset)) if frames is None else list(frames)
         self.classes = dataset.classes if classes is None else tuple(classes)
         self.map_classes = dataset.map_classes if map_classes is None else tuple(map_classes)
@@ -40,15 +41,7 @@ class Selection:
             return frame
         classes = self._renumbered[labels.classes]
         kept = np.flatnonzero(classes >= 0)
-        chosen = replace(
-            labels,
-            boxes=labels.boxes[kept],
-            classes=classes[kept],
-            observed=labels.observed[kept],
-            tracks=None if labels.tracks is None else labels.tracks[kept],
-            attributes=labels.attributes and tuple(labels.attributes[i] for i in kept),
-        )
-        return replace(frame, labels=chosen)
+        return replace(frame, labels=replace(labels.subset(kept), classes=classes[kept]))
 
     def segmentation(self, index: int, points_in_ego: ArrayLike) -> Segmentation:
         return self._dataset.segmentation(self._frames[index], points_in_ego)[self._layers]
