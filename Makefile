@@ -20,7 +20,7 @@ LIBRARY_SOURCES := CMakeLists.txt pyproject.toml \
 C_FILES = $(shell find native examples -regextype egrep -regex '.*\.(c|h|cpp|hpp|cu|cuh)')
 
 .PHONY: demo install develop bench test test-python test-native test-sanitize test-install \
-	test-threads test-tensorrt test-tutorial app test-app lint format clean
+	test-threads test-tensorrt test-tutorial test-compatibility app test-app lint format clean
 
 demo: develop
 	$(BIN)/fastbev demo -o demo
@@ -115,6 +115,10 @@ test-tensorrt: develop
 
 test-tutorial: develop
 	FASTBEV_TEST_TUTORIAL=1 $(BIN)/python -m pytest tests/test_tutorial.py $(ARGS)
+
+test-compatibility: develop
+	FASTBEV_TEST_COMPATIBILITY=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 \
+		tests/test_compatibility.py $(ARGS)
 
 test-install: develop
 	FASTBEV_TEST_INSTALL=1 $(BIN)/python -m pytest tests/test_install.py $(ARGS)
