@@ -30,6 +30,7 @@ class Targets(NamedTuple):
     classes: Tensor  # (B, K) integers, with -1 for no object
     observed: Tensor  # (B, K) bool; an object that is not observed is not learned
     segmentation: Tensor | None = None  # (B, S, Y, X) of 0, 1 or UNKNOWN, on `model.grid`
+    scores: Tensor | None = None  # (B, K) from 0 to 1: how sure each label is. None is all 1
 
 
 class Outputs(NamedTuple):

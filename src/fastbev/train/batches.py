@@ -252,7 +252,10 @@ class DatasetBatches(torch.utils.data.Dataset[Tensors | Error]):
         boxes[: len(kept)] = changed_boxes(old, torch.from_numpy(new_from_old[None]))[0]
         classes[: len(kept)] = torch.from_numpy(self._classes[labels.classes[kept]])
         observed[: len(kept)] = torch.from_numpy(labels.observed[kept])
-        return {"boxes": boxes, "classes": classes, "observed": observed} | known
+        scores = torch.ones(limit)
+        if labels.scores is not None:
+            scores[: len(kept)] = torch.from_numpy(labels.scores[kept])
+        return {"boxes": boxes, "classes": classes, "observed": observed, "scores": scores} | known
 
     def _shot(
         self, frame: Frame, changes: Sequence[ImageChange], new_from_old: checks.Floats
