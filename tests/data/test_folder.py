@@ -10,7 +10,8 @@ from rigs import level_camera
 
 from fastbev import Error, Grid, Rig, pose
 from fastbev.data import FolderWriter, open_dataset, write_folder, write_image
-from fastbev.data.recordings import read_moment
+from fastbev.data.recordings import open_recording, read_moment
+from fastbev.data.recordings.frames import frames_of
 
 GRID = Grid(x=(-6, 9), y=(-5, 4), cell=0.5)
 CAR = {"class": "car", "centre": [9, 1, 0.8], "size": [4, 2, 1.6], "yaw": 0}
@@ -84,7 +85,7 @@ def test_a_stream_is_whole_after_every_frame_even_a_refused_one(tmp_path):
     writer.add(Drives()[0])
     for bad, cause in [
         (Drives()[0], "not after"),
-        (replace(frame, images={}), "no image for camera 'front'"),
+        (replace(frame, images={"frnot": 0}), "no image for camera 'front', but one for 'frnot'"),
         (replace(frame, images={"front": np.zeros((2, 2, 3))}), "expected uint8"),
         (replace(frame, labels=replace(frame.labels, classes=[0, 2])), "unknown class 2"),
     ]:
@@ -93,6 +94,43 @@ def test_a_stream_is_whole_after_every_frame_even_a_refused_one(tmp_path):
         assert len(open_dataset(tmp_path)) == 1
     writer.add(frame)
     assert_allclose(open_dataset(tmp_path)[1].images["left"], frame.images["left"], atol=3)
+
+
+def test_scores_dropped_cameras_and_the_mark_of_a_model_are_kept(tmp_path):
+    frame = Drives()[0]
+    scored = replace(frame.labels, scores=[0.25, 1.0])
+    writer = FolderWriter(tmp_path / "a", Drives.classes, model_labelled=True)
+    writer.add(replace(frame, images={"left": frame.images["left"]}, labels=scored))
+    write_folder(tmp_path / "b", open_dataset(tmp_path / "a"))
+    read = open_dataset(tmp_path / "b")
+    assert read.model_labelled
+    assert (list(read[0].images), read[0].labels.scores.tolist()) == (["left"], [0.25, 1.0])
+    assert read[0].rig.names == frame.rig.names
+
+
+def test_linked_images_are_not_copied_and_move_with_their_folder(tmp_path):
+    write_folder(tmp_path / "old/data", Drives(), image_suffix=".png")
+    (tmp_path / "old/deep/down").mkdir(parents=True)
+    (tmp_path / "link").symlink_to(tmp_path / "old/deep/down")
+    write_folder(tmp_path / "link/labels", open_dataset(tmp_path / "old/data"), link_images=True)
+    (tmp_path / "old").rename(tmp_path / "new")
+    assert not (tmp_path / "new/deep/down/labels/images").exists()
+    read = open_dataset(tmp_path / "new/deep/down/labels")
+    np.testing.assert_equal(dict(read[1].images), Drives()[1].images)
+
+
+@pytest.mark.parametrize(("dtype", "copied"), [(np.uint8, False), (np.uint16, True)])
+def test_a_recording_s_files_are_linked_if_they_read_back_the_same(tmp_path, dtype, copied):
+    rig = Rig([level_camera().resize(16, 8)])
+    (tmp_path / "level").mkdir()
+    for number in range(2):
+        pixels = np.full((8, 16, 3), 4000 if copied else 250, dtype)
+        cv2.imwrite(str(tmp_path / f"level/{number}.png"), pixels)
+    writer = FolderWriter(tmp_path / "out", image_suffix=".png", link_images=True)
+    for frame, _ in frames_of(open_recording(rig, tmp_path / "level").moments(), rig, None):
+        writer.add(frame)
+    assert (tmp_path / "out/images").exists() == copied
+    assert (open_dataset(tmp_path / "out")[1].images["level"] == 250).all()
 
 
 def test_a_failed_write_leaves_nothing_and_other_files_are_never_replaced(tmp_path):

@@ -1,5 +1,6 @@
 """Reading the plain folder. docs/data.md describes the format."""
 
+import bisect
 import itertools
 import unicodedata
 from dataclasses import replace
@@ -14,6 +15,7 @@ from fastbev.data import folder_schema as schema
 from fastbev.data import skew
 from fastbev.data.frame import UNKNOWN, Frame, ImageFiles, Labels, Segmentation
 from fastbev.data.images import as_rgb, bits_used, image_bytes, top_eight_bits
+from fastbev.data.lidar import LidarFile, check_sweep_name
 from fastbev.data.reading import MAX_FILE_BYTES
 from fastbev.errors import Error
 from fastbev.geometry import Camera, Grid, Pinhole, Rig, checks, plain_yaml
@@ -64,6 +66,7 @@ class Folder:
         entry, subject = schema.frame(line.text), self._subject(line)
         with checks.about(subject):
             rig = self._rigs[entry.rig].map(lambda c: self._posed(c, entry.images[c.name], line))
+            lidar = entry.lidar and self._lidar(entry.lidar, line)
         paths = {
             name: self._path / image.file for name in rig.names if (image := entry.images[name])
         }
@@ -81,6 +84,7 @@ class Folder:
                 for c in self._rigs[entry.rig]
                 if c.ego_from_camera is not None
             },
+            lidar,
         )
 
     def segmentation(self, index: int, points_in_ego: ArrayLike) -> Segmentation:
@@ -120,6 +124,8 @@ class Folder:
                 for layer in entry.maps:
                     _index_of(layer, self.map_classes, "map_classes")
                 self._labels(entry)
+                if entry.lidar:
+                    check_sweep_name(Path(entry.lidar.file), entry.lidar.floats)
                 world_from_ego = entry.world_from_ego.matrix("world_from_ego")
         return _Line(entry.drive, entry.stamp_ns, number, name, world_from_ego, text)
 
@@ -134,9 +140,19 @@ class Folder:
                 return replace(camera, ego_from_camera=placed, ray_from_ground=None)
             if image.stamp_ns is None:
                 return camera
-            stamps, poses = self._motion[line.drive]
-            now = stamps.index(line.stamp_ns)
-            return camera.moved(skew.now_from_then(stamps, poses, now, image.stamp_ns))
+            return camera.moved(self._now_from_then(line, image.stamp_ns))
+
+    def _lidar(self, entry: schema.LidarEntry, line: _Line) -> LidarFile:
+        with checks.about("the lidar"):
+            mount = entry.ego_from_lidar
+            placed = np.eye(4) if mount is None else mount.matrix("ego_from_lidar")
+            if entry.stamp_ns is not None:
+                placed = self._now_from_then(line, entry.stamp_ns) @ placed
+        return LidarFile(self._subject(line), self._path / entry.file, placed, entry.floats)
+
+    def _now_from_then(self, line: _Line, then_ns: int) -> Floats:
+        stamps, poses = self._motion[line.drive]
+        return skew.now_from_then(stamps, poses, bisect.bisect_left(stamps, line.stamp_ns), then_ns)
 
     def _labels(self, entry: schema.FrameEntry) -> Labels | None:
         if (objects := entry.objects) is None:

@@ -59,7 +59,14 @@ class ImageEntry(_Entry):
     ego_from_camera: PoseEntry | None = None
 
 
-def _image_entry(value: object) -> object:
+class LidarEntry(_Entry):
+    file: str
+    floats: Annotated[int, Field(ge=3, le=64)] | None = None
+    ego_from_lidar: PoseEntry | None = None
+    stamp_ns: _Whole | None = None
+
+
+def _file_entry(value: object) -> object:
     return {"file": value} if isinstance(value, str) else value
 
 
@@ -91,7 +98,8 @@ class FrameEntry(_Entry):
     stamp_ns: _Whole
     world_from_ego: PoseEntry
     rig: str = RIG
-    images: dict[str, Annotated[ImageEntry | None, BeforeValidator(_image_entry)]]
+    images: dict[str, Annotated[ImageEntry | None, BeforeValidator(_file_entry)]]
+    lidar: Annotated[LidarEntry | None, BeforeValidator(_file_entry)] = None
     objects: list[ObjectEntry] | None = None
     bicycle_racks: list[BoxEntry] = []
     maps: dict[str, str] = {}

@@ -5,7 +5,7 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,8 +16,18 @@ from numpy.typing import ArrayLike, NDArray
 
 from fastbev import files
 from fastbev.data import folder_schema as schema
-from fastbev.data.frame import UNKNOWN, Dataset, Frame, Labels, is_model_labelled, is_simulated
-from fastbev.data.images import check_image_name
+from fastbev.data.frame import (
+    UNKNOWN,
+    Dataset,
+    Frame,
+    ImageFiles,
+    Labels,
+    LoadedImages,
+    is_model_labelled,
+    is_simulated,
+)
+from fastbev.data.images import Image, check_image_name
+from fastbev.data.lidar import Lidar, LidarFile
 from fastbev.data.reading import Record, frame_subject
 from fastbev.errors import Error
 from fastbev.geometry import Camera, Grid, Rig, checks
@@ -28,7 +38,10 @@ MAP_GRID = Grid(x=(-52.125, 52.125), y=(-52.125, 52.125), cell=0.25)
 
 
 class FolderWriter:
-    """Adds frames to a new or empty folder, which is a whole data set after every `add`."""
+    """Adds frames to a new or empty folder, which is a whole data set after every `add`.
+
+    With `link_images`, images and sweeps that are files already are named by a relative path.
+    """
 
     def __init__(
         self,
@@ -41,11 +54,13 @@ class FolderWriter:
         quality: int = 92,
         simulated: bool = False,
         model_labelled: bool = False,
+        link_images: bool = False,
     ) -> None:
         self.path, self.classes, self.map_classes = Path(path), tuple(classes), tuple(map_classes)
         self.map_grid = grid = map_grid or MAP_GRID
         check_image_name(Path(f"image{image_suffix}"))
         self._suffix, self._quality = image_suffix, checks.whole("quality", quality, 1, 100)
+        self._links_from = self.path if link_images else None
         self._rigs: list[Rig] = []
         self._last_stamps: dict[str, int] = {}
         self._count = 0
@@ -83,6 +98,8 @@ class FolderWriter:
             if segmentation is not None and self.map_classes:
                 line["maps"] = self._write_maps(np.asarray(segmentation))
             line.update(self._write_images(frame))
+            if frame.lidar is not None:
+                line["lidar"] = self._write_lidar(frame.lidar)
             text = json.dumps(line, separators=(",", ":"))
             schema.frame(text)
             self._append(f"{text}\n".encode())
@@ -93,19 +110,50 @@ class FolderWriter:
         number = self._rig_number(frame.mounted_rig, exactly=frame.ego_from_mounts is not None)
         images: Record = {}
         for index, (camera, usual) in enumerate(zip(frame.rig, self._rigs[number], strict=True)):
-            if camera.name not in frame.images:
-                raise Error(f"it has no image for camera {camera.name!r}")
-            image, shape = np.asarray(frame.images[camera.name]), (camera.height, camera.width, 3)
-            if image.shape != shape or image.dtype != np.uint8:
-                found = f"{image.dtype} {image.shape}"
-                raise Error(f"the image of {camera.name!r} is {found}, expected uint8 {shape}")
-            file = self._write("images", index, camera.name, self._suffix, image[..., ::-1])
-            if camera == usual or camera.ego_from_camera is None:
+            file = self._write_image(frame, index, camera)
+            if file is None or camera == usual or camera.ego_from_camera is None:
                 images[camera.name] = file
             else:
                 placed = _pose_entry(camera.ego_from_camera)
                 images[camera.name] = {"file": file, "ego_from_camera": placed}
         return {"rig": _rig_name(number), "images": images} if number else {"images": images}
+
+    def _write_image(self, frame: Frame, index: int, camera: Camera) -> str | None:
+        images = frame.images
+        if camera.name not in images:
+            # A misspelt name is no dropped camera.
+            if strays := [name for name in images if name not in frame.rig.names]:
+                raise Error(
+                    f"it has no image for camera {camera.name!r}, but one for {strays[0]!r}"
+                )
+            return None
+        if link := self._link(_files_of(images).get(camera.name)):
+            return link
+        image, shape = np.asarray(images[camera.name]), (camera.height, camera.width, 3)
+        if image.shape != shape or image.dtype != np.uint8:
+            found = f"{image.dtype} {image.shape}"
+            raise Error(f"the image of {camera.name!r} is {found}, expected uint8 {shape}")
+        return self._write("images", index, camera.name, self._suffix, image[..., ::-1])
+
+    def _write_lidar(self, lidar: Lidar) -> Record:
+        if isinstance(lidar, LidarFile) and (link := self._link(lidar.path)):
+            entry = {"file": link, "ego_from_lidar": _pose_entry(lidar.ego_from_lidar)}
+            return entry | ({"floats": lidar.floats} if lidar.floats else {})
+        points, file = np.asarray(lidar(), "<f4"), f"lidar/{self._count:06d}.bin"
+        if points.shape[1:] != (3,):
+            raise Error(f"the lidar's points have shape {points.shape}, expected (P, 3)")
+        (self.path / file).parent.mkdir(exist_ok=True)
+        files.write_atomically(self.path / file, points.tobytes())
+        return {"file": file, "floats": 3}
+
+    def _link(self, path: Path | None) -> str | None:
+        if self._links_from is None or path is None:
+            return None
+        if not path.is_file():
+            raise Error(f"cannot read {path}: there is no such file")
+        # ".." leaves the real folder, and not a symbolic link to it.
+        link = os.path.relpath(path.parent.resolve() / path.name, self._links_from.resolve())
+        return link if link.isprintable() else None  # JSON holds only Unicode names
 
     def _rig_number(self, rig: Rig, exactly: bool) -> int:
         """Of a rig file that is the same, or differs only in poses. It is written if need be."""
@@ -156,6 +204,7 @@ def write_folder(
     map_grid: Grid | None = None,
     image_suffix: str = ".jpg",
     quality: int = 92,
+    link_images: bool = False,
     progress: Callable[[int], object] | None = None,
 ) -> None:
     """Writes a whole data set to a new or empty folder, or nothing.
@@ -175,6 +224,7 @@ def write_folder(
             simulated=is_simulated(dataset),
             model_labelled=is_model_labelled(dataset),
         )
+        writer._links_from = path if link_images else None  # where it all ends up
         points = writer.map_points
         for index in range(len(dataset)):
             frame = dataset[index]
@@ -199,6 +249,13 @@ def _make_empty_folder(path: Path) -> None:
         path.mkdir(parents=True, exist_ok=True)
         if entry := next(path.iterdir(), None):
             raise Error(f"{path} is not empty (it has {entry.name!r}): choose a new folder")
+
+
+def _files_of(images: Mapping[str, Image]) -> Mapping[str, Path]:
+    """Not those that need `image_bits`, which only their own folder states."""
+    if isinstance(images, LoadedImages) or (isinstance(images, ImageFiles) and not images.bits):
+        return images.paths
+    return {}
 
 
 def _rig_name(number: int) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fastbev.data.images import Image, read_image
+from fastbev.data.lidar import Lidar
 from fastbev.errors import Error
 from fastbev.geometry import Rig, checks, poses
 from fastbev.geometry.boxes import BOX_VALUES
@@ -78,6 +79,7 @@ class Frame:
     # (9,) in the ego frame: acceleration with gravity, rotation rate and velocity, in SI units.
     can_bus: Floats | None = None
     ego_from_mounts: Mapping[str, Floats] | None = None  # by camera, where skew has moved them
+    lidar: Lidar | None = None  # reads (P, 3) finite float32 points in the ego frame
 
     @property
     def mounted_rig(self) -> Rig:
@@ -142,6 +144,14 @@ class ImageFiles(Mapping[str, Image]):
 
     def __len__(self) -> int:
         return len(self.paths)
+
+
+class LoadedImages(dict[str, Image]):
+    """A frame's images in memory, with the files of those that `read_image` would give again."""
+
+    def __init__(self, images: Mapping[str, Image], paths: Mapping[str, Path]) -> None:
+        super().__init__(images)
+        self.paths = paths
 
 
 def checked_boxes(name: str, value: ArrayLike) -> Floats:

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from fastbev.data import nuscenes, safe_pickle
 from fastbev.data.frame import Frame, ImageFiles, Labels, Segmentation
+from fastbev.data.lidar import NUSCENES_FLOATS, LidarFile
 from fastbev.data.maps import DriveMaps, maps_by_prefix, maps_of_logs
 from fastbev.data.reading import Record, frame_subject, reading
 from fastbev.errors import Error
@@ -43,6 +44,8 @@ class _Entry(NamedTuple):
     categories: list[str]
     points: Any
     can_bus: Floats | None
+    sweep: str  # the lidar's file
+    floats: int  # a point
 
 
 class Infos:
@@ -101,6 +104,7 @@ class Infos:
                 self._labels(entry),
                 entry.can_bus,
                 {name: shot.mount for name, shot in shots.items() if shot.mount is not None},
+                self._lidar(subject, entry),
             )
 
     def segmentation(self, index: int, points_in_ego: ArrayLike) -> Segmentation:
@@ -123,10 +127,17 @@ class Infos:
         kept, observed = classes >= 0, np.asarray(entry.points) != 0
         return Labels(boxes[kept], classes[kept], observed[kept], bicycle_racks=boxes[racks])
 
-    def _find(self, camera: str, stored: str) -> Path:
+    def _lidar(self, subject: str, entry: _Entry) -> LidarFile | None:
+        """None without its file, since many download the cameras alone."""
+        path = self._find("LIDAR_TOP", entry.sweep)
+        path = path if path.is_file() else self._root / "lidar" / path.name  # as Lyft has it
+        floats = checks.whole("the floats of a lidar point", entry.floats, 3, 64)
+        return LidarFile(subject, path, entry.ego_from_lidar, floats) if path.is_file() else None
+
+    def _find(self, sensor: str, stored: str) -> Path:
         """The stored path is a bare name in 1.1, and from its maker's own folder before that."""
         name = PureWindowsPath(stored).name
-        places = [self._root / "samples" / camera / name, self._root / stored, self._root / name]
+        places = [self._root / "samples" / sensor / name, self._root / stored, self._root / name]
         return next(filter(Path.is_file, places), places[0])
 
 
@@ -160,6 +171,8 @@ def _old_entry(record: Record, width_first: bool) -> _Entry:
         categories,
         points,
         _can_bus(record),
+        str(record["lidar_path"]),
+        record.get("num_features", NUSCENES_FLOATS),
     )
 
 
@@ -191,6 +204,8 @@ def _new_entry(record: Record, names: Mapping[int, str]) -> _Entry:
         [names[each["bbox_label_3d"]] for each in objects],
         [each.get("num_lidar_pts", -1) + each.get("num_radar_pts", 0) for each in objects],
         _can_bus(record),
+        str(record["lidar_points"]["lidar_path"]),
+        record["lidar_points"].get("num_pts_feats", NUSCENES_FLOATS),
     )
 
 

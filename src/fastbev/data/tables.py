@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from fastbev.data import nuscenes
 from fastbev.data.frame import Frame, ImageFiles, Labels, Segmentation
+from fastbev.data.lidar import NUSCENES_FLOATS, LidarFile
 from fastbev.data.maps import DriveMaps, maps_by_prefix, maps_of_logs
 from fastbev.data.reading import Record, frame_subject, read_json, reading
 from fastbev.errors import Error
@@ -88,8 +89,9 @@ class Tables:
             rig, paths, mounts = self._cameras(token, inverse(world_from_ego))
             labels = self._labels(token, world_from_ego) if self._annotations else None
             images, can_bus = ImageFiles(subject, rig, paths), self._can_bus(drive, stamp_ns)
+            lidar = self._lidar(subject, token, inverse(world_from_ego))
             return Frame(
-                token, drive, stamp_ns, rig, world_from_ego, images, labels, can_bus, mounts
+                token, drive, stamp_ns, rig, world_from_ego, images, labels, can_bus, mounts, lidar
             )
 
     def segmentation(self, index: int, points_in_ego: ArrayLike) -> Segmentation:
@@ -130,6 +132,16 @@ class Tables:
             {c.name: self._root / shots[c.name]["filename"] for c in cameras},
             mounts,
         )
+
+    def _lidar(self, subject: str, token: str, ego_from_world: Floats) -> LidarFile | None:
+        """The top one, or else the first. None without its file, as where only cameras were got."""
+        sweeps = [c for c in self._captures[token] if self._sensor(c)["modality"] == "lidar"]
+        sweep = min(sweeps, key=lambda c: self._sensor(c)["channel"] != "LIDAR_TOP", default=None)
+        if sweep is None or not (path := self._root / sweep["filename"]).is_file():
+            return None
+        now_from_then = ego_from_world @ nuscenes.placed(self._poses[sweep["ego_pose_token"]])
+        mount = nuscenes.placed(self._calibrations[sweep["calibrated_sensor_token"]])
+        return LidarFile(subject, path, now_from_then @ mount, NUSCENES_FLOATS)
 
     def _labels(self, token: str, world_from_ego: Floats) -> Labels:
         objects = self._objects.get(token, [])

@@ -4,6 +4,7 @@ from fastbev.data.bags.calibration import BagCalibration, BagCamera, read_calibr
 from fastbev.data.bags.motion import odometry
 from fastbev.data.bags.parts import is_bag
 from fastbev.data.bags.pictures import image_streams
+from fastbev.data.bags.sweeps import lidar_sweeps
 from fastbev.data.bags.topics import preferred
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "BagCamera",
     "image_streams",
     "is_bag",
+    "lidar_sweeps",
     "odometry",
     "preferred",
     "read_calibration",

@@ -1,7 +1,7 @@
 """A bag after one pass over it, which finds every message that fastbev has a use for.
 
-Images stay where they are. Small messages are copied to a temporary file, so that reading poses
-does not unpack every image again. Memory holds only where each one is.
+Images and point clouds stay where they are, and memory holds only where that is. Small messages are
+copied to a temporary file, so that reading poses does not unpack every image again.
 """
 
 import contextlib
@@ -24,9 +24,9 @@ from fastbev.errors import Error
 MAX_TOPICS = 10_000
 MAX_SMALL_BYTES = 1 << 20  # of a camera_info, odometry or tf message
 
-_IMAGES = (messages.IMAGE, messages.COMPRESSED_IMAGE)
+_LARGE = (messages.IMAGE, messages.COMPRESSED_IMAGE, messages.POINT_CLOUD)
 _SMALL = (messages.CAMERA_INFO, messages.ODOMETRY, *messages.TRANSFORMS)
-_IMAGE_ENTRY = struct.Struct("=5q")  # stamp, part and place
+_INDEX_ENTRY = struct.Struct("=5q")  # stamp, part and place
 _SMALL_HEADER = struct.Struct("=qII")  # recording time, topic and size
 
 
@@ -37,7 +37,7 @@ class Bag:
         self.topics: dict[Topic, int] = {}  # all that have a message, numbered
         self.lags: dict[Topic, int] = {}  # from an image's stamp to its recording, at the least
         self._containers: list[Container] = []
-        self._images: dict[Topic, bytearray] = {}
+        self._indexes: dict[Topic, bytearray] = {}
         self._scratch = Path(tempfile.mkdtemp(prefix="fastbev-"))
         weakref.finalize(self, shutil.rmtree, self._scratch, ignore_errors=True)
         found = parts.list_parts(path) if path.is_dir() else [path]
@@ -59,13 +59,13 @@ class Bag:
             if topic.kind in kinds and topic.encoding in messages.ENCODINGS
         )
 
-    def images(self, topic: Topic) -> NDArray[np.int64]:
-        """A row for each, in the order of their stamps, which are the first column."""
-        rows = np.frombuffer(self._images[topic], np.int64).reshape(-1, 5)
+    def index(self, topic: Topic) -> NDArray[np.int64]:
+        """A row for each image or cloud, sorted by their stamps, which are the first column."""
+        rows = np.frombuffer(self._indexes[topic], np.int64).reshape(-1, 5)
         in_order = (rows[1:, 0] >= rows[:-1, 0]).all()
         return rows if in_order else rows[np.argsort(rows[:, 0], kind="stable")]
 
-    def image(self, topic: Topic, row: NDArray[np.int64]) -> Any:
+    def load(self, topic: Topic, row: NDArray[np.int64]) -> Any:
         _, part, *place = row.tolist()
         try:
             return messages.decode(topic, self._containers[part].load(Place(*place)))
@@ -108,12 +108,12 @@ class Bag:
             raise Error(f"it has more than {MAX_TOPICS} topics")
         if topic.encoding not in messages.ENCODINGS:
             return
-        if topic.kind in _IMAGES:
+        if topic.kind in _LARGE:
             stamp = messages.leading_stamp(message) or message.time_ns
             lag = message.time_ns - stamp
             self.lags[topic] = min(lag, self.lags.get(topic, lag))
             entry = (stamp, len(self._containers), *message.place)
-            self._images.setdefault(topic, bytearray()).extend(_IMAGE_ENTRY.pack(*entry))
+            self._indexes.setdefault(topic, bytearray()).extend(_INDEX_ENTRY.pack(*entry))
         elif topic.kind in _SMALL:
             data = message.read(MAX_SMALL_BYTES)
             small.write(_SMALL_HEADER.pack(message.time_ns, number, len(data)) + data)

@@ -14,6 +14,7 @@ from fastbev.errors import Error
 
 IMAGE = "sensor_msgs/Image"
 COMPRESSED_IMAGE = "sensor_msgs/CompressedImage"
+POINT_CLOUD = "sensor_msgs/PointCloud2"
 CAMERA_INFO = "sensor_msgs/CameraInfo"
 ODOMETRY = "nav_msgs/Odometry"
 TRANSFORMS = ("tf2_msgs/TFMessage", "tf/tfMessage")
@@ -64,6 +65,10 @@ def leading_stamp(message: container.Message) -> int:
 
 def stamp_ns(header: Any, recorded_ns: int) -> int:
     return int(header.stamp.sec) * 10**9 + int(header.stamp.nanosec) or recorded_ns
+
+
+def subject(topic: Topic, stamp: int) -> str:
+    return f"{topic.name} at {stamp // 10**9}.{stamp % 10**9 // 10**6:03d} s"
 
 
 def frame_name(frame_id: str) -> str:

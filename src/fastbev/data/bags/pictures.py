@@ -54,7 +54,7 @@ def image_streams(path: Path, progress: Progress | None = None) -> dict[str, Str
         if topic.kind.endswith(_OTHER_IMAGES)
     }
     for topic in bag.of_kind(messages.IMAGE, messages.COMPRESSED_IMAGE):
-        count, shots = len(bag.images(topic)), partial(_shots, bag, topic)
+        count, shots = len(bag.index(topic)), partial(_shots, bag, topic)
         streams[topic.name] = Stream(
             topic.name, count, shots, lag_ns=bag.lags[topic], damage=bag.fault
         )
@@ -71,10 +71,10 @@ def no_images(bag: Bag) -> Error:
 
 def first_image(bag: Bag, topic: Topic) -> Any:
     """Drivers may start with a few that are empty."""
-    rows = bag.images(topic)
+    rows = bag.index(topic)
     for tried, row in enumerate(rows[:8], 1):
         try:
-            message = bag.image(topic, row)
+            message = bag.load(topic, row)
         except Error:
             if tried == len(rows[:8]):
                 raise
@@ -110,9 +110,9 @@ def _shots(bag: Bag, topic: Topic) -> Iterator[Shot]:
     first = first_image(bag, topic)
     with checks.about(topic.name):
         _check_encoding(topic, first)
-    for row in bag.images(topic):
+    for row in bag.index(topic):
         stamp = int(row[0])
-        name = f"{topic.name} at {stamp // 10**9}.{stamp % 10**9 // 10**6:03d} s"
+        name = messages.subject(topic, stamp)
         yield Shot(stamp, name, partial(_load, bag, topic, row, name))
     if bag.damage:
         raise Error(bag.damage)
@@ -120,7 +120,7 @@ def _shots(bag: Bag, topic: Topic) -> Iterator[Shot]:
 
 def _load(bag: Bag, topic: Topic, row: NDArray[np.int64], name: str) -> Content:
     with checks.about(name):
-        return _content(topic, bag.image(topic, row))
+        return _content(topic, bag.load(topic, row))
 
 
 def _refuse(topic: Topic) -> Iterator[Shot]:

@@ -58,4 +58,4 @@ def _shots(dataset: Dataset, camera: str) -> Iterator[Shot]:
             if bits := frame.images.bits:
                 yield Shot(now, str(path), partial(read_image, path, frame.rig[camera], bits))
             else:
-                yield Shot(now, str(path), partial(image_bytes, path, frame.rig[camera]))
+                yield Shot(now, str(path), partial(image_bytes, path, frame.rig[camera]), path)

@@ -12,7 +12,7 @@ from fastbev.data.images import image_bytes
 from fastbev.data.recordings.recording import Moment, Recording
 from fastbev.data.recordings.sequences import sequence_streams, still_stream
 from fastbev.data.recordings.sources import Sources, find_sources
-from fastbev.data.recordings.stream import Poses, Progress
+from fastbev.data.recordings.stream import Poses, Progress, Sweep
 from fastbev.data.recordings.videos import video_stream
 from fastbev.errors import Error
 from fastbev.files import PathLike
@@ -68,6 +68,7 @@ def open_recording(
         period_ns=period_ns,
         tolerance_ns=None if tolerance is None else round(tolerance * 1e9),
         poses=partial(_poses, found.archive),
+        sweeps=partial(_sweeps, found, rig),
     )
 
 
@@ -84,6 +85,13 @@ def _poses(archive: Path | None, topic: str | None) -> Callable[[], Poses] | Non
     if topic is not None:
         raise Error(f"only a bag has a topic such as {topic}")
     return None
+
+
+def _sweeps(found: Sources, rig: Rig, topic: str | None) -> list[Sweep]:
+    if found.archive is None or not bags.is_bag(found.archive):
+        raise Error("images and videos hold no lidar: give a bag or a data set that has one")
+    cameras = {name: stream.name for name, stream in found.topics.items()}
+    return bags.lidar_sweeps(found.archive, rig, cameras, topic)
 
 
 def _ignored_rotations(found: Sources, rig: Rig) -> list[str]:

@@ -4,10 +4,10 @@ import itertools
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from fastbev.data.images import (
     top_eight_bits,
 )
 from fastbev.data.recordings import pairing
-from fastbev.data.recordings.stream import Poses, Shot, Stream
+from fastbev.data.recordings.stream import Poses, Shot, Stream, Sweep
 from fastbev.data.recordings.threads import ahead
 from fastbev.errors import Error
 from fastbev.geometry import Rig
@@ -41,6 +41,7 @@ class Moment:
     images: dict[str, Image]  # RGB or labels, without the cameras that were dropped
     stamps_ns: dict[str, int]  # when each of them was taken
     inputs: tuple[Path, ...]  # the recording's files and folders
+    paths: dict[str, Path] = field(default_factory=dict)  # of images that are 8-bit files
 
 
 class Recording:
@@ -58,11 +59,14 @@ class Recording:
         period_ns: int,
         tolerance_ns: int | None,
         poses: Callable[[str | None], Callable[[], Poses] | None],
+        sweeps: Callable[[str | None], Sequence[Sweep]],
     ) -> None:
         self.rig, self.inputs, self.notes, self.still, self.poses = rig, inputs, notes, still, poses
+        self._sweeps = sweeps
         self._streams = {name: streams[name] for name in rig.names}
         self._convert = as_labels if labels else as_rgb
         self._bits: dict[str, int] = {}  # the most that each camera has used of 16
+        self._deep: set[str] = set()  # the cameras that have had 16 bits
         self._tolerance_ns = tolerance_ns
         self._lock = threading.Lock()
         self._start_counting()
@@ -114,6 +118,10 @@ class Recording:
         name = self.dropped.most_common(1)[0][0]
         raise Error(f"no moment near {at:g} s has every camera: {name!r} is missing most often")
 
+    def sweeps(self, topic: str | None = None) -> Sequence[Sweep]:
+        """A bag's lidar, for `frames_of`. `topic` is TOPIC or TOPIC:FRAME, as docs/bags.md says."""
+        return self._sweeps(topic)
+
     def report(self, problem: str) -> None:
         with self._lock:
             if problem not in self.problems and len(self.problems) < MAX_PROBLEMS:
@@ -142,7 +150,9 @@ class Recording:
                     continue
                 loaded = zip(paired, pool.map(self._load, paired, paired.values()), strict=True)
                 images = {name: image for name, image in loaded if image is not None}
-                yield Moment(stamp, images, {n: paired[n].stamp_ns for n in images}, self.inputs)
+                stamps = {name: paired[name].stamp_ns for name in images}
+                paths = {n: p for n in images if (p := paired[n].path) and n not in self._deep}
+                yield Moment(stamp, images, stamps, self.inputs, paths)
                 made, empty = made + 1, empty and not images
                 if made == frames:
                     break
@@ -176,6 +186,7 @@ class Recording:
             with self._timed():
                 image = self._convert(shot.load(), shot.name, self.rig[name])
                 if image.itemsize == 2:
+                    self._deep.add(name)
                     image = top_eight_bits(image, self._bits_of(name, image))
         except Error as error:
             if self.still or (isinstance(error, UnsuitableImage) and name not in self._suitable):

@@ -44,8 +44,8 @@ def still_stream(path: Path, camera: Camera) -> Stream:
 
 def _stream(timed: Mapping[int, Path], camera: Camera, period_ns: int | None) -> Stream:
     def shots() -> Iterator[Shot]:
-        for stamp in sorted(timed):
-            yield Shot(stamp, str(timed[stamp]), partial(image_bytes, timed[stamp], camera))
+        for stamp, path in sorted(timed.items()):
+            yield Shot(stamp, str(path), partial(image_bytes, path, camera), path)
 
     return Stream(str(timed[min(timed)].parent), len(timed), shots, period_ns)
 

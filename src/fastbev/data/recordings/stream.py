@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
+from fastbev.data.lidar import Points
 from fastbev.geometry.checks import Floats
 
 # The bytes of an image file, or (H, W), (H, W, 3) RGB or (H, W, 4) RGBA of uint8 or uint16.
@@ -23,6 +25,15 @@ class Shot:
     stamp_ns: int
     name: str  # for messages: a file, or a topic and a time
     load: Callable[[], Content]  # raises Error if this one is unreadable; any thread may call it
+    path: Path | None = None  # if it is a file of its own
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """One turn of a lidar. Decoding waits for `load`."""
+
+    stamp_ns: int
+    load: Callable[[Floats], Points]  # takes the pose of the ego frame at `stamp_ns` in another
 
 
 @dataclass(frozen=True)
