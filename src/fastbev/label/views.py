@@ -63,9 +63,8 @@ def whole_views(camera: Camera) -> list[View]:
     azimuths, slopes = _directions_seen(camera, -_UP, _DOWN)
     if not azimuths.size:
         return []
-    first, last = azimuths.min(), azimuths.max()
-    width = last - first if last - first <= _WIDEST else _PART
-    yaws = _centres(first, last, width, _PART_OVERLAP)
+    width = span if (span := float(np.ptp(azimuths))) <= _WIDEST else _PART
+    yaws = _yaws(azimuths, width, _PART_OVERLAP)
     downs = slopes / np.cos(np.abs(azimuths[:, None] - yaws).min(axis=1))
     # Rounding gives like cameras one size, and so one batch.
     top = max(math.floor(downs.min() * 20) / 20, -_UP)
@@ -110,7 +109,7 @@ def _tiles(camera: Camera, wholes: list[View]) -> list[View]:
             return []
         angle = 2 * math.atan(width / 2 / focal)
         lens = Pinhole(focal, focal, (width - 1) / 2, _HORIZON * height - 0.5)
-        yaws = _centres(azimuths.min(), azimuths.max(), angle, TILE_OVERLAP)
+        yaws = _yaws(azimuths, angle, TILE_OVERLAP)
         return [_view(camera, TILE_SIZE, lens, _level(camera, yaw)) for yaw in yaws]
     scale = focal / whole.lens.fx
     across, down = whole.width * scale, whole.height * scale
@@ -152,6 +151,12 @@ def _centres(first: float, last: float, width: float, overlap: float) -> Floats:
         return np.array([(first + last) / 2])
     count = math.ceil(spare / (width * (1 - overlap))) + 1
     return np.linspace(first + width / 2, last - width / 2, count)
+
+
+def _yaws(azimuths: Floats, width: float, overlap: float) -> Floats:
+    """Of views that cover the azimuths. Those of a lens that sees all round overlap behind too."""
+    extra = width * overlap / 2 if np.ptp(azimuths) > 0.99 * math.tau else 0.0
+    return _centres(azimuths.min() - extra, azimuths.max() + extra, width, overlap)
 
 
 def _level(camera: Camera, yaw: float) -> Floats:
