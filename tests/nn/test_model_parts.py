@@ -15,6 +15,7 @@ from fastbev.nn import box_codes
 from fastbev.nn.detection import DetectionMaps, decode_boxes
 from fastbev.nn.detection_losses import detection_losses
 from fastbev.nn.image_losses import pixel_targets
+from fastbev.nn.interface import Targets
 from fastbev.nn.matching import STEP, assign
 from fastbev.nn.rays import feature_rays, project_points
 from fastbev.nn.segmentation import SegmentationHead, segmentation_loss
@@ -142,3 +143,44 @@ def test_the_auction_is_nearly_optimal(device):
         assert len(set(chosen[rows].tolist()) - {-1}) == 4
         best = min(table[rows, each].sum() for each in itertools.permutations(range(6), 4))
         assert cost[rows, chosen[rows]].sum() <= best + 4 * STEP
+
+
+def _centre_gradient(targets):
+    grid = Grid((-8, 16), (-10, 10), 1)
+    centres = torch.zeros(1, 1, 40, 48, requires_grad=True)
+    maps = DetectionMaps(centres, torch.zeros(1, 2, 40, 48), torch.zeros(1, 10, 40, 48))
+    detection_losses(maps, grid, targets)["centre"].backward()
+    return centres.grad[0, 0]
+
+
+def test_a_label_counts_by_its_score():
+    car = torch.tensor([[[6.25, 2.25, 0.8, 4.5, 1.9, 1.6, 0, 0, 0]]])
+    targets = Targets(car, torch.tensor([[0]]), torch.tensor([[True]]))
+    sure, likely, void = (
+        _centre_gradient(targets._replace(scores=torch.tensor([[score]])))
+        for score in (1, 0.7, 0.0)
+    )
+    assert torch.equal(sure, _centre_gradient(targets))
+    assert sure[24, 28] < 2 * likely[24, 28] < 0
+    assert void[24, 28] == 0 < void[0, 0]
+
+
+def test_pixels_weigh_by_the_score_of_their_box():
+    camera, targets = toy.RIG[0].resize(480, 270).crop(0, 110, 480, 160), toy.targets("cpu")
+    rays = feature_rays(Calibration.of(Rig([camera])), (20, 60), targets.boxes, ideal=True)
+    closeness, _, whole, _ = pixel_targets(rays, targets)
+    halved = pixel_targets(rays, targets._replace(scores=torch.full(targets.classes.shape, 0.5)))[2]
+    assert_close(halved, torch.where(closeness > 0, whole / 2, 1))
+
+
+@pytest.mark.parametrize("width", [480, 720])
+def test_depth_from_size_follows_the_focal_length(width):
+    camera = toy.RIG[0].resize(width, width * 9 // 16).crop(0, 0, 480, 264)
+    depths = np.arange(2, 60, 0.25)
+    view = SplatView(8, 8, Grid((0, 30), (-10, 20), 1), depths, from_size=True).eval()
+    with torch.no_grad():  # sure that a feature pixel covers 0.3 m, and unsure of the ground
+        view.guess.weight.zero_()
+        view.guess.bias[:4] = torch.tensor([0, -4, 0, 4])
+    _, guesses = view(torch.zeros(1, 1, 8, 33, 60), Calibration.of(Rig([camera])))
+    likeliest = depths[guesses.depth[0, 0, 20, 30].argmax()]
+    assert likeliest == pytest.approx(0.3 * camera.lens.fy / 8, abs=0.2)

@@ -72,6 +72,7 @@ class SplatConfig(Settings):
     step: PositiveFloat = 2 / 3
     bins: int = Field(default=80, ge=8, le=512, multiple_of=8)
     supervised: bool = True  # learn depth and class in the images too, from the boxes
+    from_size: bool = False  # tell depth by how large things look, in place of free logits
 
     @property
     def depths(self) -> tuple[float, ...]:
@@ -149,6 +150,7 @@ class ConvConfig(ModelConfig):
 
     kind: Literal["conv"] = "conv"
     neck_width: Width = 64
+    dropout: float = Field(default=0.0, ge=0, le=0.9)  # of the backbone's channels, in training
     project: ProjectConfig | None = ProjectConfig()
     splat: SplatConfig | None = SplatConfig()
     encoder: EncoderConfig = EncoderConfig()

@@ -1,6 +1,7 @@
 """The convolutional model: backbone, view transforms, BEV encoder, slim decoder and heads."""
 
 from torch import Tensor, nn
+from torch.nn import functional
 
 from fastbev.nn.backbones import Normalise, make_backbone
 from fastbev.nn.bev_encoder import BEVEncoder
@@ -34,7 +35,9 @@ class ConvModel(SlimHeads, TrainableModel):
         if splat is not None:
             classes = len(self.classes) if splat.supervised else 0
             ideal = all(c.lens == "pinhole" and not any(c.distortion) for c in config.rig.cameras)
-            self.splat = SplatView(width, splat.channels, grid, splat.depths, classes, ideal)
+            self.splat = SplatView(
+                width, splat.channels, grid, splat.depths, classes, ideal, splat.from_size
+            )
         self.encoder = BEVEncoder(
             sum(view.out_channels for view in (self.project, self.splat) if view),
             grid,
@@ -72,8 +75,10 @@ class ConvModel(SlimHeads, TrainableModel):
 
     def _view(self, images: Tensor, calibration: Calibration) -> tuple[Tensor, PixelGuesses | None]:
         check_frame(images, calibration, (self.config.input.height, self.config.input.width))
-        maps = self.neck(self.backbone(self.preprocess(images, self.detection.scale)))
-        coarse, fine = (each.unflatten(0, images.shape[:2]) for each in maps)
+        maps = self.backbone(self.preprocess(images, self.detection.scale))
+        if self.training and self.config.dropout:
+            maps = [maps[0], *(functional.dropout2d(m, self.config.dropout) for m in maps[1:])]
+        coarse, fine = (each.unflatten(0, images.shape[:2]) for each in self.neck(maps))
         if self.splat is None:
             assert self.project is not None
             return self.project(fine, calibration), None

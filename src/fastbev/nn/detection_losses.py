@@ -23,11 +23,13 @@ def detection_losses(
 ) -> dict[str, Tensor]:
     """CenterNet's focal loss for centres, and near each one the losses of its class and box.
 
-    `scores` (B, K) make the labels soft: each object counts, and should score, by its own.
+    `scores` (B, K), or else the targets', make the labels soft: each object counts, and should
+    score, by its own. So around one of score 0 nothing is right or wrong.
     """
     check_targets(targets, len(maps.codes))
     kinds = (maps.centres if maps.classes is None else maps.classes).shape[1]
     codes, known, learned = box_codes.encode(targets, grid, kinds)
+    scores = targets.scores if scores is None else scores
     sureness = learned.float() if scores is None else learned * scores
     classes, count = torch.where(learned, targets.classes, 0).long(), sureness.sum().clamp(min=1)
     spread = (0.25 * (codes[..., 3:5].mean(-1, keepdim=True)).exp()).clamp(*_SPREAD)

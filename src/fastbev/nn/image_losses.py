@@ -41,7 +41,8 @@ def pixel_targets(rays: Rays, targets: Targets) -> tuple[Tensor, Tensor, Tensor,
     """(B, N, h, w) each: closeness to an object's middle (0 for none), depth, weight and class.
 
     A pixel belongs to the first box that its ray enters. Its depth is where the ray passes nearest
-    to that box's upright axis, so that a splat gathers the object at its centre.
+    to that box's upright axis, so that a splat gathers the object at its centre. It weighs by
+    the box's score.
     """
     usable = (targets.classes >= 0) & targets.observed & targets.boxes[..., :7].isfinite().all(-1)
     boxes = torch.where(usable[..., None], targets.boxes[..., :7].float(), 1)[:, None, None, None]
@@ -71,6 +72,8 @@ def pixel_targets(rays: Rays, targets: Targets) -> tuple[Tensor, Tensor, Tensor,
     across, up = (x * along_y - y * along_x) / (level * breadth), (depth * along_z - z) / height
     closeness = (-1.5 * (across.square() + up.square())).exp()
     weight = (_FULL_WEIGHT_AREA * pixel.square() / (breadth * height)).clamp(max=1)
+    if targets.scores is not None:
+        weight = weight * of_nearest(targets.scores[:, None, None, None])
     found = nearest.isfinite()
     return (
         torch.where(found, closeness, 0)[..., 0],

@@ -18,6 +18,7 @@ from fastbev.ops.calibration import require_calibration
 _OBJECT_PRIOR = -3.0
 _UNIT_DEPTH = 20.0  # metres, at which a pixel's features keep their size
 _CUES = 8
+_UNIT_SIZE = 0.3  # metres that a feature pixel covers, where its guess of that is 0
 
 
 class ProjectView(nn.Module):
@@ -49,6 +50,9 @@ class SplatView(nn.Module):
     The depth logits are free ones plus a peak. The peak is placed by a predicted number of rows
     from the pixel down to where its object meets the ground, which is far quicker to learn than a
     depth, and follows the actual height, pitch and focal length of the camera.
+
+    With `from_size`, a second peak replaces the free logits. It is placed by how large the object
+    looks, which holds on slopes, and leaves the network no way to learn a depth by heart.
     """
 
     def __init__(
@@ -59,14 +63,17 @@ class SplatView(nn.Module):
         depths: Sequence[float],
         classes: int = 0,
         ideal_lenses: bool = False,
+        from_size: bool = False,
     ) -> None:
         super().__init__()
         self.grid, self.depths, self.ideal_lenses = grid, tuple(map(float, depths)), ideal_lenses
         self.in_channels, self.out_channels = in_channels, channels * len(grid.heights)
         self.mix = ConvNorm(in_channels + _CUES, in_channels, 3)
         self.context = nn.Conv2d(in_channels, channels, 1)
-        biases = [0.0] * (len(self.depths) + 1) + [math.log(0.5)] + [_OBJECT_PRIOR] * (1 + classes)
-        self.guess = Predictor(in_channels, biases)
+        first = [0.0, math.log(0.3)] if from_size else [0.0] * len(self.depths)
+        biases = [*first, 0.0, math.log(2.0 if from_size else 0.5)]
+        self.from_size, self.depth_values = from_size, len(biases)
+        self.guess = Predictor(in_channels, biases + [_OBJECT_PRIOR] * (1 + classes))
 
     def forward(self, features: Tensor, calibration: Calibration) -> tuple[Tensor, PixelGuesses]:
         expect_shape("features", features, "B", "N", self.in_channels, "h", "w")
@@ -79,7 +86,8 @@ class SplatView(nn.Module):
         mixed = self.mix(joined(features.flatten(0, 1), cues.flatten(0, 1).movedim(-1, 1)))
         guess = self.guess(mixed).movedim(1, -1).unflatten(0, cameras).float()
         depths = depth_vector(self.depths, features.device)
-        logits, objects = depth_logits(guess, slopes, depths), guess[..., len(self.depths) + 2 :]
+        logits = depth_logits(guess, slopes, depths, rays.spacing if self.from_size else None)
+        objects = guess[..., self.depth_values :]
         weights = depth_weights(logits, objects, depths)
 
         context = torch.unflatten(channels_last(self.context(mixed)), 0, cameras)
@@ -102,12 +110,23 @@ def ground_along(rays: Rays) -> tuple[Tensor, Tensor]:
     return -rays.directions[..., 2] / height, rays.spacing / height
 
 
-def depth_logits(guess: Tensor, slopes: tuple[Tensor, Tensor], depths: Tensor) -> Tensor:
-    (ground, per_row), bins = slopes, len(depths)
+def depth_logits(
+    guess: Tensor, slopes: tuple[Tensor, Tensor], depths: Tensor, spacing: Tensor | None = None
+) -> Tensor:
+    """With the rays' `spacing`, the guess starts with a size and its spread, not free logits."""
+    (ground, per_row), first = slopes, len(depths) if spacing is None else 2
     rows_to_ground = (1 / depths - ground[..., None]) / per_row[..., None]
-    sharpness = (-guess[..., bins + 1 : bins + 2].clamp(-5, 4)).exp()
-    miss = (rows_to_ground - 2 * guess[..., bins : bins + 1]) * sharpness
-    return guess[..., :bins] - (1 + miss.square()).sqrt()
+    by_ground = _peak(rows_to_ground - 2 * guess[..., first : first + 1], guess, first + 1)
+    if spacing is None:
+        return guess[..., :first] - by_ground
+    sizes = (depths * (spacing[..., None] / _UNIT_SIZE)).log()
+    return -by_ground - _peak(sizes - guess[..., :1], guess, 1)
+
+
+def _peak(miss: Tensor, guess: Tensor, spread: int) -> Tensor:
+    """The cost of a miss. That channel of the guess is the logarithm of its spread."""
+    sharpness = (-guess[..., spread : spread + 1].clamp(-5, 4)).exp()
+    return (1 + (miss * sharpness).square()).sqrt()
 
 
 def depth_weights(logits: Tensor, objects: Tensor, depths: Tensor) -> Tensor:

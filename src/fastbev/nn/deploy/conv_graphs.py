@@ -36,7 +36,8 @@ class _Lift(nn.Module):
         mix, width = folded(splat.mix), splat.in_channels
         self.mix = Summed(mix, [mix.weight[:, width:], mix.weight[:, :width]])
         self.context, self.depths = folded(splat.context), splat.depths
-        guess, used = folded(splat.guess), len(splat.depths) + 3  # the classes are only trained
+        self.from_size = splat.from_size
+        guess, used = folded(splat.guess), splat.depth_values + 1  # the classes are only trained
         self.guess = Unit(guess, guess.weight[:used], guess.bias[:used])
 
     def forward(
@@ -47,7 +48,7 @@ class _Lift(nn.Module):
         mixed = self.mix(planes(views.cues_of(rays, slopes).to(features.dtype)), features)
         guess = pixels(self.guess(mixed)).float()
         depths = views.depth_vector(self.depths, features.device)
-        logits = views.depth_logits(guess, slopes, depths)
+        logits = views.depth_logits(guess, slopes, depths, rays.spacing if self.from_size else None)
         weights = views.depth_weights(logits, guess[..., -1:], depths)
         return pixels(self.context(mixed)), weights.to(features.dtype)
 
