@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,6 +21,7 @@ from fastbev.nn.models import open_model
 from fastbev.nn.reuse import Reuse
 from fastbev.runtime import Bundle
 from fastbev.train import provenance
+from fastbev.train.batches import Batch
 from fastbev.train.loop import Loop
 from fastbev.train.recipe import DataSettings
 from fastbev.train.scoring import Compiled
@@ -238,14 +239,12 @@ class Slimming:
         return {"parameters_before": before, "parameters_after": after}
 
     def _calibrate(self) -> Record:
-        model = self._placed(quant.quantise(self._open(FLOAT_MODEL).fold()))
+        model = self._open(FLOAT_MODEL)
         recipe = self.settings.recipe(self.settings.qat, self._data, "calibrate")
         batches = self._lessons.sample(model, recipe, self.settings.sample_batches)
-        quant.calibrate(model, batches)
-        errors = quant.sensitivity(model, batches)
-        kept = quant.keep_in_float(model, errors)
-        self._save(model, _CALIBRATED)
-        return {"sensitivity": errors, "float_layers": kept, "float_share": model.float_share()}
+        int8, facts = in_int8(model, batches, self.device)
+        self._save(int8, _CALIBRATED)
+        return facts
 
     def _qat(self) -> Record:
         model = self._open(_CALIBRATED).requires_grad_()
@@ -331,6 +330,18 @@ def slim(
     """Every step, and then the report. `options` are those of `Slimming`."""
     with Slimming(model, data, folder, settings, **options) as run:
         return run.report()
+
+
+def in_int8(
+    model: Model, batches: Sequence[Batch], device: torch.device
+) -> tuple[quant.Int8Model, Record]:
+    """A calibrated copy of a float model on that device, and which layers stay in float16."""
+    int8 = quant.quantise(model.fold())
+    int8.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    quant.calibrate(int8, batches)
+    errors = quant.sensitivity(int8, batches)
+    kept = quant.keep_in_float(int8, errors)
+    return int8, {"sensitivity": errors, "float_layers": kept, "float_share": int8.float_share()}
 
 
 def require_step(step: str) -> None:

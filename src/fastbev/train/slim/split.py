@@ -98,7 +98,13 @@ def split(
     elif whole.source.dataset is None:
         training = held_back = whole  # training never draws the seeds that are scored
     else:
-        training, held_back = map(whole.chosen, _divided(whole, settings))
+        early, late = divided(whole, settings.held_back, settings.frames)
+        if not early:
+            raise Error(
+                f"{whole.source.name} is one drive, too short to hold back its end after a gap of "
+                f"{GAP_SECONDS:g} s: record more, or give --validation"
+            )
+        training, held_back = whole.chosen(early), whole.chosen(late)
     rigs = [_checked_rig(teacher, part.source, settings.any_rig) for part in (training, held_back)]
     limited = held_back.chosen(range(min(len(held_back.entries), settings.frames)))
     return Split(training, limited, rigs[0])
@@ -113,17 +119,13 @@ def _checked_rig(teacher: Model, source: Source, any_rig: bool) -> Rig | None:
     return Rig((frame.mounted_rig[name] for name in names), frame.rig.footprint)
 
 
-def _divided(whole: Part, settings: SlimSettings) -> tuple[list[int], list[int]]:
+def divided(whole: Part, share: float, most: int) -> tuple[list[int], list[int]]:
+    """The frames that train, if a single drive is long enough for any, and those held back."""
     drives, count = whole.drives, len(whole.entries)
-    wanted = max(min(round(settings.held_back * count), settings.frames), 1)
+    wanted = max(min(round(share * count), most), 1)
     if len(drives) == 1:
         last = whole.entries[count - wanted].stamp_ns - GAP_SECONDS * 1e9
         early = [i for i in range(count - wanted) if whole.entries[i].stamp_ns <= last]
-        if not early:
-            raise Error(
-                f"{whole.source.name} is one drive, too short to hold back its end after a gap of "
-                f"{GAP_SECONDS:g} s: record more, or give --validation"
-            )
         return early, list(range(count - wanted, count))
     # Spread over the recordings, but labelled drives first, as they give the better judgement.
     shuffled = [drives[i] for i in np.random.RandomState(0).permutation(len(drives))]
