@@ -84,9 +84,9 @@ def test_pretrained_weights_come_from_a_folder_or_the_hub(tmp_path, monkeypatch)
         built(tmp_path / "absent")
 
 
-def test_a_stored_rig_keeps_all_but_the_masks():
+def test_a_stored_rig_is_whole():
     stored = StoredRig(**StoredRig.of(lopsided_rig()).model_dump(mode="json"))
-    assert stored.build() == lopsided_rig().map(lambda camera: replace(camera, mask=None))
+    assert stored.build() == lopsided_rig()
 
 
 def changed(position=(1.7, 0, 1.5), pitch=0, focal=1260, name="front"):

@@ -9,7 +9,7 @@ import fastbev
 from fastbev import Error, Fit, Grid, Image
 from fastbev.nn.bevformer.queries import best_queries
 from fastbev.nn.detection import DetectionMaps, decode_boxes
-from fastbev.nn.inputs import fitted_images
+from fastbev.nn.inputs import fitted_images, scaled_height
 from fastbev.nn.preprocessing import Preprocessing
 from fastbev.ops import twins
 
@@ -69,7 +69,7 @@ def test_preprocess_matches_its_twin(device, format, filter):
 def test_the_area_filter_is_that_of_training(device, size, share_off):
     rig = fastbev.Rig([fastbev.builtin_rig()[0].resize(*size)])
     image = noise(size[1], size[0], 3)
-    expected = fitted_images({rig[0].name: image}, rig, 120, 48)
+    expected = fitted_images({rig[0].name: image}, rig, 120, 48, [scaled_height(rig[0], 120) - 48])
     found = fastbev.preprocess([on(device, image)], 120, 48, **LEVELS)
     assert_same_levels(found.movedim(1, -1).cpu(), expected, share_off)
 

@@ -95,7 +95,8 @@ class StageReader {
     PreprocessSpec spec{
         write(json["output"], kFloating, {outline_.cameras, kAnySize, kAnySize, 3}),
         {json["filter"].choice({"area", "bilinear"}), json["order"].choice({"rgb", "bgr"}), {}, {}},
-        1};
+        1,
+        {}};
     require_map(spec.output);
     for (int i = 0; i < 3; ++i) {
       spec.preprocessing.mean[i] = float(json["mean"].items(3, 3)[i].number(-1e6, 1e6));
@@ -103,6 +104,10 @@ class StageReader {
     }
     if (spec.preprocessing.filter == FASTBEV_FILTER_BILINEAR) {
       spec.scale = json["scale"].number(1.0 / FASTBEV_MAX_SHRINK, 4);
+    } else if (const Json* tops = json.find("tops")) {
+      for (const Json& top : tops->items(outline_.cameras, outline_.cameras)) {
+        spec.tops.push_back(int32_t(top.whole(-FASTBEV_MAX_SIDE, FASTBEV_MAX_SIDE)));
+      }
     }
     return spec;
   }

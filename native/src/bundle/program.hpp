@@ -26,6 +26,7 @@ struct PreprocessSpec {
   TensorId output;
   fastbev_preprocessing preprocessing;
   double scale;
+  std::vector<int32_t> tops;  // of the exported cameras' crops; none for the lowest
 };
 
 struct RecallSpec {

@@ -9,12 +9,12 @@
 #include "core/error.hpp"
 #include "core/thread_pool.hpp"
 #include "ops/image.hpp"
+#include "pipeline/crops.hpp"
 
 namespace fastbev::detail {
 namespace {
 
-// As in nn/rigs.py.
-constexpr double kMaxDegrees = 3, kMaxMetres = 0.1, kMaxFocalChange = 0.05, kRounding = 1e-9;
+constexpr double kRounding = 1e-9;
 constexpr const char* kAdvice =
     "Weights do not carry across rigs, so train on this one, or allow any rig";
 
@@ -63,27 +63,18 @@ std::vector<int> model_order(const Bundle& bundle, const fastbev_rig& given, boo
   return order;
 }
 
-// Scaled to the input's width, with its top cut or padded, as in nn/inputs.py.
-fastbev_fit fit_by_width(const fastbev_camera& camera, int width, int height) {
-  const double scaled = std::nearbyint(double(camera.height) * width / camera.width);
-  FASTBEV_REQUIRE(scaled <= FASTBEV_MAX_SIDE && camera.width <= FASTBEV_MAX_SHRINK * width,
-                  "camera %.100s is %d x %d, too far from the model's input of %d x %d",
-                  camera.name, camera.width, camera.height, width, height);
-  const int rows = greater(int(scaled), 1);
-  return {width, rows, 0, height - rows};
-}
-
-void add_fitted(OwnedRig& rig, const fastbev_camera& raw, const fastbev_fit& fit) {
+void add_fitted(OwnedRig& rig, const fastbev_camera& raw, const fastbev_fit& fit, int height) {
   fastbev_camera camera = raw;
   const double across = double(fit.width) / raw.width, down = double(fit.height) / raw.height;
   camera.width = fit.width;
-  camera.height = fit.height + fit.top;
+  camera.height = height;
   camera.lens.fx *= across;
   camera.lens.fy *= down;
   camera.lens.cx = (raw.lens.cx + 0.5) * across - 0.5;
   camera.lens.cy = (raw.lens.cy + 0.5) * down - 0.5 + fit.top;
   for (int side = 0; side < 4; ++side) camera.padding[side] *= side % 2 == 0 ? across : down;
   camera.padding[1] = greater(camera.padding[1] + fit.top, 0.0);
+  camera.padding[3] = greater(camera.padding[3] + height - fit.height - fit.top, 0.0);
   std::vector<uint8_t> mask;
   for (int64_t y = 0; y < camera.height && raw.mask != nullptr; ++y) {
     const int64_t row =
@@ -128,29 +119,29 @@ void require_trained(const fastbev_camera& camera, const fastbev_camera& trained
   const Pose change = relative(pose_of(trained), pose_of(camera));
   refuse("is turned", angle_of(change) * 180 / M_PI, kMaxDegrees, " degrees");
   refuse("has moved", std::hypot(change.m[0][3], change.m[1][3], change.m[2][3]), kMaxMetres, " m");
-  const double zoom = make_lens(camera.lens, camera.name).slope_on_axis() /
-                      make_lens(trained.lens, camera.name).slope_on_axis();
-  refuse("differs in focal length",
-         100 * greater(std::abs(zoom * camera.lens.fx / trained.lens.fx - 1),
-                       std::abs(zoom * camera.lens.fy / trained.lens.fy - 1)),
-         100 * kMaxFocalChange, "%");
+  refuse("differs in focal length", 100 * focal_change(camera, trained), 100 * kMaxFocalChange,
+         "%");
 }
 
 }  // namespace
 
-Mounting::Mounting(const Bundle& bundle, const fastbev_rig& given, bool any_rig)
+Mounting::Mounting(const Bundle& bundle, const fastbev_rig& given, bool any_rig,
+                   const Mounting* opened)
     : given_index(model_order(bundle, given, any_rig)),
       given_count(given.camera_count),
       raw(given.footprint),
       input(given.footprint) {
   const PreprocessSpec& spec = *bundle.program.find<PreprocessSpec>();
-  const std::vector<int64_t>& shape = bundle.program.tensors[spec.output].shape;
-  const int height = int(shape[1]), width = int(shape[2]);
+  const int height = int(bundle.program.tensors[spec.output].shape[1]);
+  const bool crops = spec.preprocessing.filter == FASTBEV_FILTER_AREA;
   for (const int index : given_index) raw.add(given.cameras[index]);
+  if (opened != nullptr) require_cameras_of(*opened);
+  if (opened != nullptr && crops) fits = opened->fits;
+  const bool moved = crops && choose_crops(bundle, raw, fits);
   for (int i = 0; i < size(); ++i) {
     const fastbev_camera &camera = raw[i], &exported = bundle.rig[i];
-    if (spec.preprocessing.filter == FASTBEV_FILTER_AREA) {
-      add_fitted(input, camera, fits.emplace_back(fit_by_width(camera, width, height)));
+    if (crops) {
+      add_fitted(input, camera, fits[i], height);
     } else {
       FASTBEV_REQUIRE(
           camera.width == exported.width && camera.height == exported.height,
@@ -159,11 +150,12 @@ Mounting::Mounting(const Bundle& bundle, const fastbev_rig& given, bool any_rig)
       fits.push_back({int(camera.width * spec.scale), int(camera.height * spec.scale), 0, 0});
       input.add(camera);
     }
-    require_usable(camera, fits.back());
+    require_usable(camera, fits[i]);
     if (bundle.trained_rig && !any_rig) require_trained(input[i], (*bundle.trained_rig)[i]);
     eyes.push_back(Camera(input[i], i).eye());
     ego_from_camera[i] = pose_of(camera);
   }
+  if (moved) require_sight(bundle, raw, fits);
   find_coverage(bundle.grid);
 }
 

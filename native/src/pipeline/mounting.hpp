@@ -18,11 +18,11 @@ inline double reach_of(const double* pose) { return std::hypot(pose[3], pose[7],
 
 class Mounting {
  public:
-  Mounting(const Bundle& bundle, const fastbev_rig& given, bool any_rig);
+  // A recalibration keeps the cameras and the crops of `opened`.
+  Mounting(const Bundle& bundle, const fastbev_rig& given, bool any_rig,
+           const Mounting* opened = nullptr);
 
   int size() const { return raw.size(); }
-  // A frame's images must suit both.
-  void require_cameras_of(const Mounting& opened) const;
   // FASTBEV_BLIND, FASTBEV_SEEN or FASTBEV_LOST for each cell of the bundle's grid.
   void write_sight(uint64_t cameras, uint8_t* sight) const;
 
@@ -35,6 +35,7 @@ class Mounting {
   uint64_t fingerprint;
 
  private:
+  void require_cameras_of(const Mounting& opened) const;
   void find_coverage(const OwnedGrid& grid);
 
   std::vector<uint64_t> coverage_;  // for each cell, a bit for each camera that sees it

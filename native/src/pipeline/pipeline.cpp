@@ -193,8 +193,7 @@ void Pipeline::reset() {
 }
 
 void Pipeline::set_rig(const fastbev_rig& rig) {
-  auto next = std::make_unique<const Mounting>(*bundle_, rig, any_rig_);
-  next->require_cameras_of(opened_);
+  auto next = std::make_unique<const Mounting>(*bundle_, rig, any_rig_, &opened_);
   const Viewpoint viewpoint = mounted(*next, mounted_.revision + 1);
   schedule_.check(viewpoint);
   mounted_ = viewpoint;

@@ -16,7 +16,6 @@ from fastbev.nn.deploy.parts import Quantised, grid_keys
 from fastbev.nn.interface import Model
 from fastbev.ops.install import backends
 
-FORMAT = 1
 # docs/export.md and docs/int8.md have the errors of sound exports.
 TOLERANCES = {"float32": 5e-4, "float16": 5e-2, "int8": 5e-2}
 
@@ -39,6 +38,8 @@ def bundle_bytes(
     `adapt` may change the graphs and stages before they are written.
     """
     model = float32_copy(model, device)
+    if any_rig:
+        model.take_every_camera()
     precision = precision_for(model, precision)
     deployment = deploy(model, rig, precision)
     _require_usable(model, deployment.rig, any_rig)
@@ -87,7 +88,7 @@ def _manifest(
     if deployment.trained_rig is not None and len(deployment.trained_rig) != len(deployment.rig):
         rigs["trained_rig"] = model.input_rig(deployment.rig, any_rig=True)  # none correspond
     return {
-        "format": FORMAT,
+        "format": 2 if "tops" in deployment.stages[0] else 1,  # the oldest that can hold it
         "precision": precision,
         "classes": list(model.classes),
         "map_classes": list(model.map_classes),

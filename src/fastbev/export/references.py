@@ -14,8 +14,9 @@ from fastbev.export.entries import Entries, pose_numbers
 from fastbev.geometry import Camera, Rig, pose
 from fastbev.geometry.checks import Floats
 from fastbev.nn.deploy import Deployment, Moment, true_float32
+from fastbev.nn.inputs import scaled_height
 from fastbev.nn.interface import Model
-from fastbev.ops import Calibration, preprocess
+from fastbev.ops import Calibration, Fit, preprocess
 from fastbev.simulate import Simulator
 
 _PIXELS = 120_000  # in one set of small images
@@ -48,11 +49,12 @@ def reference_frames(
         }
         prepared.append(torch.from_numpy(_prepared(model, deployment, raw))[None].to(device))
 
+    fitted = model.input_rig(rig, any_rig=True)
     described: list[dict[str, Any]] = []
     before: tuple[Any, ...] = ()
     for number, frame in enumerate(_frames(model.history_seconds)):
-        cameras = _nudged(rig) if frame.other_poses else rig
-        calibration = Calibration.of(model.input_rig(cameras, any_rig=True)).to(device)
+        cameras = _nudged(fitted) if frame.other_poses else fitted
+        calibration = Calibration.of(cameras).to(device)
         now = prepared[frame.pictures], calibration, frame.world_from_ego, _CAN
         with torch.no_grad(), true_float32():
             reference = deployment.reference(Moment(*now, *(before if frame.follows else ())))
@@ -114,7 +116,9 @@ def _prepared(
     if deployment.stages[0]["filter"] != "area":
         return images
     _, height, width, _ = images.shape
-    ours = preprocess(list(raw.values()), width, height, mean=(0, 0, 0), std=(1, 1, 1))
+    tops = zip(deployment.rig, model.cropping.tops(deployment.rig), strict=True)
+    fits = [Fit(width, scaled_height(camera, width), 0, -top) for camera, top in tops]
+    ours = preprocess(list(raw.values()), width, height, fits=fits, mean=(0, 0, 0), std=(1, 1, 1))
     ours = np.moveaxis(ours, 1, -1)
     return np.where(np.abs(ours - images) <= 1, ours, images).astype(np.uint8, order="C")
 

@@ -59,6 +59,8 @@ def export_onnx(
     model = float32_copy(model)
     if isinstance(model, Quantised):
         raise Error("an INT8 model is not written as one graph: export a .bev, which holds each")
+    if any_rig:
+        model.take_every_camera()
     precision = precision_for(model, precision)
     deployment = deploy(model, rig, precision)
     model.input_rig(deployment.rig, any_rig)

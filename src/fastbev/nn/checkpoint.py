@@ -112,4 +112,6 @@ def _described(metadata: Mapping[str, str]) -> tuple[Settings, Callable[..., nn.
     except (KeyError, TypeError, RecursionError, json.JSONDecodeError):
         raise Error("it holds no fastbev configuration") from None
     config, build = KINDS[kind]
+    if isinstance(stored_input := header["config"].get("input"), dict):
+        stored_input.setdefault("crop", "bottom")  # the only one in 0.1.0
     return config(**header["config"]), build, header["format"] == INT8_FORMAT

@@ -1,13 +1,13 @@
 """The typed configuration of a trainable model. docs/models.md describes every setting."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field, PositiveFloat, field_validator, model_validator
 
 from fastbev.errors import Error
 from fastbev.geometry import Grid, Rig, builtin_rig, checks
-from fastbev.nn.inputs import fitted_camera
+from fastbev.nn.crops import Cropping, Window
 from fastbev.nn.preprocessing import ChannelOrder, Preprocessing
 from fastbev.nn.rigs import StoredRig
 from fastbev.nn.settings import Settings
@@ -27,6 +27,7 @@ class InputConfig(Settings):
 
     width: Side = 480
     height: Side = 160
+    crop: Literal["street", "bottom"] | tuple[int, ...] = "street"  # or each camera's top row
     order: ChannelOrder = "rgb"
     mean: tuple[float, float, float] = Preprocessing().mean
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = Preprocessing().std
@@ -136,13 +137,59 @@ class ModelConfig(Settings):
                 raise Error(f"{checks.shown(name)} is repeated, blank or not printable")
         return names
 
+    @model_validator(mode="after")
+    def _crops_fit(self) -> "ModelConfig":
+        if isinstance(tops := self.input.crop, str):
+            return self
+        if len(tops) != len(self.rig.cameras):
+            raise Error(f"input.crop has {len(tops)} rows for {len(self.rig.cameras)} cameras")
+        for camera, top in zip(self.rig.build(), tops, strict=True):
+            bottom = self.window.bottom(camera)
+            if not min(bottom, 0) <= top <= bottom:
+                rows = f"0 to {bottom}" if bottom > 0 else bottom
+                raise Error(f"input.crop is {top} for camera {camera.name!r}, expected {rows}")
+        return self
+
+    @property
+    def window(self) -> Window:
+        return Window.over(self.grid.build(), self.input.width, self.input.height)
+
+    @property
+    def tops(self) -> tuple[int, ...]:
+        """The first row of each camera's crop."""
+        if not isinstance(crop := self.input.crop, str):
+            return crop
+        top = self.window.choose if crop == "street" else self.window.bottom
+        return tuple(map(top, self.rig.build()))
+
+    @property
+    def cropping(self) -> Cropping:
+        rig, tops, window = self.rig.build(), self.tops, self.window
+        return Cropping(window, window.fitted(rig, tops), tops == tuple(map(window.bottom, rig)))
+
     @property
     def input_rig(self) -> Rig:
-        return self.rig.build().map(lambda c: fitted_camera(c, self.input.width, self.input.height))
+        return self.cropping.trained
+
+    def cropped_at(self: Same, tops: Sequence[int]) -> Same:
+        """A copy that records these crops."""
+        lowest = list(tops) == [self.window.bottom(camera) for camera in self.rig.build()]
+        return self.updated({"input": {"crop": "bottom" if lowest else tuple(tops)}})
 
     def updated(self: Same, changes: Mapping[str, Any]) -> Same:
-        """A checked copy. Changes nest, as in `{"decoder": {"upsample": False}}`."""
-        return type(self)(**_merged(self, changes))
+        """A checked copy. Changes nest, as in `{"decoder": {"upsample": False}}`.
+
+        Recorded crops follow a new rig, and are chosen again for a new size of input.
+        """
+        values, given = _merged(self, changes), changes.get("input", {})
+        if self.input.crop == "street" or not isinstance(given, Mapping) or "crop" in given:
+            return type(self)(**values)
+        fresh = type(self)(**values | {"input": dict(values["input"]) | {"crop": "street"}})
+        if (fresh.input.width, fresh.input.height) != (self.input.width, self.input.height):
+            return fresh
+        if fresh.rig == self.rig:
+            return type(self)(**values)
+        return fresh.cropped_at(self.cropping.tops(fresh.rig.build()))
 
 
 class ConvConfig(ModelConfig):

@@ -1,9 +1,10 @@
 """Fitting a camera, and its images, to the size of a network's input.
 
-An image is scaled to the input's width, by area. Then its top, which is sky, is cut or padded.
+An image is scaled to the input's width, by area. The input shows it from the row `top`, which
+`crops` chooses. A negative `top` pads it above.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import cv2
 import numpy as np
@@ -13,23 +14,22 @@ from fastbev.errors import Error
 from fastbev.geometry import Camera, Rig
 
 
-def fitted_camera(camera: Camera, width: int, height: int) -> Camera:
+def fitted_camera(camera: Camera, width: int, height: int, top: int) -> Camera:
     if (camera.width, camera.height) == (width, height):
         return camera
-    scaled = camera.resize(width, _scaled_height(camera, width))
-    spare = scaled.height - height
-    return scaled.crop(0, spare, width, height) if spare >= 0 else scaled.pad(top=-spare)
+    scaled = camera.resize(width, scaled_height(camera, width))
+    return scaled.crop(0, top, width, height) if top >= 0 else scaled.pad(top=-top)
 
 
 def fitted_images(
-    images: Mapping[str, NDArray[np.uint8]], rig: Rig, width: int, height: int
+    images: Mapping[str, NDArray[np.uint8]], rig: Rig, width: int, height: int, tops: Sequence[int]
 ) -> NDArray[np.uint8]:
     """(N, height, width, 3), in the rig's order."""
     result = np.zeros((len(rig), height, width, 3), np.uint8)
-    for place, camera in zip(result, rig, strict=True):
-        size = width, _scaled_height(camera, width)
-        rows = cv2.resize(image_of(camera, images), size, interpolation=cv2.INTER_AREA)[-height:]
-        place[height - len(rows) :] = rows
+    for place, camera, top in zip(result, rig, tops, strict=True):
+        size = width, scaled_height(camera, width)
+        rows = cv2.resize(image_of(camera, images), size, interpolation=cv2.INTER_AREA)
+        place[max(-top, 0) :] = rows[max(top, 0) : top + height]
     return result
 
 
@@ -45,5 +45,5 @@ def image_of(camera: Camera, images: Mapping[str, NDArray[np.uint8]]) -> NDArray
     return image
 
 
-def _scaled_height(camera: Camera, width: int) -> int:
+def scaled_height(camera: Camera, width: int) -> int:
     return max(round(camera.height * width / camera.width), 1)

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from fastbev.errors import Error
 from fastbev.geometry import Grid, Rig
 from fastbev.nn.config import ModelConfig
-from fastbev.nn.inputs import fitted_camera, fitted_images
+from fastbev.nn.crops import Cropping
+from fastbev.nn.inputs import fitted_images
 from fastbev.nn.rigs import require_same_rig
 from fastbev.nn.tensors import expect_shape
 from fastbev.ops import Calibration
@@ -56,8 +57,10 @@ class Model(nn.Module):
     map_classes: tuple[str, ...]
     grid: Grid  # of the segmentation
     rig: Rig  # the cameras that it is trained on, at the size of its input
+    cropping: Cropping
     history_seconds: float  # how old a history must be; 0 if the model takes none
     simulator_only: bool = False  # it has never seen a real image; its files say so
+    _every_camera = False
 
     def forward(
         self,
@@ -108,21 +111,29 @@ class Model(nn.Module):
 
         A rig unlike the one that the model was trained on is refused, unless `any_rig`.
         """
-        width, height = self.rig[0].width, self.rig[0].height
-        cameras = Rig(fitted_camera(camera, width, height) for camera in self._ordered(rig))
+        rig, window = self._ordered(rig), self.cropping.window
         if not any_rig:
-            require_same_rig(cameras, self.rig)
-        return cameras
+            require_same_rig(window.fitted(rig, [window.bottom(each) for each in rig]), self.rig)
+        return window.fitted(rig, self.cropping.tops(rig))
 
     def prepare(self, images: Mapping[str, NDArray[np.uint8]], rig: Rig) -> NDArray[np.uint8]:
-        """One frame's (H, W, 3) images by camera name to (N, H', W', 3), on the host."""
-        return fitted_images(images, self._ordered(rig), self.rig[0].width, self.rig[0].height)
+        """One frame's (H, W, 3) images by camera name to (N, H', W', 3), on the host.
+
+        The crops follow from `rig`, so give `input_rig` the same one.
+        """
+        rig, window = self._ordered(rig), self.cropping.window
+        return fitted_images(images, rig, window.width, window.height, self.cropping.tops(rig))
+
+    def take_every_camera(self) -> None:
+        """From now on, a rig's further cameras follow the model's, and are not left out."""
+        self._every_camera = True
 
     def _ordered(self, rig: Rig) -> Rig:
         if not isinstance(rig, Rig):
             raise Error(f"rig is of type {type(rig).__name__}, expected a Rig")
         if set(self.rig.names) <= set(rig.names):
-            return Rig(rig[name] for name in self.rig.names)
+            others = [n for n in rig.names if self._every_camera and n not in self.rig.names]
+            return Rig(rig[name] for name in (*self.rig.names, *others))
         return rig
 
     def _first_history(self, images: Tensor, calibration: Calibration) -> Tensor:
@@ -134,7 +145,8 @@ class TrainableModel(Model):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.config, self.rig, self.grid = config, config.input_rig, config.grid.build()
+        self.config, self.cropping, self.grid = config, config.cropping, config.grid.build()
+        self.rig = self.cropping.trained
         self.classes, self.map_classes = config.classes, config.map_classes
         self.history_seconds = config.history_seconds
 

@@ -15,6 +15,7 @@ from fastbev.nn.bevformer.slim import SlimReducedBEVFormer, SlimReducedConfig
 from fastbev.nn.checkpoint import load_model
 from fastbev.nn.config import ConvConfig, ModelConfig, ReducedBEVFormerConfig
 from fastbev.nn.conv_model import ConvModel
+from fastbev.nn.crops import require_view_of
 from fastbev.nn.interface import Model
 from fastbev.nn.presets import PRESETS, load_config
 
@@ -27,10 +28,14 @@ def build_model(
 ) -> Model:
     """A model to train. `pretrained=False` skips the weights that the configuration names.
 
+    Its configuration records the crops, and one that would be blind is refused.
     `backbone` is a module of your own, from (B, 3, H, W) to four maps at strides 4 to 32.
     """
     if not isinstance(config, ConvConfig | ReducedBEVFormerConfig):
         raise Error(f"config is of type {type(config).__name__}, expected a model's configuration")
+    config = config.cropped_at(config.tops)
+    config.window.require_sight(config.rig.build(), config.tops)
+    require_view_of(config.grid.build(), config.rig.build())
     if backbone is not None:
         widths = measured_widths(backbone, config.input.height, config.input.width)
         custom = {"name": "custom", "widths": widths, "pretrained": None}

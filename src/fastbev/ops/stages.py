@@ -35,7 +35,7 @@ class Fit(NamedTuple):
 
     @classmethod
     def to_width(cls, image: Image, width: int, height: int) -> Fit:
-        """As in training: scaled to the input's width, with the top cut or padded."""
+        """Scaled to the input's width, with the top cut or padded."""
         scaled = max(round(image.height * width / image.width), 1)
         return cls(width, scaled, 0, height - scaled)
 

@@ -24,6 +24,7 @@ from fastbev.train.objective import Objective
 from fastbev.train.recipe import Borrowing, Recipe
 from fastbev.train.scoring import Compiled, score
 from fastbev.train.sources import is_traffic_log, open_source, torch_device
+from fastbev.train.state import predates_crops
 
 MODEL, SCORES = "model.safetensors", "scores.json"
 _MAY_CHANGE = {"machine", "validation", "validations", "validation_frames"}
@@ -43,6 +44,8 @@ def fit(
     source = _training_source(recipe, torch.device(device))
     torch.manual_seed(recipe.seed)
     model = starting_model(recipe, source, resuming=Path(folder, STATE).exists())
+    if predates_crops(Path(folder, STATE)):
+        model = build_model(model.config.updated({"input": {"crop": "bottom"}}), pretrained=False)
     _claim(Path(folder))
     with alone_in(Path(folder)) if fabric.is_global_zero else contextlib.nullcontext():
         fabric.launch()

@@ -50,7 +50,7 @@ def restore_state(
             if header["format"] != FORMAT:
                 raise Error(f"its format is {checks.shown(header['format'])}, expected {FORMAT}")
             now = json.loads(json.dumps(settings))
-            if difference := next(differences(header["settings"], now), None):
+            if difference := next(differences(_migrated(header["settings"], now), now), None):
                 raise Error(f"it is from another run ({difference}): choose another folder")
             for name, tensor in tensors.items():
                 if (saved := file.get_tensor(name)).shape != tensor.shape:
@@ -61,6 +61,26 @@ def restore_state(
         raise
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RecursionError):
         raise Error(f"{path} is damaged, or not the state of a training run") from None
+
+
+def predates_crops(path: Path) -> bool:
+    """Whether a run was begun by 0.1.0, whose crops were all at the bottom."""
+    try:
+        with safetensors.safe_open(os.fspath(path), "pt") as file:
+            header = json.loads((file.metadata() or {})[_METADATA_KEY])
+        return "crop" not in header["settings"]["built"]["input"]
+    except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError, RecursionError):
+        return False  # `restore_state` says what is wrong
+
+
+def _migrated(saved: Any, now: Any) -> Any:
+    """0.1.0 recorded neither a model's crops nor its cameras' masks."""
+    if "built" in saved and "built" in now and "crop" not in saved["built"]["input"]:
+        saved["built"]["input"]["crop"] = "bottom"
+        cameras = saved["built"]["rig"]["cameras"], now["built"]["rig"]["cameras"]
+        for old, new in zip(*cameras, strict=False):
+            old["mask"] = new["mask"]
+    return saved
 
 
 def differences(saved: object, now: object, key: str = "") -> Iterator[str]:

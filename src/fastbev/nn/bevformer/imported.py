@@ -12,6 +12,7 @@ from fastbev.geometry import Grid, Rig, builtin_rig
 from fastbev.nn.bevformer import queries
 from fastbev.nn.bevformer.can_bus import LENGTH, MOVE, TURN
 from fastbev.nn.bevformer.model import BEVFormer
+from fastbev.nn.crops import Cropping, Window
 from fastbev.nn.inputs import image_of
 from fastbev.nn.interface import Decoded, Model, Outputs, Targets, check_frame
 from fastbev.nn.preprocessing import Preprocessing
@@ -41,6 +42,7 @@ class ImportedBEVFormer(Model):
         self.classes, self.map_classes, self.history_seconds = config.classes, (), 0.5
         cameras = builtin_rig()
         self.rig = Rig(cameras.cameras[: config.cameras])
+        self.cropping = Cropping(Window(cameras[0].width, cameras[0].height), self.rig, True)
         (at_x, at_y, _), cell = config.lidar_position, (config.y[1] - config.y[0]) / config.rows
         left = at_y - config.x[0]
         along_x = at_x + config.y[0], at_x + config.y[1]
@@ -112,7 +114,8 @@ class ImportedBEVFormer(Model):
         """nuScenes's cameras go in the published order, and others stay in their own."""
         rig = super()._ordered(rig)
         named = {camera.name.lower().removeprefix("cam_"): camera for camera in rig}
-        if len(self.rig) == self.config.cameras and set(self.rig.names) <= set(named):
+        whole = len(rig) == len(self.rig) or not self._every_camera
+        if whole and len(self.rig) == self.config.cameras and set(self.rig.names) <= set(named):
             rig = Rig(named[name] for name in self.rig.names)
         if len(rig) != self.config.cameras:
             raise Error(

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastbev.errors import Error
 from fastbev.geometry import Rig
 from fastbev.nn import box_codes
 from fastbev.nn.bevformer import can_bus, queries
@@ -25,6 +26,7 @@ from fastbev.nn.deploy.parts import (
     Reference,
     Spec,
     Stage,
+    cropping_stage,
     grid_keys,
     pixels,
     preprocess_stage,
@@ -42,6 +44,8 @@ _TIE = 1e-6  # image widths from the edge, where rounding decides whether an anc
 def deploy_bevformer(model: AnyBEVFormer, rig: Rig, dtype: torch.dtype) -> Deployment:
     network, cameras = _network(model), model.input_rig(rig, any_rig=True)
     config = network.encoder.config
+    if len(cameras) != config.cameras:
+        raise Error(f"the rig has {len(cameras)} cameras, but the model takes {config.cameras}")
     height, width = config.preprocessing.input_shape([(cameras[0].height, cameras[0].width)])
     per_pixel = config.preprocessing.scale / width, config.preprocessing.scale / height
     points = queries.points_in_ego(config, torch.device("cpu")).numpy()
@@ -66,7 +70,7 @@ def deploy_bevformer(model: AnyBEVFormer, rig: Rig, dtype: torch.dtype) -> Deplo
     for graph in graphs.values():
         graph.module.eval()
     stages = [
-        *_first_stages(model, "history" if "history" in tensors else "bev"),
+        *_first_stages(model, rig, "history" if "history" in tensors else "bev"),
         stage("anchors", points=_POINTS, per_pixel=list(per_pixel), **{n: n for n in LISTS}),
         *(graph.stage(name) for name, graph in graphs.items()),
         stage("decode", **{name: name for name in graphs["heads"].outputs}, **decoding),
@@ -139,14 +143,14 @@ def _tensors(
     return tensors
 
 
-def _first_stages(model: AnyBEVFormer, history: str) -> list[Stage]:
+def _first_stages(model: AnyBEVFormer, rig: Rig, history: str) -> list[Stage]:
     settings = _network(model).encoder.config.preprocessing
     recall = stage("recall", output="recalled", history=history, flag="has_history")
     if isinstance(model, ImportedBEVFormer):
         first = preprocess_stage(settings, "bilinear", scale=settings.scale)
         recall["can_bus"] = "can_bus"
     else:
-        first = preprocess_stage(settings, "area")
+        first = cropping_stage(settings, model.cropping, rig)
         recall["grid"] = grid_keys(model.query_grid)
     return [first, recall] if model.history_seconds else [first]
 

@@ -17,10 +17,10 @@ from fastbev.nn.deploy.parts import (
     Reference,
     Spec,
     Stage,
+    cropping_stage,
     grid_keys,
     pixels,
     planes,
-    preprocess_stage,
     recorded,
     stage,
 )
@@ -56,7 +56,7 @@ def deploy_conv(model: ConvModel, rig: Rig, dtype: torch.dtype) -> Deployment:
         for name, shape in shapes.items()
     }
     checks = partial(_reference, model), partial(decode_maps, model)
-    return Deployment(rig, model.rig, tensors, _stages(model, graphs), graphs, *checks)
+    return Deployment(rig, model.rig, tensors, _stages(model, rig, graphs), graphs, *checks)
 
 
 def _shapes(model: ConvModel, cameras: int) -> dict[str, tuple[int, ...]]:
@@ -85,8 +85,8 @@ def _shapes(model: ConvModel, cameras: int) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def _stages(model: ConvModel, graphs: dict[str, Network]) -> list[Stage]:
-    stages = [preprocess_stage(model.preprocess.preprocessing, "area")]
+def _stages(model: ConvModel, rig: Rig, graphs: dict[str, Network]) -> list[Stage]:
+    stages = [cropping_stage(model.preprocess.preprocessing, model.cropping, rig)]
     if model.history_seconds:
         grid = grid_keys(model.encoder.grid)
         stages.append(stage("recall", output="recalled", history="history", grid=grid))

@@ -11,6 +11,7 @@ from fastbev.errors import Error
 from fastbev.geometry import Rig, checks
 from fastbev.nn.bevformer.imported import ImportedBEVFormer
 from fastbev.nn.bevformer.reduced import ReducedBEVFormer
+from fastbev.nn.config import ModelConfig
 from fastbev.nn.conv_model import ConvModel
 from fastbev.nn.deploy.bevformer import deploy_bevformer
 from fastbev.nn.deploy.conv import deploy_conv
@@ -67,7 +68,11 @@ def float32_copy(model: Model, device: torch.device | str = "cpu") -> Model:
 
 def weights_digest(model: Model) -> str:
     """SHA-256 of the settings and the weights in float32, wherever and however those are held."""
-    digest = hashlib.sha256(model.config.model_dump_json(exclude_defaults=True).encode())
+    # A bundle of 0.1.0 holds a digest without the crop, which was always the bottom.
+    settings = model.config
+    if isinstance(settings, ModelConfig) and model.cropping.at_bottom:
+        settings = settings.updated({"input": {"crop": "street"}})  # the default, so left out
+    digest = hashlib.sha256(settings.model_dump_json(exclude_defaults=True).encode())
     for name, weight in sorted(model.state_dict().items()):
         if weight.is_floating_point():
             digest.update(name.encode())

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from fastbev.geometry import Grid, Rig, poses
 from fastbev.geometry.checks import Floats
+from fastbev.nn.crops import Cropping
 from fastbev.nn.interface import Model
 from fastbev.nn.preprocessing import Preprocessing
 from fastbev.ops import Calibration
@@ -108,6 +109,13 @@ def preprocess_stage(settings: Preprocessing, filter: str, **keys: Any) -> Stage
     """It writes the tensor `images`."""
     levels = {"order": settings.order, "mean": list(settings.mean), "deviation": list(settings.std)}
     return stage("preprocess", output="images", filter=filter, **levels, **keys)
+
+
+def cropping_stage(settings: Preprocessing, cropping: Cropping, rig: Rig) -> Stage:
+    """The `preprocess` stage of a model that crops the images of `rig`."""
+    tops = cropping.tops(rig)
+    lowest = cropping.at_bottom and tops == [cropping.window.bottom(camera) for camera in rig]
+    return preprocess_stage(settings, "area", **({} if lowest else {"tops": tops}))
 
 
 def grid_keys(grid: Grid, heights: bool = False) -> dict[str, Any]:

@@ -28,6 +28,7 @@ class TorchEngine:
 
     def __init__(self, model: Model, search_seconds: float = 3.0) -> None:
         self._model = float32_copy(model)
+        self._model.take_every_camera()  # of the bundle's rig
         self._digest = weights_digest(self._model)
         self.search_seconds = checks.number("search_seconds", search_seconds)
         self.choices: dict[str, dict[str, Choice]] = {}

@@ -37,6 +37,7 @@ class Int8Model(Quantised):
     def __init__(self, model: SlimHeads) -> None:
         super().__init__()
         self.config, self.rig, self.grid = model.config, model.rig, model.grid
+        self.cropping = model.cropping
         self.classes, self.map_classes = model.classes, model.map_classes
         self.history_seconds, self.simulator_only = model.history_seconds, model.simulator_only
         self._outline = (copy.deepcopy(model).to("meta"),)  # a tuple hides it from PyTorch
@@ -81,6 +82,9 @@ class Int8Model(Quantised):
 
     def input_rig(self, rig: Rig, any_rig: bool = False) -> Rig:
         return self.outline.input_rig(rig, any_rig)
+
+    def take_every_camera(self) -> None:
+        self.outline.take_every_camera()
 
     def prepare(self, images: Mapping[str, NDArray[np.uint8]], rig: Rig) -> NDArray[np.uint8]:
         return self.outline.prepare(images, rig)
