@@ -3,14 +3,16 @@
 namespace fastbev::app {
 namespace {
 
-JsonMembers heading(const Frame& frame, const std::string& drive, const char* status,
+JsonMembers heading(const LineFormat& format, const Frame& frame, const char* status,
                     const char* message) {
-  return {{"format", "1"},
-          {"frame", json_text(std::to_string(frame.number))},
-          {"drive", json_text(drive)},
-          {"stamp_ns", std::to_string(frame.pose.stamp_ns)},
-          {"status", json_text(status)},
-          {"message", json_text(message)}};
+  JsonMembers members{{"format", "1"},
+                      {"frame", json_text(std::to_string(frame.number))},
+                      {"drive", json_text(format.drive)},
+                      {"stamp_ns", std::to_string(frame.pose.stamp_ns)},
+                      {"status", json_text(status)},
+                      {"message", json_text(message)}};
+  if (!format.warning.empty()) members.emplace_back("warning", json_text(format.warning));
+  return members;
 }
 
 std::string events(uint32_t bits) {
@@ -20,7 +22,9 @@ std::string events(uint32_t bits) {
       {FASTBEV_EVENT_BAD_CAN, "bad_can"},
       {FASTBEV_EVENT_TIME_GAP, "time_gap"},
       {FASTBEV_EVENT_TIME_BACKWARD, "time_backward"},
-      {FASTBEV_EVENT_POSE_JUMP, "pose_jump"}};
+      {FASTBEV_EVENT_POSE_JUMP, "pose_jump"},
+      {FASTBEV_EVENT_NO_HISTORY, "no_history"},
+      {FASTBEV_EVENT_BAD_STAMP, "bad_stamp"}};
   Texts names;
   for (const auto& [bit, name] : kEvents) {
     if (bits & bit) names.push_back(json_text(name));
@@ -68,7 +72,7 @@ std::string map(const fastbev_bundle_info& info, const Result& result) {
 }  // namespace
 
 std::string LineFormat::line(const Frame& frame, const Result& result) const {
-  JsonMembers members = heading(frame, drive, result.degraded ? "degraded" : "ok", result.message);
+  JsonMembers members = heading(*this, frame, result.degraded ? "degraded" : "ok", result.message);
   members.emplace_back("events", events(result.events));
   members.emplace_back("history_age", json_number(result.history_age));
   members.emplace_back("boxes", boxes(info, result));
@@ -77,7 +81,7 @@ std::string LineFormat::line(const Frame& frame, const Result& result) const {
 }
 
 std::string LineFormat::failed_line(const Frame& frame, const char* message) const {
-  return json_object(heading(frame, drive, "failed", message));
+  return json_object(heading(*this, frame, "failed", message));
 }
 
 }  // namespace fastbev::app

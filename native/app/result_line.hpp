@@ -9,6 +9,7 @@ struct LineFormat {
   const fastbev_bundle_info& info;
   std::string drive;
   bool with_map;
+  std::string warning;  // the bundle's, which each line carries
 
   std::string line(const Frame& frame, const Result& result) const;
   std::string failed_line(const Frame& frame, const char* message) const;

@@ -71,7 +71,8 @@ int run(const Arguments& arguments) {
   Texts inputs = source->paths();
   inputs.push_back(arguments.bundle());
   Output output(arguments.text("--output", "-"), inputs);
-  const LineFormat format{setup.info, arguments.text("--drive"), arguments.has("--map")};
+  const std::string warning = bundle_warning(setup.bundle.entry("manifest.json"));
+  const LineFormat format{setup.info, arguments.text("--drive"), arguments.has("--map"), warning};
 
   // They outlive the pipeline, which may be uploading from them when it closes.
   Frame frames[2] = {{cameras, setup.options.device}, {cameras, setup.options.device}};
@@ -79,7 +80,6 @@ int run(const Arguments& arguments) {
   setup.options.min_score = min_score;
   Pipeline pipeline(setup.bundle, *setup.engine, setup.options);
   setup.print_placements();
-  const std::string warning = bundle_warning(setup.bundle.entry("manifest.json"));
   if (!warning.empty()) (void)std::fprintf(stderr, "warning: %s\n", warning.c_str());
 
   Flight flight(pipeline, format, output);

@@ -134,7 +134,11 @@ enum {
   /* Reasons why the history was dropped. */
   FASTBEV_EVENT_TIME_GAP = 8,
   FASTBEV_EVENT_TIME_BACKWARD = 16,
-  FASTBEV_EVENT_POSE_JUMP = 32
+  FASTBEV_EVENT_POSE_JUMP = 32,
+  /* The velocities mean nothing. Set whenever history_age is 0, and no fault by itself. */
+  FASTBEV_EVENT_NO_HISTORY = 256,
+  /* A fault: the stamp is within 1 ms of the last, so probably not in nanoseconds. */
+  FASTBEV_EVENT_BAD_STAMP = 512
 };
 
 /* In host memory that the pipeline owns, until the next frame is submitted. */
@@ -148,7 +152,7 @@ typedef struct fastbev_result {
   const uint8_t* sight;        /* (Y, X) of FASTBEV_BLIND, FASTBEV_SEEN or FASTBEV_LOST */
   uint64_t cameras;            /* bit i is set if image i was used */
   uint32_t events;
-  double history_age; /* seconds; 0 if there was none, and velocities then mean little */
+  double history_age; /* seconds; 0 if there was none. The velocities are scaled for it */
   const float* stage_milliseconds;    /* for each of the bundle's stages; null without timers */
   int32_t tiles_computed, tile_count; /* both 0 if the bundle has no reuse */
   double work_share; /* the multiply-adds run in decoder and heads, over those of the full graph */

@@ -36,8 +36,8 @@ void expect_history(int hertz, int32_t history_frames, double allowed_miss) {
     const Outcome found = drive.step(seconds);
     found.expect(FASTBEV_OK, 0);
     const double age = found.result.history_age;
-    if (seconds < 0.349) EXPECT(age == 0);
-    if (seconds > 0.351) EXPECT_NEAR(age, std::min(seconds, kHistorySeconds), allowed_miss);
+    if (seconds < 0.309) EXPECT(age == 0);
+    if (seconds > 0.311) EXPECT_NEAR(age, std::min(seconds, kHistorySeconds), allowed_miss);
     Values expected(6 * 9 * 4);
     if (age != 0) {
       const long before = frame - std::lround(age * hertz);
@@ -107,6 +107,39 @@ TEST(a_pipeline_keeps_its_history_at_speed_in_a_bend) {
       EXPECT(found.result.history_age > 0 || seconds < 0.4);
     }
   }
+}
+
+TEST(a_pipeline_scales_velocities_for_the_age_of_their_history) {
+  for (const double age : {0.32, 0.4, 0.5, 0.68}) {
+    Drive drive(lifting_toy());
+    drive.step(0.0);
+    const Outcome found = drive.step(age);
+    found.expect(FASTBEV_OK, 0);
+    Values expected = decoded(drive.toy, drive.values("maps"), drive.values("segmentation")).boxes;
+    EXPECT(!expected.empty());
+    for (size_t i = 0; i < expected.size(); ++i) {
+      if (i % FASTBEV_BOX_VALUES >= 7) expected[i] *= kHistorySeconds / age;
+    }
+    expect_all_near(found.boxes, expected, 1e-4);
+  }
+}
+
+TEST(a_pipeline_says_when_stamps_are_not_nanoseconds) {
+  Drive drive(lifting_toy());
+  for (int frame = 0; frame < 400; ++frame) {  // at 1 Hz in microseconds, until 0.4 s seem past
+    Shot shot(drive.toy.scene, 0);
+    shot.frame.stamp_ns = frame * 1'000'000;
+    const Outcome found = drive.step(shot);
+    if (frame > 0) found.expect(FASTBEV_DEGRADED, FASTBEV_EVENT_BAD_STAMP, "nanoseconds");
+    EXPECT(found.result.history_age == 0);
+  }
+}
+
+TEST(a_burst_leaves_the_history_alone) {
+  Drive drive(lifting_toy());
+  drive.follow(0, 6);
+  drive.step(Shot(drive.toy.scene, 0.5001)).expect(FASTBEV_DEGRADED, FASTBEV_EVENT_BAD_STAMP);
+  EXPECT_NEAR(drive.step(0.6).result.history_age, 0.5, 2e-9);
 }
 
 TEST(a_pipeline_takes_the_ends_of_time) {

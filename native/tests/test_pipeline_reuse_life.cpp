@@ -73,7 +73,7 @@ TEST(reuse_is_reset_when_a_history_begins_or_is_dropped) {
   const Outcome first = street.step(0.5);
   EXPECT(first.result.history_age > 0 && is_whole(first) && !is_whole(street.step(0.75)));
   const Outcome late = street.step(1.5);
-  EXPECT(late.result.events == FASTBEV_EVENT_TIME_GAP && is_whole(late));
+  EXPECT((late.result.events & FASTBEV_EVENT_TIME_GAP) && is_whole(late));
 }
 
 TEST(reuse_survives_an_engine_that_fails_between_batches) {

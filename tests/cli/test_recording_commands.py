@@ -175,7 +175,7 @@ def test_run_follows_a_bag_s_odometry(run, refusal, bag):
 def test_run_without_poses_has_no_history_unless_it_stands(run, refusal, bag):
     command = *bag(odometry=False), "-o"
     assert "3 frames have no odometry" in run(*command, "out.jsonl").err
-    assert [record["history_age"] for record in records()] == [0, 0, 0]
+    assert [record["events"] for record in records()] == [["no_history", "no_odometry"]] * 3
     assert "world frame" in refusal(*command, "out.json")
     tiny_model.RIG.save("rig.yaml")
     assert run(*command, "out.jsonl", "--standing", "--rig", "rig.yaml").err == ""

@@ -62,7 +62,8 @@ def test_json_lines_hold_what_a_pipeline_finds_on_each_drive(run, stored):
         found = pipeline.step(
             frame.images, frame.world_from_ego, frame.stamp_ns, ego_from_camera=poses
         )
-        assert list(record.values())[:7] == [1, frame.name, drive, frame.stamp_ns, "ok", "", []]
+        assert list(record.values())[:6] == [1, frame.name, drive, frame.stamp_ns, "ok", ""]
+        assert record["events"] == ([] if found.history_age else ["no_history"])
         np.testing.assert_allclose([b["box"] for b in record["boxes"]], found.boxes, atol=1e-3)
         runs = record["map"]["layers"]["drivable"]
         np.testing.assert_array_equal(
@@ -71,6 +72,16 @@ def test_json_lines_hold_what_a_pipeline_finds_on_each_drive(run, stored):
     report = json.loads(result.out)
     assert (report["frames"], report["engine"]) == (4, "ONNX Runtime (CPUExecutionProvider)")
     assert 0 < sum(report["stage_ms"].values()) <= report["frame_ms"]
+
+
+def test_files_say_that_a_model_knows_only_the_simulator_and_which_frames_lack_a_history(run):
+    assert run("run", "demo", DRIVE, "-o", "out.jsonl", "--frames", 1).status == 0
+    assert "knows only the simulator" in json.loads(Path("out.jsonl").read_text())["warning"]
+    assert run("run", "demo", DRIVE, "-o", "out.json", "--frames", 4).status == 0
+    submission = json.loads(Path("out.json").read_text())
+    assert "knows only the simulator" in submission["fastbev"]["warning"]
+    flags = {"status": "ok", "message": "", "events": ["no_history"]}
+    assert submission["fastbev"]["frames"] == dict.fromkeys([*submission["results"]][:3], flags)
 
 
 def test_reuse_is_summarised_and_can_be_turned_off(run):
@@ -89,7 +100,10 @@ def test_reuse_is_summarised_and_can_be_turned_off(run):
 def test_a_missing_image_degrades_and_a_frame_with_none_fails(run, stored):
     stored[0].images.paths["front"].unlink()
     result, records = lines(run)
-    assert (records[0]["status"], records[0]["events"]) == ("degraded", ["camera_lost"])
+    assert (records[0]["status"], records[0]["events"]) == (
+        "degraded",
+        ["camera_lost", "no_history"],
+    )
     assert "000000.png" in records[0]["message"]
     assert "1 degraded, 0 failed" in result.out
     stored[0].images.paths["back_left"].write_text("damaged")

@@ -46,7 +46,7 @@ def test_a_nan_pose_has_no_history_and_leaves_none(load):
     pipeline, (images, _, stamp) = load(), frame(1)
     after(pipeline, 0)
     result = pipeline.step(images, np.full((4, 4), np.nan), stamp)
-    assert (result.status, result.events, result.history_age) == ("degraded", ("bad_pose",), 0)
+    assert (result.status, result.events) == ("degraded", ("bad_pose", "no_history"))
     assert "world_from_ego" in result.message
     assert same(result, after(load(), 1))
     assert same(after(pipeline, 2), after(load(), 2))
@@ -60,7 +60,7 @@ def test_a_break_drops_the_history(load, event, steps, metres):
     pipeline, (images, pose, stamp) = load(), frame(1)
     after(pipeline, 0)
     result = pipeline.step(images, fastbev.pose((metres, 0, 0)) @ pose, stamp + steps * STEP_NS)
-    assert (result.status, result.events, result.history_age) == ("ok", (event,), 0)
+    assert (result.status, result.events, result.history_age) == ("ok", (event, "no_history"), 0)
     assert same(result, after(load(), 1))
 
 
@@ -68,7 +68,8 @@ def test_nan_readings_and_camera_poses_degrade(load):
     result = load().step(
         *frame(0), can=[np.nan] * 9, ego_from_camera={"front": np.full((4, 4), np.nan)}
     )
-    assert (result.events, result.cameras) == (("camera_lost", "bad_can"), ("back_left",))
+    assert result.events == ("camera_lost", "bad_can", "no_history")
+    assert result.cameras == ("back_left",)
 
 
 @pytest.mark.parametrize(

@@ -118,11 +118,15 @@ struct Steady : Reuse {
 
 // For each cell: keeps what was computed, and fills in the rest from its origin.
 struct Compose : Reuse {
+  // Velocities are kept in m/s, since the frames that take them up may have another scale.
+  float velocity_scale;
+
   FASTBEV_INLINE void operator()(int32_t row, int32_t column) const {
     const int32_t own = row * grid.columns + column, kept = place * grid.cells() + own;
     bool finite = keep(signature, own, kept);
     if (computes(row, column)) {
       finite &= keep(maps, own, kept);
+      for (int c = 8; c < kCodes; ++c) maps.kept_at(kept)[first_code() + c] *= velocity_scale;
       finite &= keep(segmentation, own, kept);
       cell_marks[kept] = finite ? kKept : kSpoiled;
     } else {
@@ -159,8 +163,8 @@ struct Compose : Reuse {
     for (int c = 3; c < 6; ++c) to[c] = from[c];
     to[6] = heading.y;
     to[7] = heading.x;
-    to[8] = velocity.x;
-    to[9] = velocity.y;
+    to[8] = velocity.x / velocity_scale;
+    to[9] = velocity.y / velocity_scale;
   }
 
   FASTBEV_INLINE void blend_segmentation(const Origin& origin, int32_t own) const {

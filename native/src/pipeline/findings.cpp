@@ -118,4 +118,13 @@ bool Findings::read(int slot, fastbev_result& result) const {
   return spoiled == 0;
 }
 
+void Findings::scale_velocities(int slot, float scale) const {
+  const Parts at = parts(slot);
+  for (int64_t box = 0; box < at.summary[0]; ++box) {
+    float* const velocity = at.boxes + (box + 1) * FASTBEV_BOX_VALUES - 2;
+    velocity[0] *= scale;
+    velocity[1] *= scale;
+  }
+}
+
 }  // namespace fastbev::detail

@@ -18,6 +18,7 @@ class Findings {
 
   // Once the frame is done. False if the network gave numbers that are not finite.
   bool read(int slot, fastbev_result& result) const;
+  void scale_velocities(int slot, float scale) const;
 
  private:
   struct Parts {

@@ -160,8 +160,14 @@ void Pipeline::submit(const fastbev_frame& frame) {
   ticket.stamp_ns = frame.stamp_ns;
   ticket.cameras = intake.images_used;
   ticket.history_age = turn.age;
+  ticket.velocity_scale = turn.velocity_scale;
   ticket.faults = intake.faults;
-  ticket.faults.events |= turn.events;
+  ticket.faults.events |= turn.events | (has_history ? 0 : FASTBEV_EVENT_NO_HISTORY);
+  if (turn.events == FASTBEV_EVENT_BAD_STAMP) {
+    ticket.faults.add(turn.events,
+                      "the stamp is within 1 ms of the last, so the frame has no history: stamps "
+                      "must be in nanoseconds");
+  }
   ++submitted_;
 }
 
@@ -177,6 +183,7 @@ const char* Pipeline::collect(fastbev_result& result) {
     fail(FASTBEV_ENGINE_ERROR,
          "the network gave numbers that are not finite: verify the bundle with this engine");
   }
+  findings_.scale_velocities(slot, ticket.velocity_scale);
   found.stamp_ns = ticket.stamp_ns;
   found.cameras = ticket.cameras;
   found.events = ticket.faults.events;

@@ -40,6 +40,7 @@ class Pipeline {
     int64_t stamp_ns = 0;
     uint64_t cameras = 0;
     double history_age = 0;
+    float velocity_scale = 1;
     Faults faults;
   };
 

@@ -252,7 +252,7 @@ class ReuseStage : public StageOf<ReuseSpec> {
   }
 
   void keep(int32_t place, const Moment& moment) {
-    run_pass(Compose{job(place)}, grid_.rows, grid_.columns);
+    run_pass(Compose{job(place), moment.turn.velocity_scale}, grid_.rows, grid_.columns);
     run_pass(TiePeaks{job(place)}, grid_.rows, grid_.columns);
     kept_[place] = {moment.stamp_ns, moment.world_from_ego};
   }

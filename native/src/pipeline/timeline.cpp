@@ -7,7 +7,8 @@
 namespace fastbev::detail {
 namespace {
 
-constexpr double kAgeTolerance = 0.3;  // as in training
+// train/following.py has the same three, and says why.
+constexpr double kAgeTolerance = 0.38, kOlderPenalty = 1.25, kShortestStep = 1e-3;
 
 // Beyond any road vehicle, with some slack for a noisy pose.
 constexpr double kSlackMetres = 1, kMaxSpeed = 100, kMaxAcceleration = 15;
@@ -28,6 +29,7 @@ uint32_t Timeline::breaks(const Instant& now) const {
   if (!last_) return 0;
   if (now.stamp_ns <= last_->stamp_ns) return FASTBEV_EVENT_TIME_BACKWARD;
   const double step = seconds_between(*last_, now);
+  if (step <= kShortestStep) return FASTBEV_EVENT_BAD_STAMP;
   if (!kept_.empty() && step > (1 + kAgeTolerance) * seconds_) return FASTBEV_EVENT_TIME_GAP;
 
   const Pose motion = relative(now.world_from_ego, last_->world_from_ego);
@@ -53,8 +55,9 @@ Turn Timeline::consider(const Instant& now) const {
   turn.unbroken = events == 0;
   if (kept_.empty()) return turn;
   turn.events = events;
+  if (events == FASTBEV_EVENT_BAD_STAMP) return turn;
   turn.kept = 0;
-  if (turn.events != 0) return turn;
+  if (events != 0) return turn;
 
   double youngest = INFINITY, oldest = 0, best_miss = INFINITY;
   for (int place = 0; place < places(); ++place) {
@@ -67,12 +70,12 @@ Turn Timeline::consider(const Instant& now) const {
     }
     // A history with a hole would tell a frame that has none that things had just appeared there.
     if (!each || (now.cameras & ~each->cameras) != 0) continue;
-    const double miss = std::abs(age - seconds_);
-    if (miss <= kAgeTolerance * seconds_ &&
-        (miss < best_miss || (miss == best_miss && age > turn.age))) {
+    const double miss = greater(seconds_ - age, kOlderPenalty * (age - seconds_));
+    if (std::abs(age - seconds_) <= kAgeTolerance * seconds_ && miss < best_miss) {
       best_miss = miss;
       turn.recalled = place;
       turn.age = age;
+      turn.velocity_scale = float(seconds_ / age);
       turn.world_from_before = each->world_from_ego;
     }
   }
@@ -82,7 +85,8 @@ Turn Timeline::consider(const Instant& now) const {
 }
 
 void Timeline::commit(const Instant& now, const Turn& turn) {
-  if (!turn.unbroken) reset();
+  // One frame of a burst is no reason to drop what came before it.
+  if (!turn.unbroken && turn.events != FASTBEV_EVENT_BAD_STAMP) reset();
   if (turn.kept != kNoPlace) kept_[turn.kept] = now;
   before_last_ = last_;
   last_ = now;

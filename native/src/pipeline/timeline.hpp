@@ -28,6 +28,8 @@ struct Turn {
   double age = 0;
   Pose world_from_before{};
   bool unbroken = false;  // no gap or jump, which is an event only if there is a history to drop
+  // A network is not told its history's age, and takes any displacement for that of the model's.
+  float velocity_scale = 1;
 };
 
 class Timeline {

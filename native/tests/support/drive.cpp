@@ -99,12 +99,14 @@ bool Outcome::operator==(const Outcome& other) const {
 }
 
 void Outcome::expect(fastbev_status expected, uint32_t expected_events, const char* mention) const {
+  const bool usable = status == FASTBEV_OK || status == FASTBEV_DEGRADED;
+  if (usable && result.history_age == 0) expected_events |= FASTBEV_EVENT_NO_HISTORY;
   if (status != expected || result.events != expected_events ||
       message.find(mention) == message.npos) {
     FAIL("got status ", status, " and events ", result.events, " (", message, "), expected ",
          expected, " and ", expected_events, " (", mention, ")");
   }
-  if (status == FASTBEV_OK || status == FASTBEV_DEGRADED) return;
+  if (usable) return;
   EXPECT(result.stamp_ns == 0 && result.box_count == 0 && result.cameras == 0);
   EXPECT(!result.boxes && !result.segmentation && !result.sight);
 }

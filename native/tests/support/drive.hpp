@@ -37,6 +37,7 @@ struct Outcome {
   // Of what was perceived, and not of the events.
   bool operator==(const Outcome& other) const;
   bool operator!=(const Outcome& other) const { return !(*this == other); }
+  // FASTBEV_EVENT_NO_HISTORY is expected too, wherever there is no history.
   void expect(fastbev_status expected, uint32_t expected_events, const char* mention = "") const;
 
   fastbev_status status;

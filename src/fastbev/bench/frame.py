@@ -87,8 +87,8 @@ class Drive:
         return self._images, world_from_ego(stamp / 1e9), stamp
 
     def _keep(self, result: Result) -> Result:
-        if result.events or (self._pipeline.bundle.history_seconds and not result.history_age):
-            raise RuntimeError(f"a frame was not steady: {result.events or 'it had no history'}")
+        if result.events != (() if self._pipeline.bundle.history_seconds else ("no_history",)):
+            raise RuntimeError(f"a frame was not steady: {result.events}")
         self.latest = result
         return result
 

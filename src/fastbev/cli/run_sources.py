@@ -88,7 +88,7 @@ class RecordedFrames:
             report["notes"] = [
                 *report["notes"],
                 f"{self._without_pose} frames have no odometry, so they ran without history and "
-                "their velocities mean little: if the cameras do not move, add --standing",
+                "their velocities mean nothing: if the cameras do not move, add --standing",
             ]
         return report | {"without_pose": self._without_pose}
 

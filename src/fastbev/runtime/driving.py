@@ -73,6 +73,8 @@ class Driver:
                 ego_from_camera=poses,
             )
             said = result.message
+            if drive is None:
+                result = replace(result, events=(*result.events, "no_odometry"))
         except Error as error:
             said = str(error)
         seconds = time.perf_counter() - started

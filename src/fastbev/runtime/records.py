@@ -36,6 +36,7 @@ def write_submission(path: files.PathLike, steps: Iterable[Step], bundle: Bundle
     if unknown := [name for name in names if name not in nuscenes.CLASSES]:
         raise Error(f"nuScenes has no class {unknown[0]!r}: write JSON Lines (.jsonl) instead")
     tokens: set[str] = set()
+    flagged: dict[str, dict[str, Any]] = {}
     with files.replacing(path) as partial, open(partial, "w", encoding="ascii") as file:
         file.write(f'{{"meta":{_compact(_META)},"results":{{')
         for step in steps:
@@ -43,7 +44,15 @@ def write_submission(path: files.PathLike, steps: Iterable[Step], bundle: Bundle
                 raise Error(f"two frames are named {token!r}, but a submission needs one of each")
             file.write(f"{',' * bool(tokens)}\n{_compact(token)}:{_compact(_entries(step, names))}")
             tokens.add(token)
-        file.write("\n}}\n")
+            if (events := step.result.events if step.result else ()) or step.message:
+                flagged[token] = {"status": step.status, "message": step.message, "events": events}
+        # The format has no place for either, and its readers pass over other keys.
+        notes = {**_warning(bundle), "frames": flagged}
+        file.write(f'\n}},"fastbev":{_compact(notes)}}}\n')
+
+
+def _warning(bundle: Bundle) -> dict[str, str]:
+    return {"warning": bundle.warning} if bundle.warning else {}
 
 
 def _record(step: Step, bundle: Bundle, with_map: bool) -> dict[str, Any]:
@@ -55,6 +64,7 @@ def _record(step: Step, bundle: Bundle, with_map: bool) -> dict[str, Any]:
         "stamp_ns": int(frame.stamp_ns),
         "status": step.status,
         "message": step.message,
+        **_warning(bundle),
     }
     if result is None:
         return record

@@ -10,8 +10,17 @@ from fastbev.geometry import Rig
 from fastbev.geometry.boxes import BOX_VALUES
 from fastbev.runtime.bundle import Bundle
 
-# In the order of their bits in fastbev_pipeline.h.
-EVENTS = ("camera_lost", "bad_pose", "bad_can", "time_gap", "time_backward", "pose_jump")
+# With their bits in fastbev_pipeline.h.
+EVENTS = {
+    "camera_lost": 1,
+    "bad_pose": 2,
+    "bad_can": 4,
+    "time_gap": 8,
+    "time_backward": 16,
+    "pose_jump": 32,
+    "no_history": 256,
+    "bad_stamp": 512,
+}
 BLIND, SEEN, LOST = 0, 1, 255
 
 
@@ -29,11 +38,12 @@ class Result:
     message: str  # what a degraded frame lacks
     events: tuple[str, ...]
     cameras: tuple[str, ...]  # whose images were used
-    history_age: float  # seconds; 0 if there was none, and velocities then mean little
+    history_age: float  # seconds; 0 if there was none, and velocities then mean nothing
     milliseconds: dict[str, float]  # by stage; empty without timers
     tiles_computed: int = 0
     tile_count: int = 0  # 0 if the bundle has no reuse
     work_share: float = 1.0  # the multiply-adds run in decoder and heads, over the full graph's
+    warning: str = ""  # the bundle's, such as that its model knows only the simulator
 
     @property
     def seen(self) -> NDArray[np.bool_]:
@@ -51,11 +61,12 @@ class ResultReader:
 
     def __init__(self, bundle: Bundle, rig: Rig) -> None:
         self._stages, self._cameras = bundle.stages, rig.names
+        self._warning = bundle.warning
         self._shape = len(bundle.map_classes), *bundle.grid.shape[1:]
 
     def __call__(self, fields: tuple[Any, ...]) -> Result:
         message, stamp, boxes, scores, labels, layers, sight, cameras, events, *rest = fields
-        age, times, *effort = rest
+        age, times, tiles_computed, tile_count, work_share = rest
         return Result(
             stamp,
             np.frombuffer(boxes, np.float32).reshape(-1, BOX_VALUES),
@@ -65,11 +76,14 @@ class ResultReader:
             np.frombuffer(sight, np.uint8).reshape(self._shape[1:]),
             "ok" if message is None else "degraded",
             message or "",
-            _of_bits(events, EVENTS),
+            tuple(name for name, bit in EVENTS.items() if events & bit),
             _of_bits(cameras, self._cameras),
             age,
             dict(zip(self._stages, np.frombuffer(times, np.float32).tolist(), strict=False)),
-            *effort,
+            tiles_computed,
+            tile_count,
+            work_share,
+            self._warning,
         )
 
 

@@ -31,17 +31,20 @@ def pictures(steps: Iterable[Step], bundle: Bundle, shown: Grid, caption: str) -
             rig, surround = mounted, SurroundView(mounted, fine)
         stitched = surround({name: frame.images.get(name) for name in mounted.names})
         top = mark_unseen(stitched, surround.seen_by(frame.images), fine, mounted.footprint)
-        found = None
+        found, text = None, caption
         if result is not None:
             road = (result.segmentation[:, rows, columns] == 1) & inside
-            found = Findings(result.boxes, result.labels, bundle.classes, road)
+            boxes = result.boxes.copy()
+            if not result.history_age:
+                boxes[:, 7:], text = np.nan, f"No velocities. {caption}"
+            found = Findings(boxes, result.labels, bundle.classes, road)
         lost = {
             c.name: np.zeros((c.height, c.width, 3), np.uint8)
             for c in mounted
             if c.name not in frame.images
         }
         filled = replace(frame, images={**frame.images, **lost})
-        text = f"{step.status.upper()}. {caption}" if step.message else caption
+        text = f"{step.status.upper()}. {text}" if step.message else text
         yield draw_frame(filled, top, shown, found, text)
 
 

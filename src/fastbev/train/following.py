@@ -14,7 +14,10 @@ from fastbev.nn.bevformer.imported import ImportedBEVFormer
 from fastbev.nn.interface import Model
 from fastbev.ops import Calibration
 
-AGE_TOLERANCE = 0.3  # nuScenes' keyframes are 0.4 to 0.65 s apart
+# The pipeline's timeline.cpp has the same three.
+AGE_TOLERANCE = 0.38  # over a third, so that any steady rate that is fast enough has a history
+_OLDER_PENALTY = 1.25  # in an older history, a fast object leaves the network's receptive field
+_SHORTEST_STEP_NS = 10**6  # stamps that are closer are taken to be in another unit
 
 
 class Moment(NamedTuple):
@@ -36,9 +39,21 @@ class _Earlier(NamedTuple):
 
 def history_choice(stamps_ns: Sequence[int], now_ns: int, seconds: float) -> int | None:
     """Which stamp is nearest to `seconds` old, if any is near enough for velocities to hold."""
-    misses = [abs((now_ns - stamp) / 1e9 - seconds) for stamp in stamps_ns]
-    near = misses and seconds and min(misses) <= AGE_TOLERANCE * seconds
-    return misses.index(min(misses)) if near else None
+    excesses = ((now_ns - stamp) / 1e9 - seconds for stamp in stamps_ns)
+    misses = {
+        index: max(-excess, _OLDER_PENALTY * excess)
+        for index, excess in enumerate(excesses)
+        if seconds and abs(excess) <= AGE_TOLERANCE * seconds
+    }
+    return min(misses, key=misses.__getitem__, default=None)
+
+
+def velocity_scale(age: float, seconds: float) -> float:
+    """What turns a network's velocities into m/s, for a history that is `age` seconds old.
+
+    A network is not told the age, and takes any displacement for that of the model's `seconds`.
+    """
+    return seconds / age
 
 
 def is_published(model: Model) -> bool:
@@ -53,6 +68,7 @@ class Follower:
         self._model = model
         self._drives: tuple[str, ...] = ()
         self._earlier: list[_Earlier] = []
+        self._last_ns = 0
 
     @torch.no_grad()
     def __call__(self, moment: Moment) -> Prediction:
@@ -61,7 +77,8 @@ class Follower:
         same = moment.drives == self._drives
         kept = [each for each in self._earlier if same and oldest <= each.stamp_ns < now]
         chosen = history_choice([each.stamp_ns for each in kept], now, model.history_seconds)
-        before = None if chosen is None else kept[chosen]
+        too_close = same and 0 < now - self._last_ns <= _SHORTEST_STEP_NS
+        before = None if chosen is None or too_close else kept[chosen]
 
         extras: dict[str, Tensor] = {}
         if before is not None:
@@ -72,11 +89,14 @@ class Follower:
             poses = None if before is None else before.world_from_ego
             extras["can_bus"] = can_bus_of(moment.world_from_ego, poses, moment.can_bus).to(device)
         outputs = model(moment.images, moment.calibration, **extras)
-        self._drives = moment.drives
-        self._earlier = [*kept, _Earlier(now, moment.world_from_ego, outputs.history)]
+        self._drives, self._last_ns, self._earlier = moment.drives, now, kept
+        if not too_close:
+            kept.append(_Earlier(now, moment.world_from_ego, outputs.history))
 
         *found, chances = model.decode(outputs)
         boxes, scores, classes, marked = (each.cpu().numpy() for each in (*found, chances >= 0.5))
+        if before is not None:
+            boxes[..., 7:] *= velocity_scale((now - before.stamp_ns) / 1e9, model.history_seconds)
         return Prediction(boxes, scores, classes, marked, before is not None)
 
 
