@@ -1,0 +1,213 @@
+"""Finding the vehicle's own body and a lens's dark rim in a camera's images.
+
+Paint reflects the street, so a bonnet changes from frame to frame, while sky and smooth road do
+not. What stands still is the body's outline. The body is what such edges cut off from the horizon.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from fastbev.data.frame import Frame
+from fastbev.data.images import Image
+from fastbev.geometry import Camera, Rig
+from fastbev.geometry.checks import Bools, Floats
+
+LEAST_FRAMES, MOST_FRAMES = 8, 32
+SPACING = 1.0  # the least metres between the frames that are used
+
+_SIDE = 320  # images are shrunk to this, and lengths below are in such pixels
+_FAINT = 0.5  # grey levels a pixel: a gradient this weak counts half
+_STILL = 0.75  # how well an edge's direction agrees over the frames, from 0 to 1
+_GAP = 8  # half the widest gap in an outline
+_MARGIN = 2
+_ALONG = math.radians(4)  # an edge this near to the direction of travel may be a kerb or a line
+_REACH = 40  # how far an outline is followed while it runs in that direction
+_AHEAD = 0.1  # radians from that direction, within which the street hardly moves
+_DARK = 24  # grey levels
+
+Grey = NDArray[np.uint8]
+
+
+class Bodywork:
+    """Keeps small copies of at most MOST_FRAMES frames, spread over the distance driven."""
+
+    def __init__(self, rig: Rig) -> None:
+        self.rig = rig
+        self._frames: list[dict[str, Grey]] = []
+        self._place: Floats | None = None
+        self._places, self._stride = 0, 1
+
+    @property
+    def moved(self) -> bool:
+        """Whether the vehicle has been in enough places to tell its body from the street."""
+        return len(self._frames) >= LEAST_FRAMES
+
+    def add(self, images: Mapping[str, Image], world_from_ego: Floats | None = None) -> None:
+        """Offers the next frame. With a pose, its images are read only if they are kept."""
+        if world_from_ego is not None:
+            place = world_from_ego[:3, 3]
+            if self._place is not None and np.linalg.norm(place - self._place) < SPACING:
+                return
+            self._place = place
+        self._places += 1
+        if (self._places - 1) % self._stride:
+            return
+        small = {c.name: _shrunk(images[c.name], c) for c in self.rig if c.name in images}
+        if world_from_ego is None and self._frames and not _differ(self._frames[-1], small):
+            self._places -= 1
+            return
+        self._frames.append(small)
+        if len(self._frames) > MOST_FRAMES:
+            self._frames, self._stride = self._frames[::2], 2 * self._stride
+
+    def masked_rig(self) -> Rig:
+        """The rig with what was found added to its masks. A camera with none is unchanged."""
+        return self.rig.map(self._masked)
+
+    def _masked(self, camera: Camera) -> Camera:
+        greys = [frame[camera.name] for frame in self._frames if camera.name in frame]
+        if not greys:
+            return camera
+        hidden = _hidden(camera.resize(*_small_size(camera)), np.stack(greys))
+        if not hidden.any():
+            return camera
+        size = camera.width, camera.height
+        shown = cv2.resize(hidden.astype(np.uint8) * 255, size) < 128
+        return replace(camera, mask=shown if camera.mask is None else shown & camera.mask)
+
+
+def find_bodywork(frames: Iterable[Frame], rig: Rig, poses: bool = True) -> Rig:
+    """The mounted `rig` of those frames, masked. Without `poses`, the images tell of motion."""
+    bodywork = Bodywork(rig)
+    for frame in frames:
+        bodywork.add(frame.images, frame.world_from_ego if poses else None)
+    return bodywork.masked_rig()
+
+
+def _small_size(camera: Camera) -> tuple[int, int]:
+    scale = min(_SIDE / max(camera.width, camera.height), 1)
+    return max(round(camera.width * scale), 1), max(round(camera.height * scale), 1)
+
+
+def _shrunk(image: Image, camera: Camera) -> Grey:
+    grey = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)
+    return np.asarray(cv2.resize(grey, _small_size(camera), interpolation=cv2.INTER_AREA), np.uint8)
+
+
+def _gradient(grey: Grey) -> NDArray[Any]:
+    """Grey levels a pixel, across + 1j * down."""
+    smooth = cv2.GaussianBlur(grey.astype(np.float32), (0, 0), 1)
+    return (cv2.Sobel(smooth, -1, 1, 0) + np.complex64(1j) * cv2.Sobel(smooth, -1, 0, 1)) / 8
+
+
+def _differ(before: Mapping[str, Grey], now: Mapping[str, Grey]) -> bool:
+    """Whether most edges have moved in most cameras, which passing traffic does not do."""
+    shares = []
+    for name in before.keys() & now.keys():
+        first, second = _gradient(before[name]), _gradient(now[name])
+        strong = np.abs(first) > 4 * _FAINT
+        kept = np.abs(first - second) < 0.5 * np.abs(first)
+        shares.append(kept[strong].mean() if strong.any() else 1.0)
+    return not shares or bool(np.median(shares) < 0.5)
+
+
+def _hidden(camera: Camera, greys: Grey) -> Bools:
+    pixels = np.stack(np.meshgrid(np.arange(camera.width), np.arange(camera.height)), axis=-1)
+    centre = np.array([camera.lens.cx, camera.lens.cy])
+    offsets = np.where(camera.mirror, centre - pixels, pixels - centre)
+    brightest = greys.max(axis=0)
+    hidden = _rim(np.hypot(*(offsets / (camera.lens.fx, camera.lens.fy)).T).T, brightest)
+    if len(greys) >= LEAST_FRAMES and min(camera.width, camera.height) > 4 * _GAP:
+        rays, valid = camera.lens.rays(centre + offsets)
+        x, y, _ = camera.ground_homography.T
+        left, up = rays @ y, rays @ np.cross(x, y)
+        edges, normals = _still_edges(greys)
+        # A line along the direction of travel keeps one angle about it, and stands still too.
+        (left_v, left_u), (up_v, up_u) = np.gradient(left), np.gradient(up)
+        turning = left * (up_u + 1j * up_v) - up * (left_u + 1j * left_v)
+        between = edges * normals * np.exp(-2j * np.angle(turning))
+        cos, sin = (cv2.GaussianBlur(part, (0, 0), 3) for part in (between.real, between.imag))
+        aside = np.hypot(left, up) > _AHEAD
+        telling = _long(edges & aside & (np.abs(np.arctan2(sin, cos)) > 2 * _ALONG))
+        near = telling
+        for _ in range(_REACH // 4):
+            near = edges & _grown(near, 4)
+        outside = hidden | ~valid
+        for walls in (edges, near):  # the second without the lines that run up to a body
+            hidden = hidden | _cut_off(walls, telling, outside, up, brightest <= _DARK)
+    return _grown(hidden, _MARGIN)
+
+
+def _rim(radii: Floats, brightest: Grey) -> Bools:
+    """The pixels that are never lit, beyond a circle at which the light ends within a few rings."""
+    dark = brightest <= _DARK
+    rings = (radii / (radii.max() or 1) * 63).astype(np.int64)
+    lit = np.bincount(rings[~dark], minlength=64) / np.maximum(np.bincount(rings.ravel()), 1)
+    first = int(np.flatnonzero(lit > 0.05).max(initial=0)) + 1
+    if not 24 <= first < 62 or np.median(brightest[rings == first - 6]) < 2 * _DARK:
+        return np.zeros_like(dark)
+    beyond = rings >= first
+    _, parts = cv2.connectedComponents((beyond | dark & (rings > first - 6)).astype(np.uint8))
+    return np.isin(parts, parts[beyond])
+
+
+def _still_edges(greys: Grey) -> tuple[Bools, NDArray[Any]]:
+    """Edges that are in nearly every frame, and their normals with doubled angles.
+
+    Doubling makes an edge the same whichever side is brighter, as the street behind it changes.
+    """
+    agreement = np.zeros(greys.shape[1:], np.complex64)
+    strength = np.zeros(greys.shape[1:], np.float32)
+    for grey in greys:
+        gradient = _gradient(grey)
+        agreement += gradient**2 / (np.abs(gradient) ** 2 + _FAINT**2) / len(greys)
+        strength += np.abs(gradient) / len(greys)
+    # A clear sky has a steady gradient too, but no ridge in it.
+    ridge = strength > 1.15 * cv2.GaussianBlur(strength, (0, 0), 3)
+    edges = ridge & (np.abs(agreement) > _STILL)
+    edges[:2] = edges[-2:] = edges[:, :2] = edges[:, -2:] = False  # sensors have odd outer pixels
+    return _long(edges), agreement
+
+
+def _long(edges: Bools) -> Bools:
+    _, parts, boxes, _ = cv2.connectedComponentsWithStats(edges.astype(np.uint8))
+    return np.asarray(edges & (boxes[:, 2:4].max(axis=1) > _GAP)[parts])
+
+
+def _cut_off(walls: Bools, telling: Bools, outside: Bools, up: Floats, dark: Bools) -> Bools:
+    """The parts at the image's border that `walls` cut off from the street."""
+    border = np.pad(outside[1:-1, 1:-1], 1, constant_values=True)
+    free = ~_grown(walls | border, _GAP)
+    hidden = np.zeros_like(free)
+    if not free.any():
+        return hidden
+    count, rooms = cv2.connectedComponents(free.astype(np.uint8), connectivity=4)
+    # The street is at the horizon, or as near to it as the camera sees.
+    level = free & (np.abs(up) <= np.quantile(np.abs(up[free]), 0.1))
+    shares = np.bincount(rooms[level], minlength=count) / level.sum()
+    street = _grown((shares >= min(0.25, shares.max()))[rooms], _GAP + 1)
+    rest = _grown(~_grown(street, 2), 2) & ~outside  # without walls that enclose nothing
+    count, parts = cv2.connectedComponents(rest.astype(np.uint8))
+    near_street, near_border = _grown(street, 1), _grown(border, 1)
+    near_wall, near_telling = _grown(walls, 2), _grown(telling, 2)
+    for part in (parts == index for index in range(1, count)):
+        outline = part & near_street & ~near_border
+        if outline.sum() < 4 * _GAP or not (part & near_border).any():
+            continue
+        enclosed = near_wall[outline].mean() > 0.7 and near_telling[outline].mean() > 0.3
+        # A far skyline stands still on a straight road, and everything does in a frozen camera.
+        low = (up[part] < 0).mean() > 0.5 or dark[part].mean() > 0.9
+        if enclosed and low and part.sum() < street.sum():
+            hidden |= part
+    return hidden
+
+
+def _grown(mask: Bools, radius: int) -> Bools:
+    disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * radius + 1,) * 2)
+    return np.asarray(cv2.dilate(mask.astype(np.uint8), disc), bool)
