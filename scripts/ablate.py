@@ -21,7 +21,7 @@ from fastbev.nn.config import ConvConfig
 from fastbev.nn.models import open_model
 from fastbev.nn.presets import ABLATIONS, config_from
 from fastbev.train.ablation import Ablation
-from fastbev.train.recipe import SIMULATOR, load_recipe
+from fastbev.train.recipe import load_recipe
 from fastbev.train.scoring import SIMULATED_FRAMES
 from fastbev.train.sources import SIMULATED_DRIVES, torch_device
 
@@ -51,7 +51,7 @@ def main() -> None:
     recipe, folder = load_recipe(options.recipe, options.set), options.output
     trunk = open_model(options.trunk) if options.trunk else None
     base = trunk.config if trunk else config_from(recipe.model)
-    if not isinstance(base, ConvConfig) or recipe.data.path != SIMULATOR:
+    if not isinstance(base, ConvConfig) or not recipe.is_simulated:
         raise Error("the ablations need a convolutional model, and `data: simulator`")
     if options.frames < 1 or options.resamples < 0 or options.resamples == 1:
         raise Error("expected --frames of at least 1, and --resamples of 0 or at least 2")

@@ -7,14 +7,16 @@ import torch
 import fastbev
 from fastbev.draw.boxes import box_corners
 from fastbev.geometry.poses import inverse
-from fastbev.train.augmentation import ImageChange, changed_boxes, draw_new_from_old
-from fastbev.train.batches import Share, batches_for
+from fastbev.train.augmentation import changed_boxes, draw_new_from_old
+from fastbev.train.batches import Share
+from fastbev.train.fitting import batches_for
 from fastbev.train.following import history_choice
 from fastbev.train.recipe import BevAugmentation, DataSettings, Recipe
 from fastbev.train.sources import open_source
 
 CPU = torch.device("cpu")
 BEV = {"rotation_deg": 40, "scale": (0.8, 1.2), "mirror": 1}
+FLIPS = {"mirror": 1, "reverse": 1}
 
 
 def batches_of(model, path, device=CPU, share=Share(), **settings):  # noqa: B008
@@ -27,35 +29,12 @@ def first(batches, device=CPU):
     return batches.batch({name: t.to(device) for name, t in next(batches.draws(0)).items()})
 
 
-@pytest.mark.parametrize(
-    "change",
-    [ImageChange(), ImageChange(1.4, (0.1, -0.2), True), ImageChange(0.7, (-0.1, 0.1), True)],
-)
-def test_a_point_stays_under_its_pixel(change):
-    camera, point = fastbev.builtin_rig()["front"], (12, 1.5, 0.8)
-    rows, columns = np.mgrid[:900, :1600]
-    u, v = camera.project(point)[0]
-    spot = 250 * np.exp(-((columns - u) ** 2 + (rows - v) ** 2) / 800)
-    changed, image = change.apply(camera, spot.astype(np.uint8)[..., None].repeat(3, 2), 320, 128)
-    weights = image[..., 0] / image[..., 0].sum()
-    centre = weights.sum(0) @ np.arange(320), weights.sum(1) @ np.arange(128)
-    np.testing.assert_allclose(changed.project(point)[0], centre, atol=0.05)
-    assert any(changed.padding) == (change.zoom < 1)
-
-
-def test_no_change_gives_what_a_model_is_scored_on(model):
-    rig = fastbev.builtin_rig()
-    image = np.random.default_rng(0).integers(256, size=(900, 1600, 3), dtype=np.uint8)
-    camera, fitted = ImageChange().apply(rig["front"], image, 64, 32)
-    assert camera == model.input_rig(rig)["front"]
-    np.testing.assert_array_equal(fitted, model.prepare(dict.fromkeys(rig.names, image), rig)[0])
-
-
-def test_a_mirrored_box_keeps_its_corners_and_front():
-    matrix = draw_new_from_old(BevAugmentation(**BEV), np.random.default_rng(1))
+@pytest.mark.parametrize("flips", [{"mirror": 1}, {"mirror": 0, "reverse": 1}, FLIPS])
+def test_a_mirrored_box_keeps_its_corners_and_front(flips):
+    matrix = draw_new_from_old(BevAugmentation(**BEV | flips), np.random.default_rng(1))
     box = np.array([[10, 3, 1, 4, 2, 1.5, 0.4, 5, 1]])
     changed = changed_boxes(torch.tensor(box[None]), torch.tensor(matrix[None]))[0].numpy()
-    left_for_right = [1, 0, 3, 2, 5, 4, 7, 6]
+    left_for_right = range(8) if flips == FLIPS else [1, 0, 3, 2, 5, 4, 7, 6]
     expected = box_corners(box)[:, left_for_right] @ matrix[:3, :3].T
     np.testing.assert_allclose(box_corners(changed), expected)
     np.testing.assert_allclose(changed[0, 7:], matrix[:2, :2] @ (5, 1))
@@ -65,7 +44,9 @@ def test_a_mirrored_box_keeps_its_corners_and_front():
 def test_everything_follows_a_change_of_the_ego_frame(model, folder, stored):
     path = folder if stored else "simulator"
     plain = first(batches_of(model, path))
-    changed = first(batches_of(model, path, augmentation={"bev": BEV}))
+    changed = first(
+        batches_of(model, path, augmentation={"bev": BEV | {"mirror": 0, "reverse": 1}})
+    )
 
     def square(shot):
         top = shot.calibration.matrices[:, 0]
@@ -85,6 +66,8 @@ def test_everything_follows_a_change_of_the_ego_frame(model, folder, stored):
     road = plain.targets[0].segmentation
     assert torch.equal(mirrored.targets[0].segmentation, road.flip(2))
     assert not torch.equal(road, road.flip(2))
+    both = first(batches_of(model, path, augmentation={"bev": FLIPS}))
+    assert torch.equal(both.targets[0].segmentation, road.flip(2, 3))
 
 
 def test_a_simulated_pair_moves_as_its_poses_say(model, device):

@@ -11,19 +11,24 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from fastbev import pose
+from fastbev import Error, pose
+from fastbev.data import Selection, open_dataset
 from fastbev.nn.models import build_model, open_model
 from fastbev.nn.presets import config_from
 from fastbev.train import provenance
-from fastbev.train.batches import Share, batches_for
-from fastbev.train.fitting import starting_model
+from fastbev.train.batches import Share
+from fastbev.train.fitting import batches_for, fit, starting_model
+from fastbev.train.loop import Loop
 from fastbev.train.objective import Objective
 from fastbev.train.optimiser import Optimiser
-from fastbev.train.recipe import load_recipe
+from fastbev.train.recipe import Recipe, load_recipe
 from fastbev.train.sources import open_source
 
 RECIPES = Path(__file__).parents[2] / "recipes"
-AUGMENTED = {"image": {"zoom": [0.9, 1.2], "flip": 0.5}, "bev": {"rotation_deg": 20}}
+AUGMENTED = {
+    "image": {"zoom": [0.9, 1.2], "flip": 0.5, "rotation_deg": 5},
+    "bev": {"rotation_deg": 20, "reverse": 0.5},
+}
 
 
 def after_steps(monkeypatch, count, action):
@@ -65,7 +70,8 @@ def test_one_step_frame_and_drive_are_singular(run, recipe):
 
 
 def test_a_stopped_or_crashed_run_resumes_to_the_same_bits(run, recipe, monkeypatch):
-    path = recipe(augmentation=AUGMENTED, optimiser={"name": "muon"}, machine={"save_seconds": 0})
+    settings = {"optimiser": {"name": "muon", "average": 0.9}, "balance": 0.5}
+    path = recipe(augmentation=AUGMENTED, machine={"save_seconds": 0}, **settings)
     assert run("train", path, "-o", "whole").status == 0
 
     with monkeypatch.context() as patch:
@@ -210,3 +216,36 @@ def test_the_shipped_recipes_load(path):
     recipe = load_recipe(path)
     assert "car" in config_from(recipe.model).classes
     assert recipe.data.path == "simulator" or Path(recipe.data.path).is_absolute()
+
+
+def test_the_model_file_holds_the_averaged_weights(recipe, tmp_path, monkeypatch, device):
+    usual, seen = Loop._save, []
+
+    def save(loop):
+        seen.append({k: v.cpu().clone() for k, v in loop.model.state_dict().items()})
+        usual(loop)
+
+    monkeypatch.setattr(Loop, "_save", save)
+    settings = {"optimiser": {"average": 0.2}, "machine": {"save_seconds": 0}, "steps": 6}
+    fit(load_recipe(recipe(**settings)), tmp_path / "run", device)
+    written = load_file(tmp_path / "run/model.safetensors")
+    for name in "backbone.stem.0.weight", "backbone.stem.1.running_var":
+        mean = seen[0][name]
+        for step, weights in enumerate(seen):
+            mean = mean.lerp(weights[name], max(10 / (10 + step), 0.8))
+        torch.testing.assert_close(written[name], mean)
+        assert not torch.allclose(written[name], seen[-1][name], atol=1e-6, rtol=1e-6)
+
+
+def test_fit_takes_datasets_and_tells_them_apart(small, folder, tmp_path):
+    settings, dataset = Recipe(model=small, steps=1, batch=1), open_dataset(folder)
+    early, late = Selection(dataset, [0, 1]), Selection(dataset, [2, 3])
+    outcome = fit(settings, tmp_path / "run", data=early, validation=late)
+    assert (outcome.steps, outcome.scores["frames"]) == (1, 2)
+    assert fit(settings, tmp_path / "run", data=early).finished
+    with pytest.raises(Error, match="frames was"):
+        fit(settings, tmp_path / "run", data=late)
+    with pytest.raises(Error, match="the setting data is missing"):
+        fit(settings, tmp_path / "other")
+    with pytest.raises(Error, match="not a Dataset"):
+        fit(settings, tmp_path / "other", data=str(folder))

@@ -1,7 +1,9 @@
 """Image networks, which give four maps at strides 4, 8, 16 and 32, and their published weights."""
 
+import contextlib
 import re
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import safetensors
@@ -12,12 +14,12 @@ from torch import Tensor, nn
 from fastbev.errors import Error
 from fastbev.files import PathLike
 from fastbev.geometry import checks
-from fastbev.nn.config import BackboneConfig, InputConfig
+from fastbev.nn.config import RESNETS, BackboneConfig, InputConfig
 from fastbev.nn.layers import ConvNorm, Residual, channels_last
 from fastbev.nn.resnet import ResNet, ResNetConfig
+from fastbev.nn.timm_backbones import STRIDES, TimmBackbone
 from fastbev.nn.weights import fitting
 
-STRIDES = (4, 8, 16, 32)
 WEIGHTS_FILE = "model.safetensors"
 
 
@@ -56,7 +58,7 @@ class Normalise(nn.Module):
 
 
 def make_backbone(
-    config: BackboneConfig, custom: nn.Module | None = None
+    config: BackboneConfig, input: InputConfig, custom: nn.Module | None = None
 ) -> tuple[nn.Module, tuple[int, ...]]:
     """An untrained backbone, or else the custom one, and the widths of its maps."""
     if (custom is None) == (config.name == "custom"):
@@ -66,6 +68,9 @@ def make_backbone(
         return custom, config.widths
     if config.name == "small":
         return SmallBackbone(config.widths, config.blocks), config.widths
+    if config.name not in RESNETS:
+        backbone = TimmBackbone(config.name, input.height, input.width)
+        return backbone, backbone.channels
     resnet = ResNet(ResNetConfig().replace(depth=int(config.name.removeprefix("resnet"))))
     return resnet, resnet.channels
 
@@ -98,11 +103,22 @@ def load_pretrained(backbone: nn.Module, source: PathLike) -> None:
         raise Error(f"cannot read {path}: {error.strerror or 'there is no such file'}") from None
     except safetensors.SafetensorError:
         raise Error(f"{path} is damaged, or not a safetensors file") from None
+    if isinstance(backbone, TimmBackbone):
+        with checks.about(f"{source} does not fit the backbone"), _named_safetensors(path) as named:
+            return backbone.load_published(named)
     counters = {k: v for k, v in backbone.state_dict().items() if k.endswith("batches_tracked")}
     weights = counters | {k: v for k, v in weights.items() if not k.startswith("fc.")}
     with checks.about(f"{source} does not fit the backbone"):
         fitting(lambda: backbone, weights)
     backbone.load_state_dict(weights)
+
+
+@contextlib.contextmanager
+def _named_safetensors(path: Path) -> Iterator[Path]:
+    """timm would unpickle a file of any other name."""
+    with tempfile.TemporaryDirectory() as folder:
+        (link := Path(folder, WEIGHTS_FILE)).symlink_to(path.absolute())
+        yield link
 
 
 def _weights_file(source: PathLike) -> Path:

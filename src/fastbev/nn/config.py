@@ -11,6 +11,7 @@ from fastbev.nn.crops import Cropping, Window
 from fastbev.nn.preprocessing import ChannelOrder, Preprocessing
 from fastbev.nn.rigs import StoredRig
 from fastbev.nn.settings import Settings
+from fastbev.nn.timm_backbones import published
 
 Same = TypeVar("Same", bound="ModelConfig")
 
@@ -20,6 +21,8 @@ Blocks = Annotated[int, Field(ge=0, le=32)]
 Channels = Annotated[int, Field(ge=1, le=8192)]
 Side = Annotated[int, Field(ge=32, le=4096, multiple_of=32)]
 Activation = Literal["relu", "gelu"]
+
+RESNETS = "resnet18", "resnet34", "resnet50", "resnet101"  # built in, with timm's weights
 
 
 class InputConfig(Settings):
@@ -40,10 +43,17 @@ class InputConfig(Settings):
 class BackboneConfig(Settings):
     """Every backbone gives four maps, at strides 4, 8, 16 and 32."""
 
-    name: Literal["small", "resnet18", "resnet34", "resnet50", "resnet101", "custom"] = "small"
+    name: str = "small"  # or one of RESNETS, custom, or any other of timm's architectures
     pretrained: str | None = None  # a name on the Hugging Face hub, a folder or a file
     widths: tuple[Channels, Channels, Channels, Channels] = (32, 64, 96, 128)  # small and custom
     blocks: tuple[Blocks, Blocks, Blocks, Blocks] = (1, 1, 2, 2)  # small
+
+    @field_validator("name")
+    @classmethod
+    def _known(cls, name: str) -> str:
+        if name.lower() not in ("small", "custom", *RESNETS):
+            published(name.lower())
+        return name.lower()
 
 
 class GridConfig(Settings):

@@ -22,7 +22,7 @@ class ConvModel(SlimHeads, TrainableModel):
     def __init__(self, config: ConvConfig, backbone: nn.Module | None = None) -> None:
         super().__init__(config)
         self.preprocess = Normalise(config.input)
-        self.backbone, widths = make_backbone(config.backbone, backbone)
+        self.backbone, widths = make_backbone(config.backbone, config.input, backbone)
         project, splat, width = config.project, config.splat, config.neck_width
         fine_width = project.channels if project and project.fine else 0
         self.neck = Neck(widths, width, fine_width)

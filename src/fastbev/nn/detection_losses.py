@@ -42,7 +42,7 @@ def detection_losses(
     cells, _, closeness = window(_PEAK_REACH)
     if maps.classes is None:
         cells = cells + classes[..., None] * maps.codes[0, 0].numel()
-    focal = _centre_loss(maps.centres.flatten(1), cells, closeness, sureness)
+    focal = _centre_loss(maps.centres, cells, closeness, sureness, targets.known)
 
     cells, offsets, closeness = window(_BOX_REACH)
     shares = closeness / closeness.sum(-1, keepdim=True).clamp(min=1e-12) / count
@@ -105,13 +105,18 @@ def _window(
     return torch.where(inside, row * columns + column, 0), offsets, inside
 
 
-def _centre_loss(logits: Tensor, cells: Tensor, closeness: Tensor, sureness: Tensor) -> Tensor:
-    centres = cells[..., cells.shape[2] // 2]
+def _centre_loss(
+    maps: Tensor, cells: Tensor, closeness: Tensor, sureness: Tensor, known: Tensor | None
+) -> Tensor:
+    logits, centres = maps.flatten(1), cells[..., cells.shape[2] // 2]
     peaks = torch.zeros_like(logits).scatter_reduce(
         1, cells.flatten(1), closeness.flatten(1), "amax"
     )
     peaks = peaks.scatter_reduce(1, centres, (sureness > 0).to(peaks.dtype), "amax")
     elsewhere = functional.softplus(logits) * (logits.sigmoid() * (1 - peaks).square()).square()
+    if known is not None:
+        weights = functional.interpolate(known[:, None].float(), maps.shape[2:])
+        elsewhere = elsewhere.view_as(maps) * weights
     own = logits.gather(1, centres)
     missed = functional.softplus(-own) * (-own).sigmoid().square()
     overrated = functional.softplus(own) * own.sigmoid().square()

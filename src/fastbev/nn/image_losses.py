@@ -18,6 +18,8 @@ def image_losses(
 ) -> dict[str, Tensor]:
     """Teaches a SplatView with evenly spaced depths each pixel's object and its centre's depth."""
     closeness, depth, weight, classes = pixel_targets(guesses.rays, targets)
+    if targets.cameras is not None:
+        weight = weight * targets.cameras[..., None, None]
     count = (closeness * weight).sum().clamp(min=1)
 
     channel = torch.arange(-1, guesses.objects.shape[-1] - 1, device=depth.device)

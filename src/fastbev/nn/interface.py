@@ -32,6 +32,8 @@ class Targets(NamedTuple):
     observed: Tensor  # (B, K) bool; an object that is not observed is not learned
     segmentation: Tensor | None = None  # (B, S, Y, X) of 0, 1 or UNKNOWN, on `model.grid`
     scores: Tensor | None = None  # (B, K) from 0 to 1: how sure each label is. None is all 1
+    known: Tensor | None = None  # (B, Y, X) from 0 to 1: how surely no box means no object
+    cameras: Tensor | None = None  # (B, N) bool: false for one that was dropped
 
 
 class Outputs(NamedTuple):

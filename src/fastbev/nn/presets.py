@@ -8,7 +8,8 @@ from fastbev import files
 from fastbev.data import nuscenes
 from fastbev.errors import Error
 from fastbev.geometry import Rig, checks, plain_yaml
-from fastbev.nn.config import ConvConfig, ModelConfig, ReducedBEVFormerConfig
+from fastbev.nn.config import RESNETS, ConvConfig, ModelConfig, ReducedBEVFormerConfig
+from fastbev.nn.timm_backbones import published
 
 FORMAT = 1
 MAX_FILE_BYTES = 256 << 10
@@ -62,11 +63,29 @@ def config_from(settings: object, folder: files.PathLike = ".") -> ModelConfig:
         raise Error(f"preset is {checks.shown(name)}, expected one of {', '.join(PRESETS)}")
     if isinstance(changes.get("rig"), str):
         changes["rig"] = Rig.load(Path(folder, changes["rig"]))
-    config = PRESETS[name.lower()].updated(changes)
+    config = _with_timm_weights(PRESETS[name.lower()].updated(changes), changes)
     weights = config.backbone.pretrained
     if weights and Path(folder, weights).exists():
         return config.updated({"backbone": {"pretrained": str(Path(folder, weights))}})
     return config
+
+
+def _with_timm_weights(config: ModelConfig, changes: Mapping[str, Any]) -> ModelConfig:
+    """Fills in what `changes` leave open: the weights that a tag names, and their input levels."""
+    given, levels = changes.get("backbone"), changes.get("input", {})
+    if not (isinstance(given, Mapping) and "name" in given and isinstance(levels, Mapping)):
+        return config
+    name, weights = config.backbone.name, config.backbone.pretrained
+    architecture, _, tag = name.partition(".")
+    if tag and "pretrained" not in given:
+        weights = f"timm/{name}"
+    config = config.updated({"backbone": {"name": architecture, "pretrained": weights}})
+    if not weights or architecture in ("small", "custom") or name in RESNETS:
+        return config
+    on_hub = weights.removeprefix("timm/")
+    record = published(on_hub if weights.startswith(f"timm/{architecture}.") else name)
+    found = {key: [round(255 * v, 4) for v in getattr(record, key)] for key in ("mean", "std")}
+    return config.updated({"input": found | dict(levels)})
 
 
 def load_config(path: files.PathLike) -> ModelConfig:

@@ -3,61 +3,65 @@
 import math
 from typing import NamedTuple
 
-import cv2
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastbev.data.images import Image
 from fastbev.geometry import Camera
 from fastbev.geometry.checks import Floats
+from fastbev.nn.inputs import scaled_height
 from fastbev.train.recipe import BevAugmentation, ImageAugmentation
 
 
 class ImageChange(NamedTuple):
-    """Applied to a camera and its image together. The default only fits them to the input."""
+    """About the middle of a camera's crop. The default only fits the camera to the input."""
 
     zoom: float = 1.0
     shift: tuple[float, float] = (0.0, 0.0)
     flip: bool = False
     gain: float = 1.0
+    rotation_deg: float = 0.0
 
     @staticmethod
     def draw(settings: ImageAugmentation, random: np.random.Generator) -> "ImageChange":
         across, down = random.uniform(-settings.shift, settings.shift, 2).tolist()
+        turn = settings.rotation_deg
         return ImageChange(
             random.uniform(min(settings.zoom), max(settings.zoom)),
             (across, down),
             random.random() < settings.flip,
             1 + random.uniform(-settings.brightness, settings.brightness),
+            random.uniform(-turn, turn) if turn else 0.0,
         )
 
-    def apply(self, camera: Camera, image: Image, width: int, height: int) -> tuple[Camera, Image]:
-        """Scales, and takes a window of (height, width) from the bottom, padding where needed."""
-        size = round(width * self.zoom), round(camera.height * width * self.zoom / camera.width)
-        left = round((size[0] - width) / 2 + self.shift[0] * width)
-        top = round(size[1] - height + self.shift[1] * height)
-        before = max(-left, 0), max(-top, 0)
-        after = max(left + width - size[0], 0), max(top + height - size[1], 0)
-        left, top = max(left, 0), max(top, 0)
-
-        camera = camera.resize(*size).pad(*before, *after).crop(left, top, width, height)
-        pixels = cv2.resize(image, size, interpolation=cv2.INTER_AREA)
-        pixels = np.pad(pixels, ((before[1], after[1]), (before[0], after[0]), (0, 0)))
-        pixels = pixels[top : top + height, left : left + width]
+    def input_from_image(self, camera: Camera, top: int, width: int, height: int) -> Floats:
+        """The 3x3 map of pixels. The crop starts at row `top` of the image scaled to `width`."""
+        fit = scaling(width / camera.width, scaled_height(camera, width) / camera.height)
+        fit[1, 2] -= top
+        angle, middle = math.radians(self.rotation_deg), np.array([width - 1, height - 1]) / 2
+        cos, sin, change = math.cos(angle), math.sin(angle), np.eye(3)
+        change[:2, :2] = self.zoom * np.array([[cos, -sin], [sin, cos]])
+        change[:2, 2] = middle - change[:2, :2] @ middle - np.multiply(self.shift, (width, height))
         if self.flip:
-            camera, pixels = camera.flip(), cv2.flip(pixels, 1)
-        return camera, np.asarray(cv2.convertScaleAbs(pixels, alpha=self.gain), np.uint8)
+            change[0] = (0, 0, width - 1) - change[0]
+        return change @ fit
+
+
+def scaling(across: float, down: float) -> Floats:
+    """The 3x3 map of pixels that scales an image, with its outer edges staying in place."""
+    return np.array([[across, 0, (across - 1) / 2], [0, down, (down - 1) / 2], [0, 0, 1]])
 
 
 def draw_new_from_old(settings: BevAugmentation, random: np.random.Generator) -> Floats:
-    """A 4x4 change of the ego frame: left for right, then a turn about z, then a scale."""
+    """A 4x4 change of the ego frame: the two flips, then a turn about z, then a scale."""
     angle = math.radians(random.uniform(-settings.rotation_deg, settings.rotation_deg))
     scale = random.uniform(min(settings.scale), max(settings.scale))
-    side = -1 if random.random() < settings.mirror else 1
+    chance = random.random()  # its later digits are a second draw, which shifts no other
+    side = -1 if chance < settings.mirror else 1
+    front = -1 if chance * 2**24 % 1 < settings.reverse else 1
     cos, sin = math.cos(angle), math.sin(angle)
     matrix = np.eye(4)
-    matrix[:3, :3] = scale * np.array([[cos, -sin * side, 0], [sin, cos * side, 0], [0, 0, 1]])
+    matrix[:3, :3] = scale * np.array([[cos, -sin, 0], [sin, cos, 0], [0, 0, 1]]) * (front, side, 1)
     return matrix
 
 

@@ -5,25 +5,19 @@ The host `draws` a few tensors of fixed shape, and `batch` does the rest on the 
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from fastbev import simulate
-from fastbev.data import UNKNOWN, Dataset, Frame, Labels
-from fastbev.data.frame import Segmentation
-from fastbev.data.source import Source, renumbering, require_among
-from fastbev.errors import Error
-from fastbev.geometry import Grid, Rig, checks
-from fastbev.geometry.poses import inverse
+from fastbev.data.source import renumbering
+from fastbev.geometry import Grid
 from fastbev.nn.interface import Model, Targets
 from fastbev.ops import Calibration
-from fastbev.train.augmentation import ImageChange, changed_boxes, draw_new_from_old
-from fastbev.train.following import can_bus_of, history_choice, is_published
+from fastbev.train.augmentation import changed_boxes, draw_new_from_old
 from fastbev.train.recipe import BevAugmentation, Recipe
 from fastbev.train.replay import Tensors
 
@@ -57,16 +51,6 @@ class Share:
 
     rank: int = 0
     count: int = 1
-
-
-def batches_for(
-    model: Model, source: Source, recipe: Recipe, device: torch.device, share: Share
-) -> Batches:
-    require_among(model.classes, source.classes, source.name)
-    require_among(model.map_classes, source.map_classes, f"the map of {source.name}")
-    if source.dataset is None:
-        return SimulatorBatches(model, recipe, device, share, [model.grid])
-    return DatasetBatches(model, source, source.dataset, recipe, share)
 
 
 class SimulatorBatches:
@@ -128,157 +112,6 @@ class SimulatorBatches:
         maps = (clips.segmentation(-1, p).index_select(1, self._layers) for p in all_points)
         targets = tuple(Targets(*labels, segmentation) for segmentation in maps)
         return Batch(shot(-1), shot(0) if self._age else None, motion, draw["has_history"], targets)
-
-
-class DatasetBatches(torch.utils.data.Dataset[Tensors | Error]):
-    """Every frame once in each shuffled pass, read and augmented on the host.
-
-    With `needs_labels` false, what the data does not say is marked as unknown, not refused.
-    `rig` replaces the model's.
-    """
-
-    def __init__(
-        self,
-        model: Model,
-        source: Source,
-        dataset: Dataset,
-        recipe: Recipe,
-        share: Share,
-        needs_labels: bool = True,
-        rig: Rig | None = None,
-    ) -> None:
-        self._source, self._dataset, self._recipe, self._share = source, dataset, recipe, share
-        self._rig, self._age = rig or model.rig, model.history_seconds
-        self._needs_labels, self._reads_can = needs_labels, is_published(model)
-        # Labels that lack a class would teach that it is never there.
-        self._has_classes = set(model.classes) <= set(dataset.classes)
-        self._points = model.grid.points()[0, ..., :2]
-        self._classes = renumbering(dataset.classes, model.classes)
-        self._layers = renumbering(model.map_classes, dataset.map_classes)[:-1]
-        self._calibration = Calibration.of(self._rig)
-
-    def draws(self, first_step: int) -> Iterator[Tensors]:
-        steps, workers = range(first_step, 2**62), self._recipe.machine.workers
-        for draw in DataLoader(self, batch_size=None, sampler=steps, num_workers=workers):
-            if isinstance(draw, Error):
-                raise draw
-            yield draw
-
-    def __getitem__(self, step: int) -> Tensors | Error:
-        size = self._recipe.batch
-        first = (step * self._share.count + self._share.rank) * size
-        try:
-            samples = [self._sample(place) for place in range(first, first + size)]
-        except Error as error:
-            return error  # a worker would raise it with its traceback in the message
-        if any(sample.keys() != samples[0].keys() for sample in samples):
-            return Error(f"{self._source.name}: give masks to the rigs of all frames, or of none")
-        return {name: torch.stack([sample[name] for sample in samples]) for name in samples[0]}
-
-    def batch(self, draw: Tensors) -> Batch:
-        def shot(when: str) -> Shot:
-            arrays: dict[str, Any] = {n: draw.get(f"{when}.{n}") for n in _CALIBRATION_ARRAYS}
-            return Shot(draw[f"{when}.images"], replace(self._calibration, **arrays))
-
-        before = shot("before") if self._age else None
-        targets = Targets(*(draw.get(name) for name in Targets._fields))  # type: ignore[arg-type]
-        motion = draw["now_from_before"], draw["has_history"]
-        optional = draw.get("labelled"), draw.get("can_bus")
-        return Batch(shot("now"), before, *motion, (targets,), *optional)
-
-    def _sample(self, place: int) -> Tensors:
-        seed, augmentation = self._recipe.seed, self._recipe.augmentation
-        epoch, offset = divmod(place, len(self._dataset))
-        index = int(np.random.default_rng([seed, epoch, 1]).permutation(len(self._dataset))[offset])
-        random = np.random.default_rng([seed, place, 2])
-        frame = self._dataset[index]
-        earlier = self._earlier(index, frame)
-        forth = draw_new_from_old(augmentation.bev, random)
-        back = np.linalg.inv(forth)
-        changes = [ImageChange.draw(augmentation.image, random) for _ in self._rig]
-        motion = inverse(frame.world_from_ego) @ (earlier or frame).world_from_ego
-        arrays = {
-            "now_from_before": (forth @ motion @ back).astype(np.float32),
-            "has_history": np.array(
-                bool(earlier) and random.random() >= augmentation.without_history
-            ),
-        }
-        if len(self._layers):
-            arrays["segmentation"] = self._segmentation(index, self._points @ back[:2, :2].T)
-        sample = {name: torch.from_numpy(array) for name, array in arrays.items()}
-        sample |= self._objects(frame, forth)
-        if self._reads_can:
-            before = earlier.world_from_ego[None] if earlier and arrays["has_history"] else None
-            sample["can_bus"] = can_bus_of(frame.world_from_ego[None], before, frame.can_bus)[0]
-        shots = {"now": self._shot(frame, changes, forth)}
-        if self._age:
-            shots["before"] = self._shot(earlier, changes, forth) if earlier else shots["now"]
-        return sample | {f"{when}.{k}": v for when, shot in shots.items() for k, v in shot.items()}
-
-    def _segmentation(self, index: int, points: checks.Floats) -> Segmentation:
-        layers = np.full((len(self._layers), *points.shape[:-1]), UNKNOWN, np.uint8)
-        if (known := self._layers >= 0).any():
-            layers[known] = self._dataset.segmentation(index, points)[self._layers[known]]
-        return layers
-
-    def _earlier(self, index: int, frame: Frame) -> Frame | None:
-        candidates: list[Frame] = []
-        for other in map(self._dataset.__getitem__, range(index - 1, -1, -1) if self._age else ()):
-            if other.drive != frame.drive:
-                break
-            candidates.append(other)
-            if frame.stamp_ns - other.stamp_ns >= self._age * 1e9:
-                break
-        chosen = history_choice([each.stamp_ns for each in candidates], frame.stamp_ns, self._age)
-        return None if chosen is None else candidates[chosen]
-
-    def _objects(self, frame: Frame, new_from_old: checks.Floats) -> Tensors:
-        limit, labels = self._recipe.max_objects, frame.labels
-        known = {}
-        if not self._needs_labels:
-            known["labelled"] = torch.tensor(labels is not None and self._has_classes)
-            labels = labels if known["labelled"] else _NO_OBJECTS
-        with checks.about(self._source.subject(frame.name)):
-            if labels is None:
-                raise Error(
-                    "it has no labels to train on (a frame with no objects has an empty list)"
-                )
-            kept = np.flatnonzero(self._classes[labels.classes] >= 0)
-            if len(kept) > limit:
-                raise Error(f"it has {len(kept)} objects, but max_objects is {limit}: raise it")
-        boxes, classes = torch.zeros(limit, 9), torch.full((limit,), -1)
-        observed = torch.zeros(limit, dtype=torch.bool)
-        old = torch.from_numpy(labels.boxes[None, kept])
-        boxes[: len(kept)] = changed_boxes(old, torch.from_numpy(new_from_old[None]))[0]
-        classes[: len(kept)] = torch.from_numpy(self._classes[labels.classes[kept]])
-        observed[: len(kept)] = torch.from_numpy(labels.observed[kept])
-        scores = torch.ones(limit)
-        if labels.scores is not None:
-            scores[: len(kept)] = torch.from_numpy(labels.scores[kept])
-        return {"boxes": boxes, "classes": classes, "observed": observed, "scores": scores} | known
-
-    def _shot(
-        self, frame: Frame, changes: Sequence[ImageChange], new_from_old: checks.Floats
-    ) -> Tensors:
-        with checks.about(self._source.subject(frame.name)):
-            originals = [frame.rig[name] for name in self._rig.names]
-            if any(camera.ego_from_camera is None for camera in originals):
-                raise Error("a camera is placed by a homography, but a model needs its pose")
-        size = self._rig[0].width, self._rig[0].height
-        fitted = [
-            change.apply(camera, frame.images[camera.name], *size)
-            for change, camera in zip(changes, originals, strict=True)
-        ]
-        rig = Rig(camera for camera, _ in fitted)
-        poses = new_from_old @ np.array([camera.ego_from_camera for camera in rig])
-        calibration = Calibration.of(rig).with_poses(poses)
-        arrays = {name: getattr(calibration, name) for name in _CALIBRATION_ARRAYS}
-        shot = {name: torch.tensor(array[0]) for name, array in arrays.items() if array is not None}
-        return shot | {"images": torch.from_numpy(np.stack([image for _, image in fitted]))}
-
-
-_CALIBRATION_ARRAYS = "matrices", "intrinsics", "optics", "masks"
-_NO_OBJECTS = Labels(np.zeros((0, 9)), np.zeros(0, np.int64), np.zeros(0, bool))
 
 
 def _between(world_from_now: Tensor, world_from_before: Tensor) -> Tensor:

@@ -3,12 +3,14 @@
 import contextlib
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 from lightning.fabric import Fabric
 
 from fastbev import files
-from fastbev.data.source import Source
+from fastbev.data import Dataset
+from fastbev.data.source import Source, require_among
 from fastbev.errors import Error
 from fastbev.geometry import builtin_rig, checks
 from fastbev.metrics import report
@@ -17,42 +19,62 @@ from fastbev.nn.config import ModelConfig
 from fastbev.nn.interface import Model
 from fastbev.nn.models import build_model, open_model
 from fastbev.nn.presets import config_from
+from fastbev.nn.timm_backbones import TimmBackbone
 from fastbev.train import provenance
-from fastbev.train.batches import Share, batches_for
+from fastbev.train.batches import Batches, Share, SimulatorBatches
 from fastbev.train.loop import STATE, Loop, Outcome, alone_in
 from fastbev.train.objective import Objective
 from fastbev.train.recipe import Borrowing, Recipe
+from fastbev.train.rehearsal import rehearse
+from fastbev.train.resuming import as_now, predates_crops, run_settings
 from fastbev.train.scoring import Compiled, score
-from fastbev.train.sources import is_traffic_log, open_source, torch_device
-from fastbev.train.state import predates_crops
+from fastbev.train.sources import given_source, is_traffic_log, open_source, torch_device
+from fastbev.train.state import saved_settings
+from fastbev.train.stored_batches import DatasetBatches
 
 MODEL, SCORES = "model.safetensors", "scores.json"
-_MAY_CHANGE = {"machine", "validation", "validations", "validation_frames"}
 
 
 def fit(
-    recipe: Recipe, folder: files.PathLike, device: str = "cpu", devices: int = 1, nodes: int = 1
+    recipe: Recipe,
+    folder: files.PathLike,
+    device: str = "cpu",
+    devices: int = 1,
+    nodes: int = 1,
+    *,
+    data: Dataset | None = None,
+    validation: Dataset | None = None,
 ) -> Outcome:
     """Trains into `folder`, going on from any state there. `devices` is the processes a machine.
 
+    `data` and `validation` replace the recipe's.
     Lightning starts the other processes by running this program's command line again.
     """
     if torch_device(device).type == "cuda" and devices > torch.cuda.device_count():
         raise Error(f"{devices} devices were asked for, but there are {torch.cuda.device_count()}")
     strategy = "ddp" if devices * nodes > 1 else "auto"
     fabric = Fabric(accelerator=device, devices=devices, num_nodes=nodes, strategy=strategy)
-    source = _training_source(recipe, torch.device(device))
+    if data is not None:
+        recipe = recipe.replace(data=None)
+    source = _training_source(recipe, data, torch.device(device))
     torch.manual_seed(recipe.seed)
     model = starting_model(recipe, source, resuming=Path(folder, STATE).exists())
-    if predates_crops(Path(folder, STATE)):
+    if predates_crops(saved_settings(Path(folder, STATE))):
         model = build_model(model.config.updated({"input": {"crop": "bottom"}}), pretrained=False)
+    if isinstance(backbone := model.get_submodule("backbone"), TimmBackbone):
+        rehearse(backbone)
+    held_back = None if validation is None else given_source("validation", validation)
     _claim(Path(folder))
     with alone_in(Path(folder)) if fabric.is_global_zero else contextlib.nullcontext():
         fabric.launch()
-        return _Run(recipe, Path(folder), fabric, source, model).train()
+        return _Run(recipe, Path(folder), fabric, source, held_back, model).train()
 
 
-def _training_source(recipe: Recipe, device: torch.device) -> Source:
+def _training_source(recipe: Recipe, data: Dataset | None, device: torch.device) -> Source:
+    if data is not None:
+        return given_source("data", data)
+    if recipe.data is None:
+        raise Error("the setting data is missing")
     if is_traffic_log(recipe.data):
         raise Error(f"to train on {recipe.data.path}, first write it out with `fastbev simulate`")
     return open_source(recipe.data, builtin_rig(), device)
@@ -96,6 +118,16 @@ def _borrow(model: Model, borrowing: Borrowing) -> None:
         model.load_state_dict(weights, strict=False)
 
 
+def batches_for(
+    model: Model, source: Source, recipe: Recipe, device: torch.device, share: Share
+) -> Batches:
+    require_among(model.classes, source.classes, source.name)
+    require_among(model.map_classes, source.map_classes, f"the map of {source.name}")
+    if source.dataset is None:
+        return SimulatorBatches(model, recipe, device, share, [model.grid])
+    return DatasetBatches(model, source, source.dataset, recipe, share)
+
+
 def _claim(folder: Path) -> None:
     for name in (MODEL, SCORES):
         if (folder / name).exists() and not (folder / STATE).exists():
@@ -108,24 +140,32 @@ def _claim(folder: Path) -> None:
 
 class _Run(Loop):
     def __init__(
-        self, recipe: Recipe, folder: Path, fabric: Fabric, source: Source, model: Model
+        self,
+        recipe: Recipe,
+        folder: Path,
+        fabric: Fabric,
+        source: Source,
+        held_back: Source | None,
+        model: Model,
     ) -> None:
         self.model, device = model, fabric.device
         share = Share(fabric.global_rank, fabric.world_size)
         batches = batches_for(model, source, recipe, device, share)
-        self.validation = recipe.validation and open_source(recipe.validation, model.rig, device)
+        if held_back is None and recipe.validation:
+            held_back = open_source(recipe.validation, model.rig, device)
+        self.validation = held_back
         if self.validation:
             Tally(model, self.validation)  # so that a mistake shows now, not at the end
         origin = recipe.borrow.model if recipe.borrow else recipe.start_from
         self.simulator_only = source.simulated and (
             not origin or provenance.knows_only_the_simulator(origin)
         )
-        settings = recipe.model_dump(mode="json", exclude=_MAY_CHANGE) | {
-            "processes": fabric.world_size,
-            "built": model.config.model_dump(mode="json"),
-        }
+        settings = run_settings(recipe, model.config, source, fabric.world_size)
         objective = Objective(model, recipe.machine.bfloat16(device))
         super().__init__(objective, objective, batches, recipe, folder, fabric, settings)
+
+    def _as_now(self, saved: dict[str, Any]) -> dict[str, Any]:
+        return as_now(saved, self.settings, type(self.model.config))
 
     def _keep(self) -> None:
         provenance.save_trained(self.model, self.folder / MODEL, self.simulator_only)

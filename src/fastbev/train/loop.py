@@ -139,6 +139,10 @@ class Loop:
         with _tuning(self.recipe.machine.tune_convolutions), _stop_on_signal() as stop:
             return self._train(stop)
 
+    def _as_now(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """A saved state's settings, as this release would write them from where the files are."""
+        return saved
+
     def _keep(self) -> None:
         """Called after the last step, whether or not the budget is spent."""
 
@@ -184,7 +188,9 @@ class Loop:
             if not ending and int(self.progress * recipe.validations) > validated:
                 validated = int(self.progress * recipe.validations)
                 self._save()  # so that a fault in the validation data costs no step
-                self._validate()
+                with self.optimiser.average.applied():
+                    self._validate()
+        self.optimiser.average.exchange()  # the state is saved, and the average is the result
         if self.fabric.is_global_zero and position.steps:
             self._keep()
         if self.progress == 1:
@@ -220,7 +226,7 @@ class Loop:
     def _restore(self) -> Position:
         if not (self.folder / STATE).exists():
             return Position()
-        return restore_state(self.folder / STATE, self._tensors(), self.settings)
+        return restore_state(self.folder / STATE, self._tensors(), self.settings, self._as_now)
 
     def _save(self) -> None:
         if self.fabric.is_global_zero and self.position.steps:

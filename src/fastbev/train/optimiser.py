@@ -1,7 +1,8 @@
 """Updating weights without ever waiting for the device, so that a CUDA graph can hold it."""
 
+import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ _LEAST_SIDE = 24  # thinner matrices are stems, depthwise filters and outputs, w
 _MOMENTUM = 0.9
 _NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315  # Jordan et al., "Muon" (2024)
 _ADAM_UPDATE_SIZE = 0.2  # the root mean square to which Muon's is scaled, so that one rate serves
+_STATISTICS = "running_mean", "running_var"
 
 
 def rate_at(settings: OptimiserSettings, progress: float) -> float:
@@ -57,6 +59,7 @@ class Optimiser:
                 "exp_avg": torch.zeros_like(parameter),
                 "exp_avg_sq": torch.zeros_like(parameter),
             }
+        self.average = Average(model, settings.average)
 
     def schedule(self, progress: float) -> None:
         self._rate.fill_(rate_at(self._settings, progress))
@@ -74,6 +77,7 @@ class Optimiser:
             self._adam.step()
             for stack in self._stacks:
                 stack.step(self._rate * (1 - failed), self._settings.weight_decay)
+            self.average.update()
         return norm
 
     def state(self) -> Mapping[str, Tensor]:
@@ -81,7 +85,50 @@ class Optimiser:
         tensors = {f"muon.{index}": stack.momentum for index, stack in enumerate(self._stacks)}
         for index, state in enumerate(self._adam.state.values()):
             tensors |= {f"adam.{index}.{name}": tensor for name, tensor in state.items()}
-        return tensors
+        return tensors | self.average.state()
+
+
+class Average:
+    """The exponential moving average (EMA) of a model's weights and BatchNorm's statistics.
+
+    With a `decay` of 0 it is the weights themselves, and costs nothing.
+    """
+
+    def __init__(self, model: nn.Module, decay: float) -> None:
+        learned = (p.detach() for p in model.parameters() if p.requires_grad)
+        statistics = (b for name, b in model.named_buffers() if name.endswith(_STATISTICS))
+        self._decay, self._live = decay, [*learned, *statistics] if decay else []
+        self._means = [tensor.clone() for tensor in self._live]
+        self._steps = torch.zeros((), device=next(model.parameters()).device)
+
+    def update(self) -> None:
+        if not self._decay:
+            return
+        # Early on it covers about the last tenth of the steps, so the first weights soon fade.
+        share = (10 / (10 + self._steps)).clamp(min=1 - self._decay)
+        changes = torch._foreach_sub(self._live, self._means)
+        torch._foreach_mul_(changes, share)
+        torch._foreach_add_(self._means, changes)
+        self._steps += 1
+
+    def exchange(self) -> None:
+        """Swaps the model's weights with their averages, in the memory that a CUDA graph reads."""
+        for live, mean in zip(self._live, self._means, strict=True):
+            kept = live.clone()
+            live.copy_(mean)
+            mean.copy_(kept)
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        self.exchange()
+        try:
+            yield
+        finally:
+            self.exchange()
+
+    def state(self) -> dict[str, Tensor]:
+        means = {f"average.{index}": mean for index, mean in enumerate(self._means)}
+        return means | {"average.steps": self._steps} if self._decay else {}
 
 
 class _MuonStack:

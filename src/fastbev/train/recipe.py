@@ -34,6 +34,7 @@ class DataSettings(Settings):
 class ImageAugmentation(Settings):
     zoom: tuple[Zoom, Zoom] = (1.0, 1.0)
     shift: float = Field(default=0.0, ge=0, le=0.25)  # a share of the input's size
+    rotation_deg: float = Field(default=0.0, ge=0, le=45)
     flip: Share = 0.0
     brightness: float = Field(default=0.0, ge=0, le=0.9)
 
@@ -41,7 +42,8 @@ class ImageAugmentation(Settings):
 class BevAugmentation(Settings):
     rotation_deg: float = Field(default=0.0, ge=0, le=180)
     scale: tuple[Zoom, Zoom] = (1.0, 1.0)
-    mirror: Share = 0.0
+    mirror: Share = 0.0  # left for right
+    reverse: Share = 0.0  # front for back
 
 
 class Augmentation(Settings):
@@ -57,6 +59,7 @@ class OptimiserSettings(Settings):
     clip: PositiveFloat = 10.0
     warm_up: Share = 0.03  # shares of the budget
     decay: Share = 0.6
+    average: float = Field(default=0.0, ge=0, lt=1)  # what a step keeps of the weights' EMA
 
 
 class Machine(Settings):
@@ -68,6 +71,7 @@ class Machine(Settings):
     compile_backend: Literal["inductor", "aot_eager"] = "inductor"
     tune_convolutions: bool = False
     workers: int = Field(default=0, ge=0, le=256)
+    cache_megabytes: int = Field(default=1024, ge=0, le=2**22)
     save_seconds: float = Field(default=60.0, ge=0)
     log_steps: int = Field(default=50, ge=1)
 
@@ -92,7 +96,7 @@ class Recipe(Settings):
     model: str | dict[str, Any] = "tiny"
     start_from: str | None = None  # a model file, whose configuration then replaces `model`
     borrow: Borrowing | None = None
-    data: DataSettings
+    data: DataSettings | None = None  # `fit` may be given a Dataset in its place
     validation: DataSettings | None = None
     validations: int = Field(default=1, ge=1, le=1000)  # evenly spread, the last at the end
     validation_frames: int | None = Field(default=None, ge=1)
@@ -100,6 +104,7 @@ class Recipe(Settings):
     seconds: PositiveFloat | None = None
     batch: int = Field(default=8, ge=1, le=1024)  # in each process
     max_objects: int = Field(default=256, ge=1, le=4096)
+    balance: Share = 0.0  # how much more often frames with rare classes are drawn
     seed: int = Field(default=0, ge=0, lt=2**32)
     optimiser: OptimiserSettings = OptimiserSettings()
     augmentation: Augmentation = Augmentation()
@@ -111,9 +116,15 @@ class Recipe(Settings):
             raise Error("give the budget as either steps or seconds")
         if self.start_from and self.borrow:
             raise Error("give either start_from or borrow")
-        if self.data.path == SIMULATOR and self.augmentation.image != ImageAugmentation():
+        if self.is_simulated and self.augmentation.image != ImageAugmentation():
             raise Error("augmentation.image is for stored images: the simulator never repeats one")
+        if self.is_simulated and self.balance:
+            raise Error("balance is for stored frames: the simulator never repeats one")
         return self
+
+    @property
+    def is_simulated(self) -> bool:
+        return self.data is not None and self.data.path == SIMULATOR
 
     def progress(self, steps: int, seconds: float) -> float:
         """The share of the budget that is spent."""

@@ -9,6 +9,7 @@ from fastbev.geometry import Rig
 from fastbev.train.recipe import DataSettings
 
 SIMULATED_DRIVES = Source(SIMULATOR, None, True, simulate.CLASSES, simulate.MAP_CLASSES)
+_MEMBERS = "classes", "map_classes", "__len__", "__getitem__"
 _EVERY_FRAME = 100  # a second
 
 
@@ -33,6 +34,15 @@ def open_source(settings: DataSettings, rig: Rig, device: torch.device) -> Sourc
         maps=settings.maps,
     )
     return Source.of(path, dataset)
+
+
+def given_source(argument: str, dataset: data.Dataset) -> Source:
+    """Of a Dataset that was passed in Python."""
+    if missing := [name for name in _MEMBERS if not hasattr(dataset, name)]:
+        raise Error(f"{argument} is a {type(dataset).__name__} with no {missing[0]}, not a Dataset")
+    if not len(dataset):
+        raise Error(f"{argument} has no frames")
+    return Source.of(f"the {argument} set", dataset)
 
 
 def _replayed(path: str, rig: Rig, device: torch.device) -> data.Dataset:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -41,16 +41,19 @@ def save_state(
 
 
 def restore_state(
-    path: Path, tensors: Mapping[str, Tensor], settings: Mapping[str, Any]
+    path: Path,
+    tensors: Mapping[str, Tensor],
+    settings: Mapping[str, Any],
+    as_now: Callable[[dict[str, Any]], dict[str, Any]],
 ) -> Position:
-    """Copies into `tensors`, if the file is from a run with the same settings."""
+    """Copies into `tensors`, if `as_now` makes the file's settings the same as these."""
     try:
         with safetensors.safe_open(os.fspath(path), "pt") as file, checks.about(str(path)):
             header = json.loads((file.metadata() or {})[_METADATA_KEY])
             if header["format"] != FORMAT:
                 raise Error(f"its format is {checks.shown(header['format'])}, expected {FORMAT}")
             now = json.loads(json.dumps(settings))
-            if difference := next(differences(_migrated(header["settings"], now), now), None):
+            if difference := next(differences(as_now(header["settings"]), now), None):
                 raise Error(f"it is from another run ({difference}): choose another folder")
             for name, tensor in tensors.items():
                 if (saved := file.get_tensor(name)).shape != tensor.shape:
@@ -63,29 +66,21 @@ def restore_state(
         raise Error(f"{path} is damaged, or not the state of a training run") from None
 
 
-def predates_crops(path: Path) -> bool:
-    """Whether a run was begun by 0.1.0, whose crops were all at the bottom."""
+def saved_settings(path: Path) -> dict[str, Any]:
+    """Empty if they cannot be read: `restore_state` says what is wrong."""
     try:
         with safetensors.safe_open(os.fspath(path), "pt") as file:
-            header = json.loads((file.metadata() or {})[_METADATA_KEY])
-        return "crop" not in header["settings"]["built"]["input"]
+            return dict(json.loads((file.metadata() or {})[_METADATA_KEY])["settings"])
     except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError, RecursionError):
-        return False  # `restore_state` says what is wrong
+        return {}
 
 
-def _migrated(saved: Any, now: Any) -> Any:
-    """0.1.0 recorded neither a model's crops nor its cameras' masks."""
-    if "built" in saved and "built" in now and "crop" not in saved["built"]["input"]:
-        saved["built"]["input"]["crop"] = "bottom"
-        cameras = saved["built"]["rig"]["cameras"], now["built"]["rig"]["cameras"]
-        for old, new in zip(*cameras, strict=False):
-            old["mask"] = new["mask"]
-    return saved
-
-
-def differences(saved: object, now: object, key: str = "") -> Iterator[str]:
+def differences(saved: object, now: object, defaults: Any = None, key: str = "") -> Iterator[str]:
+    """A setting that is newer than what was saved had its value in `defaults`."""
     if isinstance(saved, dict) and isinstance(now, dict):
         for name in now:
-            yield from differences(saved.get(name), now[name], f"{key}.{name}".lstrip("."))
+            default = defaults.get(name) if isinstance(defaults, dict) else None
+            place = f"{key}.{name}".lstrip(".")
+            yield from differences(saved.get(name, default), now[name], default, place)
     elif saved != now:
         yield f"{key} was {checks.shown(saved)}, and is now {checks.shown(now)}"

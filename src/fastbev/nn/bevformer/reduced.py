@@ -54,7 +54,7 @@ class ReducedBEVFormer(TrainableModel):
             **config.transformer.model_dump(exclude={"cells"}),
         ).on_grid(self.query_grid, _HEIGHTS)
         self.preprocess = Normalise(config.input)
-        self.backbone, widths = make_backbone(config.backbone, backbone)
+        self.backbone, widths = make_backbone(config.backbone, config.input, backbone)
         self.neck = FPN(widths[1:], layout.width)
         self.anchors = queries.LiveAnchors(layout)
         self.encoder = Encoder(layout)

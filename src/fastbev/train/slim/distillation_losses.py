@@ -62,7 +62,10 @@ def completed(labels: Targets, labelled: Tensor, guessed: Targets) -> Targets:
     boxes = torch.cat([labels.boxes, guessed.boxes], 1)
     classes = torch.cat([labels.classes, guessed.classes], 1)
     observed = torch.cat([labels.observed, guessed.observed & ~labelled[:, None]], 1)
-    return Targets(boxes, classes, observed, labels.segmentation)
+    scores = labels.scores
+    if scores is not None:
+        scores = torch.cat([scores, scores.new_ones(guessed.classes.shape)], 1)
+    return labels._replace(boxes=boxes, classes=classes, observed=observed, scores=scores)
 
 
 def _divergence(logits: Tensor, taught: Tensor) -> Tensor:

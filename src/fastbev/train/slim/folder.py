@@ -13,6 +13,7 @@ from fastbev import files
 from fastbev.errors import Error
 from fastbev.geometry import checks
 from fastbev.train.loop import LOCK, STATE, alone_in
+from fastbev.train.slim.settings import SlimSettings
 from fastbev.train.state import differences
 
 FORMAT = 1
@@ -28,12 +29,13 @@ Record = dict[str, Any]
 class Folder:
     command, activity = "slim", "slimming"
     # The settings that may change when a run resumes, and those that may until a step uses them.
-    always_free: tuple[str, ...] = "machine", "max_loss", "reuse_frames"
+    always_free: tuple[str, ...] = "machine", "max_loss", "max_objects", "reuse_frames"
     free_before: tuple[tuple[str, tuple[str, ...]], ...] = (
         ("replace", ("replace", "width", "cells")),
         ("distil", ("distil",)),
         ("qat", ("qat",)),
     )
+    defaults: Mapping[str, Any] = SlimSettings().as_dict()  # for those newer than a folder
 
     def __init__(self, path: files.PathLike) -> None:
         self.path = Path(path)
@@ -88,7 +90,7 @@ class Folder:
             if not (self.has(step) or (self.steps / step / STATE).exists()):
                 free.update(keys)
         bound = json.loads(json.dumps({key: run[key] for key in run if key not in free}))
-        if difference := next(differences(self.header(), bound), None):
+        if difference := next(differences(self.header(), bound, self.defaults), None):
             raise Error(f"{self.path} is from another run ({difference}): change -o")
 
 

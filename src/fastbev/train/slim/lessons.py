@@ -9,11 +9,12 @@ from fastbev import simulate
 from fastbev.errors import Error
 from fastbev.geometry import Rig
 from fastbev.nn.interface import Model
-from fastbev.train.batches import Batch, Batches, DatasetBatches, Share, SimulatorBatches
+from fastbev.train.batches import Batch, Batches, Share, SimulatorBatches
 from fastbev.train.following import is_published
 from fastbev.train.recipe import BevAugmentation, Recipe
 from fastbev.train.replay import Tensors
 from fastbev.train.slim.split import Part
+from fastbev.train.stored_batches import DatasetBatches
 
 _WHOLE = "whole."
 

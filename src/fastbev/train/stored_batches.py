@@ -1,0 +1,249 @@
+"""Training batches from a data set, read and augmented on the host."""
+
+import signal
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import DataLoader, get_worker_info
+
+from fastbev.data import UNKNOWN, Dataset, Frame, Labels
+from fastbev.data.frame import Segmentation
+from fastbev.data.images import Image
+from fastbev.data.source import Source, renumbering
+from fastbev.errors import Error
+from fastbev.geometry import Camera, Rig, checks
+from fastbev.geometry.checks import Bools, Floats
+from fastbev.geometry.poses import inverse
+from fastbev.nn.interface import Model, Targets
+from fastbev.ops import Calibration
+from fastbev.train import shots
+from fastbev.train.augmentation import ImageChange, changed_boxes, draw_new_from_old
+from fastbev.train.batches import Batch, Share, Shot
+from fastbev.train.following import can_bus_of, history_choice, is_published, velocity_scale
+from fastbev.train.recipe import Recipe
+from fastbev.train.replay import Tensors
+from fastbev.train.sampling import FrameOrder, repeat_factors
+from fastbev.train.stored_images import StoredImages
+
+Arrays = dict[str, NDArray[Any]]
+
+_CALIBRATION_ARRAYS = "matrices", "intrinsics", "optics", "masks"
+_NO_OBJECTS = Labels(np.zeros((0, 9)), np.zeros(0, np.int64), np.zeros(0, bool))
+_SMALL_SHM = (
+    "/dev/shm has no room for the workers' batches: enlarge it (docker run --shm-size=8g), "
+    "or lower machine.workers (0 needs none)"
+)
+
+
+class DatasetBatches(torch.utils.data.Dataset[Tensors | Error]):
+    """With `needs_labels` false, what the data does not say is marked as unknown, not refused.
+
+    `rig` replaces the model's.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        source: Source,
+        dataset: Dataset,
+        recipe: Recipe,
+        share: Share,
+        needs_labels: bool = True,
+        rig: Rig | None = None,
+    ) -> None:
+        self._source, self._dataset, self._recipe, self._share = source, dataset, recipe, share
+        self._rig, self._age = rig or model.rig, model.history_seconds
+        self._cropping, self._size = model.cropping, (self._rig[0].width, self._rig[0].height)
+        self._needs_labels, self._reads_can = needs_labels, is_published(model)
+        self._points = model.grid.points()[0, ..., :2]
+        self._classes = renumbering(dataset.classes, model.classes)
+        # Labels that lack a class would teach that it is never there.
+        self._has_classes = set(range(len(model.classes))) <= set(self._classes.tolist())
+        self._layers = renumbering(model.map_classes, dataset.map_classes)[:-1]
+        self._calibration = Calibration.of(self._rig)
+        weights = repeat_factors(dataset, self._classes, recipe.balance) if recipe.balance else None
+        self._order = FrameOrder(len(dataset), recipe.seed, weights)
+        zoom, room = max(recipe.augmentation.image.zoom), recipe.machine.cache_megabytes << 20
+        self._images = StoredImages(dataset[0], len(dataset), self._size[0], zoom, room)
+
+    def draws(self, first_step: int) -> Iterator[Tensors]:
+        steps, workers = range(first_step, 2**62), self._recipe.machine.workers
+        draws: Iterator[Tensors | Error] = map(self.__getitem__, steps)
+        # Forked workers share the cache, and take a data set that cannot be pickled.
+        forked: Any = {"multiprocessing_context": "fork", "worker_init_fn": _ignore_stops}
+        try:
+            if workers:
+                draws = iter(DataLoader(self, None, sampler=steps, num_workers=workers, **forked))
+        except OSError as error:  # even the queues' semaphores live in /dev/shm
+            raise Error(f"cannot start the workers ({error.strerror}). {_SMALL_SHM}") from None
+        try:
+            for draw in draws:
+                if isinstance(draw, Error):
+                    raise draw
+                yield draw
+        finally:
+            del draws  # which ends the workers, though a traceback may keep this frame
+
+    def __getitem__(self, step: int) -> Tensors | Error:
+        size, (width, height) = self._recipe.batch, self._size
+        first = (step * self._share.count + self._share.rank) * size
+        times = ("now", "before") if self._age else ("now",)
+        images = np.empty((len(times), size, len(self._rig), height, width, 3), np.uint8)
+        try:
+            samples = [self._sample(first + i, images[:, i]) for i in range(size)]
+        except Error as error:
+            return error  # a worker would raise it with its traceback in the message
+        if any(sample.keys() != samples[0].keys() for sample in samples):
+            return Error(f"{self._source.name}: give masks to the rigs of all frames, or of none")
+        arrays = {name: np.stack([sample[name] for sample in samples]) for name in samples[0]}
+        arrays |= {f"{when}.images": each for when, each in zip(times, images, strict=True)}
+        draw = {name: torch.from_numpy(array) for name, array in arrays.items()}
+        try:
+            # Left to the queue's own thread, a failure would leave the trainer waiting for ever.
+            for tensor in draw.values() if get_worker_info() else ():
+                tensor.share_memory_()  # type: ignore[no-untyped-call]
+        except RuntimeError:
+            return Error(_SMALL_SHM)
+        return draw
+
+    def batch(self, draw: Tensors) -> Batch:
+        def shot(when: str) -> Shot:
+            arrays: dict[str, Any] = {n: draw.get(f"{when}.{n}") for n in _CALIBRATION_ARRAYS}
+            return Shot(draw[f"{when}.images"], replace(self._calibration, **arrays))
+
+        before = shot("before") if self._age else None
+        targets = Targets(*(draw.get(name) for name in Targets._fields))  # type: ignore[arg-type]
+        motion = draw["now_from_before"], draw["has_history"]
+        optional = draw.get("labelled"), draw.get("can_bus")
+        return Batch(shot("now"), before, *motion, (targets,), *optional)
+
+    def _sample(self, place: int, images: Image) -> Arrays:
+        """Fills `images`, which are now's and then any history's."""
+        augmentation, index = self._recipe.augmentation, self._order[place]
+        random = np.random.default_rng([self._recipe.seed, place, 2])
+        frame = self._dataset[index]
+        then, earlier = self._earlier(index, frame) or (index, frame)
+        forth = draw_new_from_old(augmentation.bev, random)
+        back = np.linalg.inv(forth)
+        changes = [ImageChange.draw(augmentation.image, random) for _ in self._rig]
+        has_history = then != index and random.random() >= augmentation.without_history
+        motion = inverse(frame.world_from_ego) @ earlier.world_from_ego
+        sample = {
+            "now_from_before": (forth @ motion @ back).astype(np.float32),
+            "has_history": np.array(has_history),
+        }
+        sample |= self._labels(index, frame, forth, self._points @ back[:2, :2].T)
+        if has_history:
+            age = (frame.stamp_ns - earlier.stamp_ns) / 1e9
+            sample["boxes"][:, 7:] /= velocity_scale(age, self._age)
+        if self._reads_can:
+            before = earlier.world_from_ego[None] if has_history else None
+            readings = can_bus_of(frame.world_from_ego[None], before, frame.can_bus)
+            sample["can_bus"] = readings[0].numpy()
+        cameras = self._cameras(frame)
+        with checks.about(self._source.subject(frame.name)):
+            tops = self._cropping.tops(Rig(cameras))
+        taken = {"now": self._shot(index, frame, changes, tops, forth, images[0])}
+        if has_history:
+            taken["before"] = self._shot(then, earlier, changes, tops, forth, images[1])
+        elif self._age:  # the model ignores it, but BatchNorm's statistics do not
+            taken["before"], images[1] = taken["now"], images[0]
+        return sample | {f"{when}.{k}": v for when, shot in taken.items() for k, v in shot.items()}
+
+    def _earlier(self, index: int, frame: Frame) -> tuple[int, Frame] | None:
+        candidates: list[Frame] = []
+        for other in map(self._dataset.__getitem__, range(index - 1, -1, -1) if self._age else ()):
+            if other.drive != frame.drive:
+                break
+            candidates.append(other)
+            if frame.stamp_ns - other.stamp_ns >= self._age * 1e9:
+                break
+        chosen = history_choice([each.stamp_ns for each in candidates], frame.stamp_ns, self._age)
+        return None if chosen is None else (index - 1 - chosen, candidates[chosen])
+
+    def _labels(self, index: int, frame: Frame, new_from_old: Floats, points: Floats) -> Arrays:
+        """`points` are the grid's cells in the frame's own ego frame."""
+        cameras, present = self._cameras(frame), self._present(frame)
+        lost = shots.lost_with(cameras, present, points)
+        known = (~lost).astype(np.float32)
+        if known_ground := getattr(self._dataset, "known_ground", None):
+            known *= known_ground(index, points)
+        arrays = self._objects(frame, new_from_old) | {"known": known, "cameras": present}
+        if len(self._layers):
+            arrays["segmentation"] = self._segmentation(index, points)
+            arrays["segmentation"][:, lost] = UNKNOWN
+        return arrays
+
+    def _segmentation(self, index: int, points: Floats) -> Segmentation:
+        layers = np.full((len(self._layers), *points.shape[:-1]), UNKNOWN, np.uint8)
+        if (known := self._layers >= 0).any():
+            layers[known] = self._dataset.segmentation(index, points)[self._layers[known]]
+        return layers
+
+    def _objects(self, frame: Frame, new_from_old: Floats) -> Arrays:
+        limit, labels = self._recipe.max_objects, frame.labels
+        known = {}
+        if not self._needs_labels:
+            known["labelled"] = np.array(labels is not None and self._has_classes)
+            labels = labels if known["labelled"] else _NO_OBJECTS
+        with checks.about(self._source.subject(frame.name)):
+            if labels is None:
+                raise Error(
+                    "it has no labels to train on (a frame with no objects has an empty list)"
+                )
+            kept = np.flatnonzero(self._classes[labels.classes] >= 0)
+            if len(kept) > limit:
+                raise Error(f"it has {len(kept)} objects, but max_objects is {limit}: raise it")
+        boxes, classes = np.zeros((limit, 9), np.float32), np.full(limit, -1)
+        observed, scores = np.zeros(limit, bool), np.ones(limit, np.float32)
+        old, used = labels.boxes[kept], slice(len(kept))
+        lost = shots.lost_with(self._cameras(frame), self._present(frame), old[:, :2])
+        new = changed_boxes(torch.from_numpy(old[None]), torch.from_numpy(new_from_old[None]))
+        boxes[used], classes[used] = new[0].numpy(), self._classes[labels.classes[kept]]
+        observed[used] = labels.observed[kept] & ~lost
+        if labels.scores is not None:
+            scores[used] = labels.scores[kept]
+        return {"boxes": boxes, "classes": classes, "observed": observed, "scores": scores} | known
+
+    def _cameras(self, frame: Frame) -> list[Camera]:
+        with checks.about(self._source.subject(frame.name)):
+            cameras = [frame.rig[name] for name in self._rig.names]
+            if any(camera.ego_from_camera is None for camera in cameras):
+                raise Error("a camera is placed by a homography, but a model needs its pose")
+        return cameras
+
+    def _present(self, frame: Frame) -> Bools:
+        return np.array([name in frame.images for name in self._rig.names])
+
+    def _shot(
+        self,
+        index: int,
+        frame: Frame,
+        changes: Sequence[ImageChange],
+        tops: Sequence[int],
+        new_from_old: Floats,
+        images: Image,
+    ) -> Arrays:
+        cameras, present = self._cameras(frame), self._present(frame)
+        maps = np.empty((len(cameras), 3, 3))
+        for i, (camera, change) in enumerate(zip(cameras, changes, strict=True)):
+            maps[i] = change.input_from_image(camera, tops[i], *self._size)
+            if present[i]:
+                image = self._images.read(index, frame, camera.name)
+                shots.warp(image, camera, maps[i], change.gain, images[i])
+        images[~present] = 0
+        turned = bool(self._recipe.augmentation.image.rotation_deg)
+        masked = turned or any(camera.mask is not None for camera in cameras)
+        poses = new_from_old[:3] @ np.array([camera.ego_from_camera for camera in cameras])
+        arrays = shots.warped_calibration(cameras, maps, self._size, present, masked)
+        return arrays | {"matrices": poses.astype(np.float32)}
+
+
+def _ignore_stops(worker: int) -> None:
+    """A scheduler signals every process of a job. The trainer saves, and then ends its workers."""
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, signal.SIG_IGN)
