@@ -231,3 +231,31 @@ def test_distortion_may_be_an_opencv_row():
 def test_bad_input_is_named(make, message):
     with pytest.raises(Error, match=message):
         make()
+
+
+@pytest.mark.parametrize(
+    "distortion",
+    [
+        (-3.099, 0.3, 0, 0, 0, -3, 0, 0),  # the radius runs to infinity at the ring
+        (-3.101, 0.3, 0, 0, 0, -3, 0, 0),  # it folds
+        (-3, 0, 0, 0, 0, -3, 0, 0),  # the two cancel exactly
+        (-11.2001, 26.2, 1e-3, -1e-3, -4.8, -11, 24, 0),  # two rings
+    ],
+)
+def test_a_pole_beside_a_zero_costs_only_a_thin_ring(distortion):
+    lens = Pinhole(900, 900, 640, 360, distortion)
+    rays = rays_at(np.linspace(0, 0.7, 4000))
+    matrix = np.array([[900.0, 0, 640], [0, 900, 360], [0, 0, 1]])
+    expected = cv2.projectPoints(rays, np.zeros(3), np.zeros(3), matrix, np.array(distortion, "d"))
+    pixels, valid = lens.project(rays)
+    assert valid.mean() > 0.96
+    assert_allclose(pixels[valid], expected[0][valid, 0], atol=1e-6)
+    back, found = lens.rays(pixels[valid])
+    assert found.mean() > 0.98
+    assert_allclose(back[found], rays[valid][found], atol=1e-6)
+
+
+def test_no_outer_pixel_gets_a_ray_from_beside_a_pole():
+    lens = Pinhole(900, 900, 640, 360, (-2.9, 0, 0, 0, 0, -3))  # too far apart for a ring
+    assert lens.max_angle == pytest.approx(math.radians(30))
+    assert lens.rays([(1000, 360), (1279, 719)])[1].tolist() == [True, False]

@@ -11,6 +11,7 @@ namespace {
 using Polynomial = std::vector<double>;  // lowest power first
 
 constexpr double kFarthestRoot = 1e30;
+constexpr double kRingPole = 0.005;  // as kRingReach, for the pole itself
 
 double evaluate(const Polynomial& polynomial, double x) {
   double value = 0;
@@ -18,13 +19,23 @@ double evaluate(const Polynomial& polynomial, double x) {
   return value;
 }
 
+Polynomial derivative(const Polynomial& polynomial) {
+  Polynomial result;
+  for (size_t i = 1; i < polynomial.size(); ++i) result.push_back(double(i) * polynomial[i]);
+  return result;
+}
+
+// Whether a step of Newton's method from x is shorter than that share of it.
+bool near_root(const Polynomial& polynomial, double x, double share) {
+  return std::fabs(evaluate(polynomial, x)) <
+         share * x * std::fabs(evaluate(derivative(polynomial), x));
+}
+
 // Where the sign changes for x > 0, in order. A polynomial is monotonic between its derivative's
 // roots, so no fold is missed, however narrow.
 std::vector<double> sign_changes(const Polynomial& polynomial) {
   if (polynomial.size() < 2) return {};
-  Polynomial derivative;
-  for (size_t i = 1; i < polynomial.size(); ++i) derivative.push_back(double(i) * polynomial[i]);
-  std::vector<double> ends = sign_changes(derivative), roots;
+  std::vector<double> ends = sign_changes(derivative(polynomial)), roots;
   ends.push_back(kFarthestRoot);
   double start = 0;
   for (const double end : ends) {
@@ -47,7 +58,8 @@ double first_root(const Polynomial& polynomial) {
   return roots.empty() ? kFarthestRoot : roots.front();
 }
 
-// The first squared radius at which r top(r^2) / bottom(r^2) stops rising or has a pole.
+// The first squared radius at which r top(r^2) / bottom(r^2) stops rising or has a pole, rings
+// aside.
 double first_fold(const Polynomial& top, const Polynomial& bottom) {
   Polynomial rise(top.size() + bottom.size() - 1);
   for (size_t i = 0; i < top.size(); ++i) {
@@ -55,7 +67,15 @@ double first_fold(const Polynomial& top, const Polynomial& bottom) {
       rise[i + j] += (1 + 2 * (double(i) - double(j))) * top[i] * bottom[j];
     }
   }
-  return lesser(first_root(rise), first_root(bottom));
+  double first = kFarthestRoot;
+  for (const double fold : sign_changes(rise)) {
+    const bool in_ring = near_root(top, fold, kRingReach) && near_root(bottom, fold, kRingReach);
+    if (!in_ring) first = lesser(first, fold);
+  }
+  for (const double pole : sign_changes(bottom)) {
+    if (!near_root(top, pole, kRingPole)) first = lesser(first, pole);
+  }
+  return first;
 }
 
 // Of the ray that is seen at `angle` from xi behind the centre, or of the sphere's outline.

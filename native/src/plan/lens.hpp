@@ -8,6 +8,10 @@
 
 namespace fastbev::detail {
 
+// Calibration often leaves a pole beside a zero, which cancel but for a thin ring. The ring reaches
+// at most this far from the zero, as a share of the squared radius.
+constexpr double kRingReach = 0.2;
+
 template <class Real>
 struct Ray {
   Real x, y, z;
@@ -71,16 +75,17 @@ struct Lens {
     return fisheye ? 1 + t * sum : sum;
   }
 
-  // A pinhole's radial factor at the squared radius s, and its derivative by s. False past a pole.
+  // A pinhole's radial factor at the squared radius s, and its derivative by s. False where it
+  // climbs towards a ring's pole.
   template <class Number>
   FASTBEV_INLINE bool radial(Number s, Number& factor, Number& slope) const {
     const Real k3 = model == FASTBEV_LENS_PINHOLE ? k[4] : 0;
     const Number top = 1 + s * (k[0] + s * (k[1] + s * k3));
     const Number bottom = 1 + s * (k[5] + s * (k[6] + s * k[7]));
+    const Number rise = k[0] + s * (2 * k[1] + 3 * s * k3), reach = Real(kRingReach) * s * rise;
     factor = top / bottom;
-    slope = (k[0] + s * (2 * k[1] + 3 * s * k3) - factor * (k[5] + s * (2 * k[6] + 3 * s * k[7]))) /
-            bottom;
-    return bottom > 0;
+    slope = (rise - factor * (k[5] + s * (2 * k[6] + 3 * s * k[7]))) / bottom;
+    return !(4 * s * slope > factor && reach * reach > top * top);
   }
 
   template <class Number>
@@ -92,7 +97,7 @@ struct Lens {
     b = y;
     if (!distorted) return true;
     Number factor, slope;
-    radial(s, factor, slope);
+    if (!radial(s, factor, slope)) return false;
     const Real p1 = k[2], p2 = k[3];
     a = x * factor + 2 * p1 * x * y + p2 * (s + 2 * x * x);
     b = y * factor + 2 * p2 * x * y + p1 * (s + 2 * y * y);

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from fastbev.geometry.lens_models.pinhole import RING_REACH
 from fastbev.geometry.lenses import LENSES
 
 # In a Calibration's optics, as fastbev_camera_optics writes them.
@@ -72,14 +73,15 @@ class Lenses:
         return factor, 2 * p1 * x * y + p2 * (s + 2 * x * x), 2 * p2 * x * y + p1 * (s + 2 * y * y)
 
     def _unfolded(self, x: Tensor, y: Tensor) -> Tensor:
-        """Where a pinhole's distortion, tangential terms included, has a positive Jacobian."""
+        """Where a pinhole's distortion has a positive Jacobian, and is clear of a ring's pole."""
         k1, k2, p1, p2, k3, k4, k5, k6 = self._opencv
         s, factor = x * x + y * y, self._distortion(x, y)[0]
-        slope = k1 + s * (2 * k2 + 3 * s * k3) - factor * (k4 + s * (2 * k5 + 3 * s * k6))
-        slope = slope / (1 + s * (k4 + s * (k5 + s * k6)))
+        rise, bottom = k1 + s * (2 * k2 + 3 * s * k3), 1 + s * (k4 + s * (k5 + s * k6))
+        slope = (rise - factor * (k4 + s * (2 * k5 + 3 * s * k6))) / bottom
+        in_ring = (4 * s * slope > factor) & ((factor * bottom).abs() < RING_REACH * s * rise.abs())
         xx = factor + 2 * x * x * slope + 2 * p1 * y + 6 * p2 * x
         yy = factor + 2 * y * y * slope + 2 * p2 * x + 6 * p1 * y
-        return (xx > 0) & (xx * yy > 4 * (x * y * slope + p1 * x + p2 * y).square())
+        return (xx > 0) & (xx * yy > 4 * (x * y * slope + p1 * x + p2 * y).square()) & ~in_ring
 
     def _per_radian(self, angle: Tensor) -> Tensor:
         """The radius over the angle, for a fisheye or a polynomial."""

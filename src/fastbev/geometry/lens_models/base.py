@@ -143,9 +143,13 @@ class Lens(ABC):
         """Unit rays (n, 3) for n offsets. Wrong ones are found by projecting them back."""
 
 
-def first_root(polynomial: Floats) -> float:
-    """The least positive root, or infinity. Powers fall, and the constant term is 1."""
+def positive_roots(polynomial: Floats) -> list[float]:
+    """In rising order. Powers fall, and the constant term is 1."""
     # Solving for the reciprocal keeps a tiny leading coefficient from spoiling the roots.
     roots = np.roots(polynomial[::-1])
     real = roots.real[(np.abs(roots.imag) <= 1e-7 * np.abs(roots)) & (roots.real > 0)]
-    return 1 / float(real.max()) if real.size else math.inf
+    return sorted(1 / float(root) for root in real)
+
+
+def first_root(polynomial: Floats) -> float:
+    return min(positive_roots(polynomial), default=math.inf)
