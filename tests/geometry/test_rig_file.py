@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from rigs import homography_rig, level_camera, lopsided_rig, random_rig, wide_rig
 
 from fastbev import Error
-from fastbev.geometry import Footprint, Pinhole, Rig
+from fastbev.geometry import Footprint, Pinhole, Rig, mask_file
 
 CAMERA = """
     width: 16
@@ -138,6 +138,49 @@ def test_only_black_is_hidden_in_a_mask(load, path, white):
     visible = np.random.default_rng(0).random((9, 16)) < 0.5
     cv2.imwrite(str(path.parent / "m.png"), np.multiply.outer(visible, white))
     assert np.array_equal(load(TEXT + "    mask: m.png\n")[0].mask, visible)
+
+
+BONNET = np.hypot(*(np.mgrid[:90, :160] - np.reshape([100, 70], (2, 1, 1)))) < 50
+PHOTO = np.random.default_rng(0).integers(1, 256, (90, 160, 1), np.uint8).repeat(3, axis=2)
+
+
+def painted(paint, ground):
+    return np.uint8(np.where(BONNET[..., None], paint, ground))
+
+
+@pytest.mark.parametrize(
+    ("name", "picture"),
+    [
+        ("erased.png", painted((255, 255, 255, 0), 255)),
+        ("erased_photo.png", np.dstack([PHOTO, painted(0, 255)])),
+        ("layer.png", painted((0, 0, 0, 255), (255, 255, 255, 0))),
+        ("ink.png", painted((32, 31, 35), 255)),
+        ("video_range.png", painted(16, 235)),
+        ("deep.png", painted(9, 255) * np.uint16(257)),
+        ("lossy.jpg", painted(20, 255)),
+        ("photo.png", painted(0, PHOTO)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_mask_hides_what_was_painted_out(tmp_path, name, picture):
+    cv2.imwrite(str(tmp_path / name), picture)
+    assert np.array_equal(mask_file.read(tmp_path / name), ~BONNET)
+
+
+@pytest.mark.parametrize(
+    "picture",
+    [
+        painted((0, 0, 255), 255),
+        painted(160, 255),
+        painted(20, PHOTO),
+        PHOTO,
+        painted((30, 30, 30, 255), 0),
+    ],
+)
+def test_a_mask_that_would_leak_is_refused(tmp_path, picture):
+    cv2.imwrite(str(tmp_path / "m.png"), picture)
+    with pytest.raises(Error, match=r"paint that part pure black|black on transparency"):
+        mask_file.read(tmp_path / "m.png")
 
 
 def test_a_mask_drawn_in_transparency_alone_is_refused(load, path):

@@ -5,21 +5,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import yaml
 
 from fastbev import files
 from fastbev.errors import Error
-from fastbev.geometry import checks, plain_yaml, rig_schema
+from fastbev.geometry import checks, mask_file, plain_yaml, rig_schema
 from fastbev.geometry.camera import Camera
-from fastbev.geometry.checks import Bools, Floats
+from fastbev.geometry.checks import Floats
 from fastbev.geometry.footprint import Footprint
 from fastbev.geometry.lenses import lens_from_entry
 from fastbev.geometry.limits import MAX_CAMERAS
 from fastbev.geometry.poses import pose
 
 MAX_FILE_BYTES = 256 << 10
-MAX_MASK_BYTES = 256 << 20
 
 
 class Contents(NamedTuple):
@@ -67,7 +65,7 @@ def _camera(name: str, entry: rig_schema.CameraEntry, folder: Path) -> Camera:
         if entry.ego_from_camera is not None:
             values["ego_from_camera"] = _pose(entry.ego_from_camera)
         if entry.mask is not None:
-            values["mask"] = _read_mask(folder / entry.mask)
+            values["mask"] = mask_file.read(folder / entry.mask)
     return Camera(name, **values)
 
 
@@ -91,7 +89,7 @@ def _entry(camera: Camera, stem: str, masks: dict[str, bytes]) -> dict[str, obje
     if camera.ray_from_ground is not None:
         entry["ray_from_ground"] = camera.ray_from_ground.tolist()
     if camera.mask is not None:
-        png = _encode_mask(camera.mask)
+        png = mask_file.encode(camera.mask)
         # Named by content, so that the rig file being replaced keeps its own masks until the end.
         entry["mask"] = name = f"{stem}-mask-{hashlib.sha256(png).hexdigest()[:12]}.png"
         masks[name] = png
@@ -100,25 +98,3 @@ def _entry(camera: Camera, stem: str, masks: dict[str, bytes]) -> dict[str, obje
     if any(camera.padding):
         entry["padding"] = list(camera.padding)
     return entry
-
-
-def _read_mask(path: Path) -> Bools:
-    import cv2
-
-    data = np.frombuffer(files.read_bytes(path, MAX_MASK_BYTES), np.uint8)
-    try:
-        image = cv2.imdecode(data, cv2.IMREAD_UNCHANGED)  # like the images, never turned by EXIF
-    except cv2.error:
-        image = None
-    if image is None:
-        raise Error(f"the mask {path} is not a readable image")
-    color, alpha = np.split(np.atleast_3d(image), [3], axis=2)
-    if not color.any() and not alpha.all():
-        raise Error(f"the mask {path} is black on transparency: make what is visible white")
-    return np.asarray(color.any(axis=2))
-
-
-def _encode_mask(mask: Bools) -> bytes:
-    import cv2
-
-    return cv2.imencode(".png", mask.astype(np.uint8) * 255)[1].tobytes()
