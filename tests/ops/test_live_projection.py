@@ -225,9 +225,9 @@ def test_gradients_of_projections_and_homographies(device, flat):
         assert_near(given.grad[:, row], expected[:, row], GEOMETRY)
 
 
-def calibration_gradients(features, gradient, intrinsics, poses, sampling="bilinear"):
+def calibration_gradients(features, gradient, intrinsics, poses):
     given = [torch.tensor(a, device=features.device).requires_grad_() for a in (intrinsics, poses)]
-    bev = ops.project(features, LivePlan(Calibration.from_poses(*given, IMAGE), GRID, sampling))
+    bev = ops.project(features, LivePlan(Calibration.from_poses(*given, IMAGE), GRID))
     return torch.autograd.grad(bev, given, gradient)
 
 
@@ -248,12 +248,6 @@ def test_matrix_gradients_add_up_over_samples_and_channels_and_repeat(device, ch
     ):
         assert total.any()
         assert_near(total, each.sum(0), GEOMETRY)
-
-
-def test_nearest_sampling_gives_the_matrices_no_gradient(device):
-    features, gradient = signed((1, 3, 2, *MAP)).to(device), signed((1, 4, 19, 27)).to(device)
-    found = calibration_gradients(features, gradient, *augmented(1), "nearest")
-    assert not any(each.any() for each in found)
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, 3e38, 0.0])

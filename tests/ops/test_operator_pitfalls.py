@@ -23,6 +23,7 @@ from rigs import aimed, flatbed_camera, level_camera, one_cell
 
 from fastbev import Calibration, Camera, Fisheye, Grid, LivePlan, LiveSplatPlan, Pinhole, Rig, ops
 from fastbev.geometry import inverse, pose
+from fastbev.nn.rays import project_points
 from fastbev.ops import twins
 
 pytestmark = pytest.mark.usefixtures("one_torch_thread")
@@ -168,9 +169,8 @@ def test_a_repeated_border_is_not_read_for_a_position_that_is_not_finite(device,
     assert ops.resample(maps, xy, sampling, "border").flatten().tolist() == [0, 0, 0, 5, 3]
 
 
-@pytest.mark.parametrize("name", ["resample", "live project"])
-def test_the_slope_of_nearest_sampling_reads_no_pixel(device, name):
-    chosen = example(name, sampling="nearest")
+def test_the_slope_of_nearest_sampling_reads_no_pixel(device):
+    chosen = example("resample", sampling="nearest")
     data, positions, *others = chosen.arguments(device)
     result = chosen.run(data.detach() * np.nan, positions.requires_grad_(), *others)
     assert not torch.autograd.grad(result, positions, torch.ones_like(result))[0].any()
@@ -327,3 +327,39 @@ def test_after_an_unusable_motion_everything_is_new(device, value):
     assert ops.newly_in_view(GRID, matrix).all()
     assert not moved.any()
     assert not bev.grad.any()
+
+
+@pytest.mark.parametrize("library", [np.asarray, torch.from_numpy])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_a_live_plan_follows_arrays_that_are_edited(library, dtype):
+    camera = level_camera()
+    poses = library(camera.ego_from_camera[None].astype(dtype))
+    lenses = library(np.array([[[500, 0, 640], [0, 500, 360], [0, 0, 1]]], dtype))
+    plan = LivePlan(Calibration.from_poses(lenses, poses, (720, 1280)), one_cell(10, 0))
+    rows = library(np.indices((1, 1, 1, 720, 1280), np.float32)[3])
+    assert ops.project(rows, plan).item() == pytest.approx(435)
+    poses[0, 2, 3], lenses[0, 1, 2] = 2, 300
+    assert ops.project(rows, plan).item() == pytest.approx(400)
+
+
+@pytest.mark.parametrize("k1", [-3.099, -3.101, -3.09999])
+def test_every_projection_sees_past_a_ring_alike(k1, device):
+    """The pole is 30 degrees from the axis, and the corners are 39."""
+    lens = Pinhole(90, 90, 63.5, 35.5, (k1, 0.3, 0.001, -0.002, 0, -3))
+    rig = Rig([Camera("down", 128, 72, lens, aimed((0, 0, 2), 0, 90))])
+    grid = Grid((-1, 1), (-1.6, 1.6), 0.02)
+    _, seen = rig[0].project(grid.points())
+    assert seen[0, 15, 25]  # 35 degrees out
+    assert np.array_equal(ops.Plan.build(rig, grid, (72, 128)).seen, seen)
+    calibration = Calibration.of(rig).to(device)
+    assert (LivePlan(calibration, grid).seen.cpu().numpy() != seen).mean() < 1e-3
+    points = torch.tensor(grid.points()[0], dtype=torch.float32, device=device)
+    pixels, valid, _ = project_points(calibration, points)
+    shown = rig[0].shows(pixels[0, 0].cpu().numpy()) & valid[0, 0].cpu().numpy()
+    assert (shown != seen).mean() < 1e-3
+    cells = ops.SplatPlan.build(rig, grid, (72, 128), [2]).cells[0, 0]
+    ground, hit = rig[0].ground_points(np.indices((128, 72)).T)
+    both = hit & (cells >= 0)
+    assert both.mean() > 0.9
+    centres = grid.points().reshape(-1, 3)[cells[both]]
+    assert np.abs(centres - ground[both]).max() < 0.0101

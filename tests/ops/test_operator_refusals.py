@@ -164,11 +164,19 @@ def test_gradients_that_do_not_exist(name, index, cause):
         example(name).run(*arguments).sum().backward()
 
 
-def test_splat_gives_its_calibration_no_gradient():
-    arguments = example("live splat").arguments("cpu")
-    arguments[2].requires_grad_()
-    example("live splat").run(*arguments).sum().backward()
-    assert arguments[2].grad is None
+@pytest.mark.parametrize("learned", [0, 1])
+@pytest.mark.parametrize("name", ["splat", "nearest"])
+def test_a_calibration_that_can_get_no_gradient(name, learned):
+    arrays = [torch.eye(3)[None], torch.eye(4)[None]]
+    arrays[learned].requires_grad_()
+    calibration, features = Calibration.from_poses(*arrays, (4, 6)), torch.ones(1, 1, 2, 4, 6)
+    if name == "splat":
+        plan = LiveSplatPlan(calibration, GRID, [1, 2])
+        result = ops.splat(features, torch.ones(1, 1, 2, 4, 6), plan)
+    else:
+        result = ops.project(features, LivePlan(calibration, GRID, "nearest"))
+    with pytest.raises(Error, match=f"{name} .*no gradient for poses or intrinsics"):
+        result.sum().backward()
 
 
 def ones(*shape, dtype=np.float32):

@@ -29,7 +29,8 @@ def learned_calibration(features, intrinsics, poses):
     calibration = Calibration.from_poses(intrinsics, poses, (180, 320), RIG.footprint)
     plan = LivePlan(calibration, GRID)
     lifted = ops.project(features, plan) * plan.seen.repeat_interleave(features.shape[2], 1)
-    pooled = ops.splat(features, features, LiveSplatPlan(calibration, GRID, DEPTHS[:3]))
+    held = calibration.with_poses(poses.detach()).with_intrinsics(intrinsics.detach())
+    pooled = ops.splat(features, features, LiveSplatPlan(held, GRID, DEPTHS[:3]))
     return (lifted + pooled) * ops.newly_in_view(GRID, poses[0, 0].detach())
 
 

@@ -27,7 +27,8 @@ class Calibration:
     """N cameras for each of B samples, or for a batch of 1 that serves any. See the constructors.
 
     Values are never read on the host, so they are not checked: a camera whose matrices are singular
-    or not finite sees nothing. A pose may scale and mirror, as BEV augmentation does.
+    or not finite sees nothing. A pose may scale and mirror, as BEV augmentation does. Arrays are
+    not copied, so each call reads what they hold then.
     """
 
     placement: int
@@ -126,9 +127,10 @@ class Calibration:
     def arguments(self, data: AnyArray) -> Arguments:
         """As kernel functions take it, beside the data."""
         sides = (0.0,) * 4 if self.footprint is None else (*self.footprint.x, *self.footprint.y)
+        intrinsics = beside("the calibration", self.intrinsics, data)
         return (
-            beside("the calibration", self.matrices, data),
-            beside("the calibration", self.intrinsics, data),
+            converted(beside("the calibration", self.matrices, data), "float32"),
+            None if intrinsics is None else converted(intrinsics, "float32"),
             beside("the calibration", self.optics, data),
             beside("the calibration", self.masks, data),
             self.placement,
@@ -158,18 +160,19 @@ def require_calibration(calibration: object) -> None:
 
 
 def _matrices(name: str, array: Any, rows: tuple[int, ...], columns: int) -> Any:
-    """(B, N, the least of rows, columns) in float32."""
+    """A view of shape (B, N, the least of rows, columns)."""
     if not is_tensor(array):
-        array = checks.floats(name, array)
+        checks.floats(name, array)
+        array = np.asarray(array)
     if array.ndim not in (3, 4) or array.shape[-2] not in rows or array.shape[-1] != columns:
         raise Error(
             f"{name} has shape {tuple(array.shape)}, expected (B, cameras, {rows[-1]}, {columns})"
         )
-    if not is_floating(array):
+    if is_tensor(array) and not is_floating(array):
         raise Error(f"{name} has dtype {array.dtype}, expected a floating type")
     if len(rows) > 1:
         require_last_row(name, array)
-    return converted(array if array.ndim == 4 else array[None], "float32")[:, :, : rows[0]]
+    return (array if array.ndim == 4 else array[None])[:, :, : rows[0]]
 
 
 def _pinholes(placement: int, matrices: Any, shape: Any, footprint: object) -> Calibration:

@@ -8,7 +8,7 @@ from typing import Any, cast
 from fastbev import _native
 from fastbev.errors import Error
 from fastbev.ops import calls, registry
-from fastbev.ops.native import Array, describe, empty, has_unit_stride, require_array
+from fastbev.ops.native import Array, describe, empty, has_unit_stride, is_tensor, require_array
 from fastbev.ops.projection import BEV_AXES, FEATURE_AXES
 from fastbev.ops.splat_plan import LiveSplatPlan, SplatPlan, checked_grid_shape
 
@@ -29,6 +29,11 @@ def splat(
     if not isinstance(plan, LiveSplatPlan):
         raise Error(f"plan is a {type(plan).__name__}, expected a SplatPlan or a LiveSplatPlan")
     cells = plan.cells_beside(features, features.shape[3:])
+    if is_tensor(features):
+        from fastbev.ops.torch_gradients import refusing_gradients
+
+        require_array("depth", depth, DEPTH_AXES, like=features)
+        depth = refusing_gradients(depth, plan.calibration.matrices, plan.calibration.intrinsics)
     return cast(Array, _splat(features, depth, cells, "", plan.grid.shape, out))
 
 

@@ -19,6 +19,7 @@ from fastbev.ops import (
     warping,
 )
 from fastbev.ops.native import is_capturing
+from fastbev.ops.plan import Sampling, choice
 from fastbev.ops.torch_library import operator, require_no_gradient, require_no_tangent
 
 _ops = torch.ops.fastbev
@@ -98,11 +99,33 @@ def _refuse(needed: bool, message: str) -> None:
         raise Error(message)
 
 
+def refusing_gradients(depth: Any, *calibration: Any) -> Any:
+    """`depth`, with a backward pass that raises if a splat's calibration is being learned."""
+    tensors = [each if isinstance(each, Tensor) else None for each in calibration]
+    learned = any(each is not None and each.requires_grad for each in tensors)
+    # A trace must be the same with and without gradients.
+    tracing = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    return _ops.splat_depth(depth, *tensors) if learned or tracing else depth
+
+
+def splat_depth(depth: Tensor, *calibration: Tensor | None, dry: bool = False) -> Tensor:
+    return depth.clone()
+
+
+def _splat_depth(depth: Tensor, inputs: Any, needs: Any) -> tuple[Tensor | None, ...]:
+    _refuse(any(needs[1:]), "splat has no gradient for poses or intrinsics: detach them")
+    return (depth,)
+
+
 def _project(bev: Tensor, inputs: Any, needs: Any) -> tuple[Tensor | None, ...]:
     features, *plan = inputs
     by_features = _ops.live_project_backward(bev, features.shape, *plan) if needs[0] else None
     if not (needs[1] or needs[2]):
         return (by_features,)
+    _refuse(
+        plan[7] == choice("sampling", "nearest", Sampling),
+        "nearest sampling has no gradient for poses or intrinsics: detach them, or use bilinear",
+    )
     both, (matrices, intrinsics) = _ops.live_calibration_backward(bev, *inputs), plan[:2]
     return (
         by_features,
@@ -182,5 +205,6 @@ _define(
 _define(splat_plan.live_cells, f"{_CAMERAS}, float[] frustum, SymInt[] feature_shape")
 _define(splatting.splat_points, _SPLAT, _splat, into=True)
 _define(splatting.splat_backward, f"Tensor gradient, {_SPLAT}", returns=_PAIR)
+_define(splat_depth, "Tensor depth, Tensor? matrices, Tensor? intrinsics", _splat_depth)
 _define(pooling.pool_rows, f"{_TERMS}, SymInt count, bool ordered, bool check", _pool)
 _define(pooling.pool_dots, f"Tensor gradient, {_TERMS}")
