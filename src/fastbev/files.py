@@ -1,6 +1,7 @@
 """Reading files of bounded size, and writing them whole or not at all."""
 
 import contextlib
+import json
 import os
 import shutil
 import uuid
@@ -25,11 +26,16 @@ def read_bytes(path: PathLike, limit: int) -> bytes:
 
 
 def read_text(path: PathLike, limit: int) -> str:
-    """The text of a UTF-8 file of at most `limit` bytes."""
+    """The text of a Unicode file of at most `limit` bytes."""
     try:
-        return read_bytes(path, limit).decode("utf-8-sig")
+        return decoded(read_bytes(path, limit))
     except UnicodeDecodeError as error:
         raise Error(f"{path} is not UTF-8 text (at byte {error.start}): save it as UTF-8") from None
+
+
+def decoded(data: bytes, errors: str = "strict") -> str:
+    """UTF-8, or the UTF-16 that PowerShell and Excel write."""
+    return data.decode(json.detect_encoding(data), errors)
 
 
 def write_atomically(path: PathLike, data: bytes) -> None:

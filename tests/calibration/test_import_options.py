@@ -26,6 +26,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
         {"trust": "T_cam_imu"},
         {"unit": "mm"},
         {"frame": 0},
+        {"axes": "optical"},
         {"base": "base_link"},
         {"lenses_from": ["front.yaml"]},
     ],
@@ -42,12 +43,16 @@ ALIASES = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" f
 ENTITIES = "".join(f'<!ENTITY a{n + 1} "{f"&a{n};" * 9}">' for n in range(12))
 REFUSED = {
     "more than 20000 values": ("a.yaml", ALIASES),
-    "DOCTYPE": ("a.xml", f'<!DOCTYPE a [<!ENTITY a0 "1">{ENTITIES}]><a>&a12;</a>'),
-    "nested more than 16": ("a.xml", "<a>" * 30_000 + "</a>" * 30_000),
+    "not a known": ("a.xml", f'<!DOCTYPE a [<!ENTITY a0 "1">{ENTITIES}]><a>&a12;</a>'),
+    "OpenCV cannot read it.*nested": (
+        "a.xml",
+        '<?xml version="1.0"?><opencv_storage>' + "<a>" * 300_000,
+    ),
+    "OpenCV cannot read it: line 3": ("a.xml", '<?xml version="1.0"?>\n<opencv_storage>\n<K>1</D>'),
     "nested more than": ("a.json", "[" * 100_000),
     "levels deep": ("a.yaml", "a: " + "{a: " * 50 + "}" * 50),
     "longer than the limit": ("a.yaml", "a: 1\n" * 100_000),
-    "larger than the limit": ("a.txt", "0" * 9_000_000),
+    "larger than the limit": ("a.txt", "0" * 34_000_000),
     "it is empty": ("a.yaml", ""),
     "not a known calibration": ("a.yaml", "hello"),
     "3 x 3, but has 10 values": ("a.yaml", INFO.replace("510", "510,5")),
@@ -56,7 +61,6 @@ REFUSED = {
     "skew of 2": ("a.yaml", INFO.replace("500, 0", "500, 2")),
     "missing key 'distortion_coefficients'": ("a.yaml", INFO.replace("n_coefficients", "n_")),
     "image_width and IMAGE_WIDTH differ": ("a.yaml", INFO + "IMAGE_WIDTH: 1"),
-    "angles are radians": ("a.yaml", "a: {camera_link: {x: 0, roll: 0, pitch: 0, yaw: 90}}"),
 }
 
 

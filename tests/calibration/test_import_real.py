@@ -70,7 +70,7 @@ NEEDS = {
     "opencv/camera_left.yaml": f"--pose {POSE}",
     "opencv/intrinsics.yml": f"--size WIDTH HEIGHT --pose camera1 {POSE} --pose camera2 {POSE}",
     "kalibr/GRACO_calib_ground.yaml": f"--origin {POSE}",
-    "kalibr/quad_cam_calib-camchain-imucam.yaml": f"--trust KEY --origin {POSE}",
+    "kalibr/quad_cam_calib-camchain-imucam.yaml": f"--origin {POSE} --trust KEY",
     "kitti/0001.txt": "--size WIDTH HEIGHT --height M",
     "kitti/calib_cam_to_cam.txt": f"--images KIND --pose image_00 {POSE}",
     "../fisheye-car/original/front.yaml": f"--lens MODEL --pose {POSE}",

@@ -42,7 +42,7 @@ def test_keyframes_come_in_order_with_skew_velocities_and_can_data(tmp_path):
         ("sample_annotation", {"translation": "here"}, "translation"),
         ("sample_annotation", {"instance_token": "x"}, "instance.json has no record .* 'x'"),
         ("instance", {"category_token": "t"}, "unknown class 'tram'"),
-        ("ego_pose", {"rotation": [1, 1, 1, 1]}, "length 2"),
+        ("ego_pose", {"rotation": [0, 0, 0, 0]}, "length 0"),
     ],
 )
 def test_a_bad_record_names_its_frame(tmp_path, table, change, cause):

@@ -234,7 +234,7 @@ BAD_FILES = {
     "another document": TEXT + "---\n" + TEXT,
     "unacceptable character": TEXT + "\0",
     "a key must be a name": "{[1]: 2}",
-    "not UTF-8": TEXT.encode("utf-16"),
+    "not UTF-8": f"# café\n{TEXT}".encode("cp1252"),
     "repeated by aliases": ALIAS_BOMB,
     "nested more than": "[" * 100_000,
     "levels deep": "cameras: &a {front: *a}",

@@ -35,7 +35,8 @@ class GroundPoints(NamedTuple):
 
 def read_points(path: files.PathLike, names: Sequence[str]) -> dict[str, GroundPoints]:
     """The points of each of the cameras `names` that has some."""
-    text = files.read_text(path, MAX_FILE_BYTES)
+    # Excel's plain CSV has a local encoding, which shows only in notes and in names that then miss.
+    text = files.decoded(files.read_bytes(path, MAX_FILE_BYTES), errors="replace")
     found: dict[str, dict[str, list[float]]] = {}
     with checks.about(str(path)):
         start, separator, titles = _header(text)

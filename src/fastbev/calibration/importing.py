@@ -65,6 +65,8 @@ def read_calibration(files: Files, options: Options, progress: Progress | None =
     cameras = naming.select(naming.group(drafts, answers), answers)
     if len(cameras) > MAX_CAMERAS:
         raise Error(f"there are {len(cameras)} cameras: choose up to {MAX_CAMERAS} with --camera")
+    for draft in (draft for same in cameras.values() for draft in same if draft.problem):
+        raise Error(draft.problem)
     answers.match_cameras(list(cameras))
     optics = find_optics(cameras, images, answers)
     # The advice for a camera with no lens is to drop it, so its pose must not be asked for too.
@@ -93,6 +95,8 @@ def _read(name: str, path: Path, answers: Answers) -> Contents:
     contents = formats.read(path, answers)
     if name:
         naming.give_name(contents.drafts, name)
+    if any("\N{REPLACEMENT CHARACTER}" in draft.name for draft in contents.drafts):
+        raise Error(f"{path}: a camera's name is not UTF-8 text: save the file as UTF-8")
     return contents
 
 
@@ -111,7 +115,8 @@ def _links(read: Sequence[tuple[Path, Contents]]) -> dict[Base, Link]:
         for child, link in contents.links.items():
             first, source = links.setdefault(child, link), sources.setdefault(child, path)
             if first.parent != link.parent or not np.array_equal(first[1], link[1]):
-                raise Error(f"{source} and {path} place {child.name} differently: give one of them")
+                problem = f"{source} and {path} place {child.name} differently: give one of them"
+                links[child] = first._replace(problem=first.problem or link.problem or problem)
     return links
 
 

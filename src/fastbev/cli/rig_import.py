@@ -128,6 +128,7 @@ def command(
         str | None, _option("--unit", "OpenCV: that of T; m, cm, mm or metres.", "UNIT")
     ] = None,
     handed: Annotated[str | None, _option("--handed", "CARLA: left or right.", "HAND")] = None,
+    axes: Annotated[str | None, _option("--axes", "Autoware: optical or body.", "AXES")] = None,
     vehicle: Annotated[str | None, _option("--vehicle", "CARLA: whose cameras.", "ID")] = None,
     drive: Annotated[str | None, _option("--drive", "nuScenes: whose mounts.", "NAME")] = None,
     frame: Annotated[int | None, _option("--frame", "nuScenes: whose poses.", "N")] = None,
@@ -154,6 +155,7 @@ def command(
         "trust": trust,
         "unit": unit,
         "handed": handed,
+        "axes": axes,
         "vehicle": vehicle,
         "drive": drive,
         "frame": frame,

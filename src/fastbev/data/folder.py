@@ -67,6 +67,9 @@ class Folder:
         with checks.about(subject):
             rig = self._rigs[entry.rig].map(lambda c: self._posed(c, entry.images[c.name], line))
             lidar = entry.lidar and self._lidar(entry.lidar, line)
+            mount = entry.ego_from_lidar or (entry.lidar and entry.lidar.ego_from_lidar)
+            ego_from_lidar = mount.matrix("ego_from_lidar") if mount else None
+        w, *_ = entry.world_from_ego.quaternion_wxyz or [0]
         paths = {
             name: self._path / image.file for name in rig.names if (image := entry.images[name])
         }
@@ -85,6 +88,8 @@ class Folder:
                 if c.ego_from_camera is not None
             },
             lidar,
+            ego_from_lidar,
+            entry.negative_quaternion or w < 0,
         )
 
     def segmentation(self, index: int, points_in_ego: ArrayLike) -> Segmentation:

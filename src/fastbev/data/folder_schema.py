@@ -100,6 +100,8 @@ class FrameEntry(_Entry):
     rig: str = RIG
     images: dict[str, Annotated[ImageEntry | None, BeforeValidator(_file_entry)]]
     lidar: Annotated[LidarEntry | None, BeforeValidator(_file_entry)] = None
+    ego_from_lidar: PoseEntry | None = None
+    negative_quaternion: bool = False
     objects: list[ObjectEntry] | None = None
     bicycle_racks: list[BoxEntry] = []
     maps: dict[str, str] = {}

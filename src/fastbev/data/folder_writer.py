@@ -93,6 +93,10 @@ class FolderWriter:
             line["world_from_ego"] = _pose_entry(frame.world_from_ego)
             if frame.labels is not None:
                 line.update(_label_entries(frame.labels, self.classes))
+            if frame.ego_from_lidar is not None:
+                line["ego_from_lidar"] = _pose_entry(frame.ego_from_lidar)
+            if frame.negative_quaternion:
+                line["negative_quaternion"] = True
             if frame.can_bus is not None:
                 line["can_bus"] = frame.can_bus.tolist()
             if segmentation is not None and self.map_classes:

@@ -80,6 +80,10 @@ class Frame:
     can_bus: Floats | None = None
     ego_from_mounts: Mapping[str, Floats] | None = None  # by camera, where skew has moved them
     lidar: Lidar | None = None  # reads (P, 3) finite float32 points in the ego frame
+    # A published BEVFormer reads these two: the top lidar's mount, even without its points, and
+    # whether w is negative in the quaternion that the data gives for `world_from_ego`.
+    ego_from_lidar: Floats | None = None
+    negative_quaternion: bool = False
 
     @property
     def mounted_rig(self) -> Rig:
@@ -91,6 +95,8 @@ class Frame:
 
     def __post_init__(self) -> None:
         checks.assign(self, world_from_ego=poses.rigid("world_from_ego", self.world_from_ego))
+        if self.ego_from_lidar is not None:
+            checks.assign(self, ego_from_lidar=poses.rigid("ego_from_lidar", self.ego_from_lidar))
         if self.can_bus is not None:
             checks.assign(self, can_bus=checks.finite("can_bus", self.can_bus, (9,)))
 

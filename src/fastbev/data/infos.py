@@ -21,6 +21,7 @@ IMAGE_SIZE = (1600, 900)  # nuScenes's: info files do not state it
 MAX_GAP_NS = 2_000_000_000  # with no scene token, a longer pause starts a new drive
 
 _LONGER_THAN_WIDE = ("car", "truck", "bus", "bicycle", "motorcycle")
+_NOT_CAMERAS = ("gt_boxes", "instances", "can_bus", "num_features")
 
 
 class _Shot(NamedTuple):
@@ -46,10 +47,14 @@ class _Entry(NamedTuple):
     can_bus: Floats | None
     sweep: str  # the lidar's file
     floats: int  # a point
+    negative_quaternion: bool = False  # 1.1 stores a matrix, which has lost the sign
 
 
 class Infos:
-    """`other_classes` are accepted in the older layout, which does not list its classes."""
+    """`other_classes` are accepted in the older layout, which does not list its classes.
+
+    With `cameras_only`, no label, map or CAN reading is read, so none can be at fault.
+    """
 
     def __init__(
         self,
@@ -58,6 +63,7 @@ class Infos:
         maps: Mapping[str, Path],
         image_size: tuple[int, int],
         other_classes: Sequence[str],
+        cameras_only: bool = False,
     ) -> None:
         self._path, self._root, self._image_size = path, root, image_size
         document = safe_pickle.load(path)
@@ -67,7 +73,10 @@ class Infos:
         with reading(str(path)):
             header = document.get("metadata" if self._is_old else "metainfo", {})
             records = list(document["infos" if self._is_old else "data_list"])
-            self._names = {index: name for name, index in header.get("categories", {}).items()}
+            if cameras_only:
+                header = {}
+                records = [{k: v for k, v in r.items() if k not in _NOT_CAMERAS} for r in records]
+            self._names = _class_names(header)
             self._width_first = self._is_old and _stores_width_first(records)
             tables = root / str(header.get("version"))
         listed = tuple(other_classes if self._is_old else self._names.values())
@@ -105,6 +114,8 @@ class Infos:
                 entry.can_bus,
                 {name: shot.mount for name, shot in shots.items() if shot.mount is not None},
                 self._lidar(subject, entry),
+                entry.ego_from_lidar,
+                entry.negative_quaternion,
             )
 
     def segmentation(self, index: int, points_in_ego: ArrayLike) -> Segmentation:
@@ -141,6 +152,13 @@ class Infos:
         return next(filter(Path.is_file, places), places[0])
 
 
+def _class_names(header: Record) -> dict[int, str]:
+    """By index. The converter lists every category that it leaves out too, with the index -1."""
+    if "categories" not in header:
+        return dict(enumerate(header.get("classes", header.get("CLASSES", ()))))
+    return {index: name for name, index in header["categories"].items() if index >= 0}
+
+
 def _old_entry(record: Record, width_first: bool) -> _Entry:
     shots = {
         name: _Shot(
@@ -173,6 +191,7 @@ def _old_entry(record: Record, width_first: bool) -> _Entry:
         _can_bus(record),
         str(record["lidar_path"]),
         record.get("num_features", NUSCENES_FLOATS),
+        bool(record["ego2global_rotation"][0] < 0),
     )
 
 

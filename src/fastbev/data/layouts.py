@@ -46,6 +46,21 @@ def open_dataset(
         return Selection(dataset, _frames_of(drives, dataset.drives), classes, map_classes)
 
 
+def open_cameras(path: Path) -> Infos | Tables:
+    """Tables or an info file for their calibration alone."""
+    source = _source(path, None)
+    if (source / HEADER).exists():
+        raise Error(f"{path} is a plain folder, which has a rig file of its own: give that")
+    dataset: Infos | Tables
+    if source.is_file():
+        dataset = Infos(source, source.parent, {}, IMAGE_SIZE, (), cameras_only=True)
+    else:
+        dataset = Tables(source, source.parent, {}, cameras_only=True)
+    if not len(dataset):
+        raise Error(f"{source}: it has no frames")
+    return dataset
+
+
 def _source(path: Path, version: str | None) -> Path:
     """The plain folder, the folder of tables, or the info file that `path` stands for."""
     if version is not None:

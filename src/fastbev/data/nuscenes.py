@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastbev.errors import Error
-from fastbev.geometry import Pinhole, checks, pose
+from fastbev.geometry import Pinhole, checks, pose, poses
 from fastbev.geometry.checks import Floats
 
 CLASSES = (
@@ -80,7 +80,8 @@ def pinhole(matrix: Any) -> Pinhole:
 
 
 def placed(record: dict[str, Any], prefix: str = "") -> Floats:
-    return pose(record[f"{prefix}translation"], quaternion_wxyz=record[f"{prefix}rotation"])
+    quaternion = poses.normalised(record[f"{prefix}rotation"])  # as the devkit does
+    return pose(record[f"{prefix}translation"], quaternion_wxyz=quaternion)
 
 
 def nanoseconds(microseconds: float) -> int:

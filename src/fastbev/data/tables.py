@@ -3,6 +3,7 @@
 import bisect
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -23,9 +24,12 @@ MAX_VELOCITY_SECONDS = 1.5  # between labels of one object; twice that across th
 class _Table(dict[str, Record]):
     """Records by token."""
 
-    def __init__(self, path: Path, keep: Callable[[Record], bool] | None = None) -> None:
+    def __init__(
+        self, path: Path, keep: Callable[[Record], bool] | None = None, skipped: bool = False
+    ) -> None:
         self.name = path.name
-        records = read_json(path, keep and (lambda record: record if keep(record) else None))
+        change = keep and (lambda record: record if keep(record) else None)
+        records = [] if skipped else read_json(path, change)
         with reading(str(path)):
             super().__init__((record["token"], record) for record in records if record is not None)
 
@@ -34,21 +38,32 @@ class _Table(dict[str, Record]):
 
 
 class Tables:
-    """The keyframes of the tables in `folder`, whose file names are relative to `root`."""
+    """The keyframes of the tables in `folder`, whose file names are relative to `root`.
 
-    def __init__(self, folder: Path, root: Path, maps: Mapping[str, Path]) -> None:
-        self._folder, self._root = folder, root
+    With `cameras_only`, no label, map, CAN reading or other sensor is read, so none can fail.
+    """
+
+    def __init__(
+        self, folder: Path, root: Path, maps: Mapping[str, Path], cameras_only: bool = False
+    ) -> None:
+        def labels(name: str) -> _Table:
+            return _Table(folder / name, skipped=cameras_only)
+
+        self._folder, self._root, self._cameras_only = folder, root, cameras_only
         self._samples = _Table(folder / "sample.json")
         self._sensors = _Table(folder / "sensor.json")
         self._calibrations = _Table(folder / "calibrated_sensor.json")
-        self._instances = _Table(folder / "instance.json")
-        self._categories = _Table(folder / "category.json")
-        self._attributes = _Table(folder / "attribute.json")
-        self._annotations = _Table(folder / "sample_annotation.json")
+        self._instances = labels("instance.json")
+        self._categories = labels("category.json")
+        self._attributes = labels("attribute.json")
+        self._annotations = labels("sample_annotation.json")
         self._tracks = {token: index for index, token in enumerate(self._instances)}
         # Five in six captures and poses belong to the sweeps between keyframes.
         captures = _Table(folder / "sample_data.json", lambda r: r.get("is_key_frame", True))
         with reading(str(folder / captures.name)):
+            if cameras_only:
+                for token in [token for token, each in captures.items() if self._is_stray(each)]:
+                    del captures[token]
             self._captures = _by_sample(captures)
             wanted = {capture["ego_pose_token"] for capture in captures.values()}
         self._poses = _Table(folder / "ego_pose.json", lambda r: str(r.get("token")) in wanted)
@@ -60,7 +75,8 @@ class Tables:
             nuscenes.CLASSES if any(map(nuscenes.CLASS_OF_CATEGORY.get, names)) else names
         )
 
-        scenes, logs = _Table(folder / "scene.json"), maps_of_logs(root, folder)
+        scenes = _Table(folder / "scene.json")
+        logs = {} if cameras_only else maps_of_logs(root, folder)
         with reading(str(folder)):
             self._frames = sorted(
                 (
@@ -88,10 +104,17 @@ class Tables:
             world_from_ego = self._world_from_ego(token)
             rig, paths, mounts = self._cameras(token, inverse(world_from_ego))
             labels = self._labels(token, world_from_ego) if self._annotations else None
-            images, can_bus = ImageFiles(subject, rig, paths), self._can_bus(drive, stamp_ns)
-            lidar = self._lidar(subject, token, inverse(world_from_ego))
-            return Frame(
-                token, drive, stamp_ns, rig, world_from_ego, images, labels, can_bus, mounts, lidar
+            images = ImageFiles(subject, rig, paths)
+            frame = Frame(token, drive, stamp_ns, rig, world_from_ego, images, labels, None, mounts)
+            if self._cameras_only:
+                return frame
+            sweep = self._sweep(token)
+            return replace(
+                frame,
+                can_bus=self._can_bus(drive, stamp_ns),
+                lidar=self._lidar(subject, sweep, inverse(world_from_ego)) if sweep else None,
+                ego_from_lidar=self._mount(sweep) if sweep else None,
+                negative_quaternion=self._ego_pose(token)["rotation"][0] < 0,
             )
 
     def segmentation(self, index: int, points_in_ego: ArrayLike) -> Segmentation:
@@ -102,7 +125,18 @@ class Tables:
     def _sensor(self, capture: Record) -> Record:
         return self._sensors[self._calibrations[capture["calibrated_sensor_token"]]["sensor_token"]]
 
+    def _is_stray(self, capture: Record) -> bool:
+        """No image, and of a sensor that the tables do not describe."""
+        calibration = self._calibrations.get(capture["calibrated_sensor_token"], {})
+        return not capture.get("width") and calibration.get("sensor_token") not in self._sensors
+
+    def _mount(self, capture: Record) -> Floats:
+        return nuscenes.placed(self._calibrations[capture["calibrated_sensor_token"]])
+
     def _world_from_ego(self, token: str) -> Floats:
+        return nuscenes.placed(self._ego_pose(token))
+
+    def _ego_pose(self, token: str) -> Record:
         """At the top lidar's capture, or else at the capture nearest to the keyframe's time."""
         if token not in self._captures:
             raise Error("sample_data.json has no keyframe capture for it")
@@ -111,7 +145,7 @@ class Tables:
             self._captures[token],
             key=lambda c: (self._sensor(c)["channel"] != "LIDAR_TOP", abs(c["timestamp"] - now)),
         )
-        return nuscenes.placed(self._poses[reference["ego_pose_token"]])
+        return self._poses[reference["ego_pose_token"]]
 
     def _cameras(
         self, token: str, ego_from_world: Floats
@@ -133,15 +167,17 @@ class Tables:
             mounts,
         )
 
-    def _lidar(self, subject: str, token: str, ego_from_world: Floats) -> LidarFile | None:
-        """The top one, or else the first. None without its file, as where only cameras were got."""
+    def _sweep(self, token: str) -> Record | None:
+        """The top lidar's, or else the first."""
         sweeps = [c for c in self._captures[token] if self._sensor(c)["modality"] == "lidar"]
-        sweep = min(sweeps, key=lambda c: self._sensor(c)["channel"] != "LIDAR_TOP", default=None)
-        if sweep is None or not (path := self._root / sweep["filename"]).is_file():
+        return min(sweeps, key=lambda c: self._sensor(c)["channel"] != "LIDAR_TOP", default=None)
+
+    def _lidar(self, subject: str, sweep: Record, ego_from_world: Floats) -> LidarFile | None:
+        """None without its file, as where only cameras were got."""
+        if not (path := self._root / sweep["filename"]).is_file():
             return None
         now_from_then = ego_from_world @ nuscenes.placed(self._poses[sweep["ego_pose_token"]])
-        mount = nuscenes.placed(self._calibrations[sweep["calibrated_sensor_token"]])
-        return LidarFile(subject, path, now_from_then @ mount, NUSCENES_FLOATS)
+        return LidarFile(subject, path, now_from_then @ self._mount(sweep), NUSCENES_FLOATS)
 
     def _labels(self, token: str, world_from_ego: Floats) -> Labels:
         objects = self._objects.get(token, [])

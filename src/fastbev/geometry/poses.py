@@ -67,6 +67,14 @@ def rigid(name: str, transform: ArrayLike) -> Floats:
         return pose(matrix[:3, 3], matrix[:3, :3])
 
 
+def normalised(quaternion: ArrayLike) -> Floats:
+    """For a format whose own tools take a quaternion of any length."""
+    values = checks.finite("the quaternion", quaternion, (4,))
+    if (length := np.linalg.norm(values)) < TOLERANCE:
+        raise Error(f"the quaternion has length {length:g}, so it is no rotation")
+    return values if abs(length - 1) <= TOLERANCE else values / length
+
+
 def _proper(rotation: Floats) -> Floats:
     left, scales, right = np.linalg.svd(rotation)
     worst = scales[np.abs(scales - 1).argmax()]

@@ -18,6 +18,7 @@ CHOICES = {
     "images": ("raw", "rectified"),
     "trust": ("T_cam_imu", "T_cn_cnm1"),
     "handed": ("left", "right"),
+    "axes": ("optical", "body"),
 }
 _METRES = {"m": 1.0, "cm": 0.01, "mm": 0.001}
 _BY_CAMERA = ("pose", "size", "lens")
@@ -33,6 +34,7 @@ _PURPOSES = {
     "trust": "it is for a Kalibr camchain that contradicts itself",
     "unit": "it is for the T of an OpenCV stereo pair",
     "handed": "it is for a CARLA list that does not show its handedness",
+    "axes": "it is for the camera_link of an Autoware sensor kit",
     "vehicle": "it is for a CARLA list",
     "drive": "it is for nuScenes tables and info files, without --frame",
     "frame": "it is for nuScenes tables and info files",
@@ -59,6 +61,7 @@ class Options(TypedDict, total=False):
     trust: str | None
     unit: str | float | None
     handed: str | None
+    axes: str | None
     vehicle: str | None
     drive: str | None
     frame: int | None

@@ -2,6 +2,8 @@
 
 import math
 import re
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,14 +17,19 @@ from fastbev.calibration.importers.drafts import (
     Draft,
     Kind,
     Link,
+    Mount,
     aimed,
     body_pose,
     fixed,
 )
 from fastbev.calibration.importers.ros import camera_of_frame
+from fastbev.calibration.mounts import aim
 from fastbev.errors import Error
+from fastbev.geometry.checks import Floats
 
 _ANGLES = ("roll", "pitch", "yaw")
+# Read with x forward, an optical frame is level, and rolled by 90 degrees plus its own pitch.
+_LEVEL_DEGREES, _UPRIGHT_DEGREES, _UPSIDE_DOWN_DEGREES = 45, 45, 170
 _CAMERA = re.compile(r"(?i).*(camera_link|optical(_link|_frame)?)")
 
 
@@ -35,13 +42,12 @@ def read(document: Node, path: Path, answers: Answers) -> Contents:
     contents, cameras = Contents(), {}
     for parent, children in document.entries():
         for child, entry in children.entries():
-            values = _values(entry)
-            contents.links[_base(child)] = Link(_base(parent), body_pose(*values))
+            contents.links[_base(child)] = _link(parent, entry, path, answers)
             name, optical = camera_of_frame(child), "optical" in child.lower()
             if _CAMERA.fullmatch(child) and (optical or name not in cameras):
-                # A camera_link has x along the optical axis.
-                turn = np.eye(4) if optical else aimed(0, 0, 0, 0, 0, 0)
-                cameras[name] = Draft(name, path, mount=fixed(_base(child), turn))
+                turn = partial(_link_from_camera, child, contents.links, answers)
+                mount = fixed(_base(child), np.eye(4)) if optical else Mount(_base(child), turn)
+                cameras[name] = Draft(name, path, mount=mount)
     contents.drafts = list(cameras.values())
     return contents
 
@@ -52,9 +58,36 @@ def _base(link: str) -> Base:
     return Base(link.lower(), Kind.SENSOR, hint="or instead add sensors_calibration.yaml")
 
 
-def _values(entry: Node) -> list[float]:
-    angles = entry.pick(*_ANGLES)
-    for key, angle in zip(_ANGLES, angles, strict=True):
-        if abs(angle) > 2 * math.pi + 0.01:
-            raise Error(f"{entry.place}.{key} is {angle:g}, but Autoware's angles are radians")
-    return [*entry.pick("x", "y", "z"), *map(math.degrees, angles)]
+def _link(parent: str, entry: Node, path: Path, answers: Answers) -> Link:
+    try:
+        angles = entry.pick(*_ANGLES)
+        for key, angle in zip(_ANGLES, angles, strict=True):
+            if abs(angle) > 2 * math.pi + 0.01:
+                problem = f"{entry.place}.{key} is {angle:g}, but Autoware's angles are radians"
+                answers.note(f"{problem}: that link is unused, and the others are read as radians")
+                raise Error(problem)
+        placed = body_pose(*entry.pick("x", "y", "z"), *map(math.degrees, angles))
+    except Error as error:
+        return Link(_base(parent), np.eye(4), f"{path}: {error}")
+    return Link(_base(parent), placed)
+
+
+def _link_from_camera(link: str, links: Mapping[Base, Link], answers: Answers) -> Floats:
+    """A camera_link should have x along the optical axis, but some have the optical axes."""
+    base, kit_from_link = _base(link), np.eye(4)
+    for _ in links:
+        if base in links and base != EGO:
+            base, kit_from_link = links[base].parent, links[base].parent_from_child @ kit_from_link
+    as_body = aimed(0, 0, 0, 0, 0, 0)
+    roll, pitch, _ = aim(kit_from_link @ as_body)
+    axes = answers.take("axes")
+    if abs(roll) <= _UPRIGHT_DEGREES or abs(pitch) > _LEVEL_DEGREES:
+        return as_body
+    if axes is None and abs(roll) < _UPSIDE_DOWN_DEGREES:
+        answers.ask(
+            "its camera_link is rolled onto its side, so give that link's axes: optical if z is "
+            "where the camera looks, or body if x is and the camera does lie on its side",
+            "--axes AXES",
+            camera=camera_of_frame(link),
+        )
+    return np.eye(4) if axes == "optical" else as_body

@@ -16,6 +16,7 @@ from fastbev.geometry import Fisheye, Lens, Pinhole, Polynomial, Unified
 
 MAX_FIT_PIXELS = 0.25  # between Scaramuzza's model and the polynomial lens fitted to it
 
+_KEYS = ("image_width", "projection_parameters", "poly_parameters")
 _DISTORTIONS = {
     "PINHOLE": Pinhole.coefficients[:4],
     "PINHOLE_FULL": Pinhole.coefficients,
@@ -24,7 +25,7 @@ _DISTORTIONS = {
 
 
 def recognises(document: Node) -> bool:
-    return "model_type" in document
+    return "model_type" in document and any(key in document for key in _KEYS)
 
 
 def read(document: Node, path: Path, answers: Answers) -> Contents:

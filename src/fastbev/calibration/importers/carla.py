@@ -22,6 +22,7 @@ from fastbev.calibration.importers.drafts import (
     Mount,
     Size,
     aimed,
+    attempted,
 )
 from fastbev.errors import Error
 from fastbev.geometry import Lens, Pinhole
@@ -40,15 +41,8 @@ def recognises(document: Node) -> bool:
 def read(document: Node, path: Path, answers: Answers) -> Contents:
     owners: dict[str, list[Draft]] = {}
     for owner, entry in _cameras(document, _WORLD if "objects" in document else "the vehicle"):
-        if not (name := entry.text("id")):
-            raise Error(f"missing key '{entry.place}.id'")
-        settings = entry.get("attributes") or entry
-        width = settings.number("width", settings.number("image_size_x", _DEFAULT_WIDTH))
-        height = settings.number("height", settings.number("image_size_y", _DEFAULT_HEIGHT))
-        size = as_size(entry.place, width, height)
-        base = Base("the map's origin", Kind.SENSOR, path) if owner == _WORLD else EGO
-        mount = Mount(base, partial(_pose, entry, path, answers))
-        draft = Draft(name, path, partial(_lens, entry, settings, size, answers), size, mount)
+        make = partial(_draft, entry, owner, path, answers)
+        draft = attempted(entry.text("id") or entry.place, path, make)
         draft.optional = not _type(entry).startswith("sensor.camera.rgb")
         owners.setdefault(owner, []).append(draft)
     chosen = answers.take("vehicle")
@@ -57,6 +51,18 @@ def read(document: Node, path: Path, answers: Answers) -> Contents:
     elif chosen is not None and chosen not in owners:
         raise Error(f"it has no cameras on {chosen!r}, only on {listed(owners or ['nothing'])}")
     return Contents(owners[chosen] if chosen else next(iter(owners.values()), []))
+
+
+def _draft(entry: Node, owner: str, path: Path, answers: Answers) -> Draft:
+    if not (name := entry.text("id")):
+        raise Error(f"missing key '{entry.place}.id'")
+    settings = entry.get("attributes") or entry
+    width = settings.number("width", settings.number("image_size_x", _DEFAULT_WIDTH))
+    height = settings.number("height", settings.number("image_size_y", _DEFAULT_HEIGHT))
+    size = as_size(entry.place, width, height)
+    base = Base("the map's origin", Kind.SENSOR, path) if owner == _WORLD else EGO
+    mount = Mount(base, partial(_pose, entry, path, answers))
+    return Draft(name, path, partial(_lens, entry, settings, size, answers), size, mount)
 
 
 def _type(entry: Node) -> str:

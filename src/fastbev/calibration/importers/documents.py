@@ -1,19 +1,18 @@
-"""YAML, XML and JSON as one tree of text, whose keys are found in any letter case."""
+"""YAML, JSON and OpenCV's files as one tree of text, whose keys are found in any letter case."""
 
 import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from xml.etree import ElementTree
 
 import numpy as np
 
+from fastbev.calibration.importers import file_storage
 from fastbev.errors import Error
 from fastbev.geometry import checks, plain_yaml
 from fastbev.geometry.checks import Floats
 from fastbev.geometry.limits import MAX_SIDE
 
-MAX_FILE_BYTES = 8 << 20  # a topic's dump repeats its message, and only the first is read
 MAX_DOCUMENT_CHARACTERS = 256 << 10
 
 _NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?")
@@ -101,6 +100,16 @@ def as_size(name: str, width: float, height: float) -> tuple[int, int]:
 
 def parse(text: str, path: Path) -> Node:
     text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if file_storage.recognises(text):
+        try:
+            tree = file_storage.parse(text)
+        except ValueError as error:
+            if text.lstrip().startswith("<") or len(text) > MAX_DOCUMENT_CHARACTERS:
+                raise Error(f"OpenCV cannot read it: {error}") from None
+            # Typed by hand, or by another program: YAML and JSON allow much that OpenCV does not.
+            text = text.replace("%YAML", "#", 1)
+        else:
+            return Node(_json(tree))
     if re.match(r"\s*(#.*\s*)?\[image\]", text):
         raise Error("it is ROS's older text form: give the ost.yaml that is written beside it")
     text = re.sub(r"A message was lost!!!(\n\ttotal count.*)*", "", text)  # `ros2 topic echo`
@@ -110,12 +119,9 @@ def parse(text: str, path: Path) -> Node:
     start, suffix = text.lstrip()[:1], path.suffix.lower()
     if not start:
         raise Error("it is empty")
-    if start == "<":
-        return Node(_xml(text.lstrip()))
     if suffix == ".json" or (start in "{[" and suffix not in (".yaml", ".yml")):
         return Node(_json(text))
-    # OpenCV's first line is not YAML, and some of its releases leave out the --- after it.
-    return Node(plain_yaml.parse(re.sub(r"(?mi)^%YAML[: ].*", "", text, count=1)))
+    return Node(plain_yaml.parse(text))
 
 
 def require_short(text: str) -> None:
@@ -157,20 +163,3 @@ def _json(text: str) -> object:
         raise Error(_TOO_DEEP) from None
     except json.JSONDecodeError as error:
         raise Error(f"line {error.lineno}: not valid JSON: {error.msg}") from None
-
-
-def _xml(text: str) -> object:
-    def plain(element: ElementTree.Element, depth: int) -> object:
-        if depth > plain_yaml.MAX_DEPTH:
-            raise Error(_TOO_DEEP)
-        children = [(child.tag, plain(child, depth + 1)) for child in element]
-        if not children:
-            return (element.text or "").strip().strip('"')
-        return [value for _, value in children] if children[0][0] == "_" else unique(children)
-
-    if "<!DOCTYPE" in text:  # the only place where entities can be defined
-        raise Error("it has a DOCTYPE, which OpenCV never writes and whose entities are not read")
-    try:
-        return plain(ElementTree.fromstring(text), 0)
-    except ElementTree.ParseError as error:
-        raise Error(f"not valid XML: {error}") from None

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastbev.errors import Error
 from fastbev.geometry import Camera, Footprint, Lens, pose
 from fastbev.geometry.checks import Floats
 
@@ -39,6 +40,7 @@ EGO = Base("the ego frame", Kind.EGO)
 class Link(NamedTuple):
     parent: Base
     parent_from_child: Floats
+    problem: str = ""  # raised only if a camera hangs from this link
 
 
 class Mount(NamedTuple):
@@ -62,6 +64,7 @@ class Draft:
     lone: bool = False  # the file's only camera, which may go by the file's name
     why_no_lens: str = ""
     why_no_pose: str = ""
+    problem: str = ""  # raised only if the camera is kept
     optional: bool = False  # left out unless it is asked for
     turn: Floats = field(default_factory=lambda: np.eye(4))  # the camera from the rectified one
     whole: Camera | None = None  # from a rig file, with its mask or homography
@@ -74,6 +77,14 @@ class Contents:
     footprint: Footprint | None = None
     companions: list[Path] = field(default_factory=list)  # other files that were read
     damage: str | None = None  # of a bag that was read as far as it goes
+
+
+def attempted(name: str, file: Path, make: Callable[[], Draft]) -> Draft:
+    """One camera of several, whose faults must not stop the import of the others."""
+    try:
+        return make()
+    except Error as error:
+        return Draft(name, file, problem=f"{file}: {error}")
 
 
 def fixed(base: Base, base_from_camera: Floats) -> Mount:

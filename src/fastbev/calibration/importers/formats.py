@@ -1,5 +1,9 @@
 """Telling a file's format from its contents, and reading it."""
 
+import gzip
+import io
+import re
+import zlib
 from pathlib import Path
 
 from fastbev import files
@@ -9,6 +13,7 @@ from fastbev.calibration.importers import (
     camodocal,
     carla,
     documents,
+    file_storage,
     kalibr,
     kitti,
     nuscenes,
@@ -22,6 +27,15 @@ from fastbev.calibration.importers.drafts import Contents
 from fastbev.data.bags import is_bag
 from fastbev.errors import Error
 from fastbev.geometry import checks
+
+MAX_FILE_BYTES = 32 << 20  # OpenCV may store every corner, and a topic's dump repeats its message
+
+_UNKNOWN = (
+    "not a known calibration: expected ROS camera_info, Kalibr, OpenCV, CamOdoCal, KITTI, "
+    "nuScenes, Autoware, CARLA, WoodScape, a bag or a rig file"
+)
+_SUFFIXES = (".yaml", ".yml", ".json")
+_KNOWN_WORDS = re.compile(r"(?i)distortion_model:|camera_matrix:|\[image\]")
 
 # OpenCV comes after ROS, which took its keys.
 _READERS = (
@@ -42,17 +56,40 @@ def read(path: Path, answers: Answers) -> Contents:
         return bags.read(path, answers)
     if path.is_dir():
         raise Error(f"{path} is a folder, but not a bag or nuScenes tables: give the files in it")
-    text = files.read_text(path, documents.MAX_FILE_BYTES)
+    data = files.read_bytes(path, MAX_FILE_BYTES)
     with checks.about(str(path)):
-        if kitti.recognises(text, path):
+        text = _text(data)
+        if kitti.recognises(text, path) and not file_storage.recognises(text):
             return kitti.read(text, path, answers)
-        document = documents.parse(text, path)
+        document = _document(text, path)
         for recognises, read_document in _READERS:
             if recognises(document):
                 return read_document(document, path, answers)
         if not rigs.recognises(document):
-            raise Error(
-                "not a known calibration: expected ROS camera_info, Kalibr, OpenCV, CamOdoCal, "
-                "KITTI, nuScenes, Autoware, CARLA, WoodScape, a bag or a rig file"
-            )
+            raise Error(_UNKNOWN)
     return rigs.read(path)
+
+
+def _text(data: bytes) -> str:
+    if data.startswith(b"\x1f\x8b"):  # as OpenCV writes a name that ends in .gz
+        try:
+            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_FILE_BYTES + 1)
+        except (OSError, EOFError, zlib.error) as error:
+            raise Error(f"its compression is damaged: {error}") from None
+        if len(data) > MAX_FILE_BYTES:
+            raise Error(f"unpacked, it is larger than the limit of {MAX_FILE_BYTES} bytes")
+    text = files.decoded(data, errors="replace")  # OpenCV writes the date in the local encoding
+    if "\0" in text:
+        raise Error(_UNKNOWN)
+    return text
+
+
+def _document(text: str, path: Path) -> documents.Node:
+    """Only a file that is meant to be in a known syntax is blamed for breaking it."""
+    try:
+        return documents.parse(text, path)
+    except Error:
+        meant = path.suffix.lower() in _SUFFIXES or _KNOWN_WORDS.search(text)
+        if meant or file_storage.recognises(text) or not text.strip():
+            raise
+        raise Error(_UNKNOWN) from None

@@ -8,7 +8,7 @@ import numpy as np
 
 from fastbev.calibration.importers.answers import Answers
 from fastbev.calibration.importers.documents import Node, as_size
-from fastbev.calibration.importers.drafts import Base, Contents, Draft, Kind, Mount
+from fastbev.calibration.importers.drafts import Base, Contents, Draft, Kind, Mount, attempted
 from fastbev.calibration.importers.intrinsics import one_of
 from fastbev.calibration.mounts import separation
 from fastbev.errors import Error
@@ -18,6 +18,7 @@ from fastbev.geometry.checks import Floats
 # Kalibr derives one kind of pose from the other, so they differ only by rounding.
 MAX_DEGREES, MAX_METRES = 0.1, 0.002
 
+_NAME = re.compile(r"(?i)cam\d+")
 _DISTORTIONS = {
     "pinhole": ("radtan", "equidistant", "equi", "none"),
     "omni": ("radtan", "none"),
@@ -27,22 +28,31 @@ _DISTORTIONS = {
 
 
 def recognises(document: Node) -> bool:
-    return any("intrinsics" in entry or "camera_model" in entry for _, entry in document.entries())
+    """Basalt and others have `intrinsics` too."""
+    return any(
+        ("intrinsics" in entry and "camera_model" in entry)
+        or (_NAME.fullmatch(name) and ("intrinsics" in entry or "camera_model" in entry))
+        for name, entry in document.entries()
+    )
 
 
 def read(document: Node, path: Path, answers: Answers) -> Contents:
     cameras = {
         name: entry
         for name, entry in document.entries()
-        if "intrinsics" in entry or "camera_model" in entry or re.fullmatch(r"(?i)cam\d+", name)
+        if "intrinsics" in entry or "camera_model" in entry or _NAME.fullmatch(name)
     }
-    mounts = _Chain(cameras, path, answers).mounts()
-    drafts = []
-    for name, entry in cameras.items():
-        resolution = entry.need("resolution")
+    chain = _Chain(cameras, path, answers)
+    mounts = chain.mounts()
+
+    def draft(name: str) -> Draft:
+        if name in chain.problems:
+            raise chain.problems[name]
+        resolution = cameras[name].need("resolution")
         size = as_size(resolution.place, *resolution.numbers(2))
-        drafts.append(Draft(name, path, partial(_lens, entry), size, mounts.get(name)))
-    return Contents(drafts)
+        return Draft(name, path, partial(_lens, cameras[name]), size, mounts.get(name))
+
+    return Contents([attempted(name, path, partial(draft, name)) for name in cameras])
 
 
 def _lens(entry: Node, _: str) -> Lens:
@@ -80,18 +90,24 @@ class _Chain:
         self._path, self._answers = path, answers
         self._direct: dict[str, Floats] = {}  # imu_from_camera
         self._chained: dict[str, tuple[str, Floats]] = {}  # the chain's first, first_from_camera
+        self.problems: dict[str, Error] = {}  # raised only if the camera is kept
         # By number, since a file that was saved again may list cam10 before cam2.
         names = sorted(cameras, key=lambda name: (len(name), name.lower()))
         for before, name in zip([None, *names], names, strict=False):
-            entry = cameras[name]
-            if given := entry.get("T_cam_imu"):
-                self._direct[name] = inverse(_transform(given))
-            elif given := entry.get("T_imu_cam"):  # OpenVINS's spelling
-                self._direct[name] = _transform(given)
             self._chained[name] = name, np.eye(4)
-            if before and _follows(before, name) and (step := entry.get("T_cn_cnm1")):
-                first, first_from_before = self._chained[before]
-                self._chained[name] = first, first_from_before @ inverse(_transform(step))
+            try:
+                self._add(name, cameras[name], before)
+            except Error as error:
+                self.problems[name] = error
+
+    def _add(self, name: str, entry: Node, before: str | None) -> None:
+        if given := entry.get("T_cam_imu"):
+            self._direct[name] = inverse(_transform(given))
+        elif given := entry.get("T_imu_cam"):  # OpenVINS's spelling
+            self._direct[name] = _transform(given)
+        if before and _follows(before, name) and (step := entry.get("T_cn_cnm1")):
+            first, first_from_before = self._chained[before]
+            self._chained[name] = first, first_from_before @ inverse(_transform(step))
 
     def mounts(self) -> dict[str, Mount]:
         imu = Base("the IMU", Kind.SENSOR, self._path)
@@ -111,16 +127,16 @@ class _Chain:
     def _imu_from(self, name: str) -> Floats:
         both = {n: chained for n in self._direct if (chained := self._along_chain(n)) is not None}
         gaps = {n: separation(self._direct[n], chained) for n, chained in both.items()}
-        wrong = [
-            f"{degrees:.1f} degrees and {metres:.3f} m for {n}"
+        wrong = {
+            n: f"{degrees:.1f} degrees and {metres:.3f} m for {n}"
             for n, (degrees, metres) in gaps.items()
             if degrees > MAX_DEGREES or metres > MAX_METRES
-        ]
+        }
         trusted = self._answers.take("trust") if wrong else "T_cam_imu"
-        if trusted is None:
+        if trusted is None and (name in wrong or name not in self._direct):
             self._answers.ask(
                 f"{self._path} contradicts itself: T_cam_imu and T_cn_cnm1 disagree by "
-                f"{', '.join(wrong)}. If you know which is right, name that key",
+                f"{', '.join(wrong.values())}. If you know which is right, name that key",
                 "--trust KEY",
             )
         chained = self._along_chain(name)

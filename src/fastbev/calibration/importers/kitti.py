@@ -1,6 +1,8 @@
 """KITTI's calibration: the object, tracking and odometry files, and those of the raw recordings."""
 
 import re
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,7 @@ from fastbev.calibration.importers.drafts import (
     Kind,
     Link,
     Size,
+    attempted,
     fixed,
     known,
 )
@@ -51,8 +54,11 @@ def read(text: str, path: Path, answers: Answers) -> Contents:
 
 
 def _object(document: Node, path: Path) -> Contents:
+    def draft(number: str, node: Node) -> Draft:
+        return _rectified(f"image_{number}", path, node, *_frame(document, path, number))
+
     drafts = [
-        _rectified(f"image_{key[1:]}", path, node, *_frame(document, path, key[1:]))
+        attempted(f"image_{key[1:]}", path, partial(draft, key[1:], node))
         for key, node in document.entries()
         if re.fullmatch(r"[Pp]\d", key) and node.numbers().any()  # exports pad with zeros
     ]
@@ -90,22 +96,19 @@ def _raw(document: Node, path: Path, answers: Answers) -> Contents:
             f"{raw[1]} pixels, or rectified for those of {rectified[0]} x {rectified[1]}",
             "--images KIND",
         )
-    drafts = []
-    for number in numbers:
+
+    def draft(number: str) -> Draft:
         name = f"image_{number}"
         if kind == "rectified" or (kind is None and shown == [True]):
             unrectifying = pose(rotation=document.need("R_rect_00").matrix(3, 3).T)
-            draft = _rectified(name, path, document.need(f"P_rect_{number}"), _FIRST, unrectifying)
-            draft.size = _size(document.need(f"S_rect_{number}"))
-        else:
-            size, matrix, distortion, turn, shift = (
-                document.need(f"{k}_{number}") for k in "SKDRT"
-            )
-            lens = intrinsics.pinhole(matrix.matrix(3, 3), distortion.numbers(5))
-            mount = fixed(_FIRST, inverse(pose(shift.numbers(3), turn.matrix(3, 3))))
-            draft = Draft(name, path, known(lens), _size(size), mount)
-        drafts.append(draft)
-    return Contents(drafts)
+            found = _rectified(name, path, document.need(f"P_rect_{number}"), _FIRST, unrectifying)
+            return replace(found, size=_size(document.need(f"S_rect_{number}")))
+        size, matrix, distortion, turn, shift = (document.need(f"{k}_{number}") for k in "SKDRT")
+        lens = intrinsics.pinhole(matrix.matrix(3, 3), distortion.numbers(5))
+        mount = fixed(_FIRST, inverse(pose(shift.numbers(3), turn.matrix(3, 3))))
+        return Draft(name, path, known(lens), _size(size), mount)
+
+    return Contents([attempted(f"image_{n}", path, partial(draft, n)) for n in numbers])
 
 
 def _rectified(name: str, path: Path, node: Node, base: Base, base_from_first: Floats) -> Draft:

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from fastbev import data
 from fastbev.calibration.importers.answers import Answers, listed, typed
 from fastbev.calibration.importers.drafts import EGO, Contents, Draft, fixed, known
 from fastbev.calibration.mounts import mount, separation
 from fastbev.data.frame import Frame, ImageFiles
 from fastbev.data.images import image_size
 from fastbev.data.infos import Infos
+from fastbev.data.layouts import open_cameras
 from fastbev.data.tables import Tables
 from fastbev.errors import Error
 from fastbev.geometry import checks
@@ -25,9 +25,7 @@ def recognises(path: Path) -> bool:
 
 
 def read(path: Path, answers: Answers) -> Contents:
-    dataset = data.open_dataset(path.parent if path.name in _TABLES else path)
-    if not isinstance(dataset, Infos | Tables):
-        raise Error(f"{path} is a plain folder, which has a rig file of its own: give that")
+    dataset = open_cameras(path.parent if path.name in _TABLES else path)
     is_info = isinstance(dataset, Infos)
     index = answers.take("frame")
     if index is None and is_info and len(dataset) == 1 and not answers.has("drive"):

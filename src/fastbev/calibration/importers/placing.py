@@ -77,7 +77,9 @@ class Placer:
         for _ in range(len(self._links) + 1):
             if base not in self._links or base == EGO:
                 return base, root_from_base
-            base, parent_from_child = self._links[base]
+            base, parent_from_child, problem = self._links[base]
+            if problem:
+                raise Error(problem)
             root_from_base = parent_from_child @ root_from_base
         raise Error(f"{draft.file}: the links form a loop through {base.name}")
 

@@ -6,7 +6,7 @@ from fastbev.calibration.importers.answers import Answers
 from fastbev.calibration.importers.documents import Node
 from fastbev.calibration.importers.drafts import EGO, Contents, Draft, fixed, known
 from fastbev.calibration.importers.intrinsics import one_of
-from fastbev.geometry import Polynomial, checks, pose
+from fastbev.geometry import Polynomial, checks, pose, poses
 
 
 def recognises(document: Node) -> bool:
@@ -26,5 +26,5 @@ def read(document: Node, path: Path, answers: Answers) -> Contents:
     if placed := document.get("extrinsic"):
         x, y, z, w = placed.need("quaternion").numbers(4)
         position = placed.need("translation").numbers(3)
-        draft.mount = fixed(EGO, pose(position, quaternion_wxyz=(w, x, y, z)))
+        draft.mount = fixed(EGO, pose(position, quaternion_wxyz=poses.normalised((w, x, y, z))))
     return Contents([draft])
