@@ -16,6 +16,7 @@ from fastbev.cli import (
     export,
     import_,
     info,
+    label,
     profile,
     rig,
     run,
@@ -39,6 +40,7 @@ app = typer.Typer(
 for command in (demo.demo, view.view, bench.bench, info.info):
     app.command()(command)
 app.command("import")(import_.import_)
+app.command()(label.label)
 app.command()(train.train)
 app.command("eval")(eval.eval_)
 app.command()(simulate.simulate)

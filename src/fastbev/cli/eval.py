@@ -9,10 +9,12 @@ import typer
 from fastbev.cli import options
 from fastbev.cli.engines import engine_for
 from fastbev.data import open_dataset
+from fastbev.data.folder_schema import HEADER
 from fastbev.data.source import Source, is_rendered
 from fastbev.errors import Error
 from fastbev.geometry import Rig
 from fastbev.metrics import report
+from fastbev.metrics.labels import score_labels
 from fastbev.metrics.tally import Scored
 from fastbev.runtime import Bundle, OnnxEngine
 from fastbev.runtime.scoring import score_stored
@@ -27,7 +29,10 @@ class _Job(NamedTuple):
 
 def eval_(
     model_name: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A model file, a bundle (.bev), or demo.")
+        str,
+        typer.Argument(
+            metavar="MODEL", help="A model file, a bundle (.bev), demo, or a folder of labels."
+        ),
     ],
     data: Annotated[
         str,
@@ -61,13 +66,20 @@ def eval_(
     device: options.DeviceOption = options.Device.cpu,
     as_json: options.JsonOption = False,
 ) -> None:
-    """Score a model's boxes and maps as nuScenes does."""
+    """Score a model's boxes and maps, or a folder's labels, as nuScenes does."""
     if resamples == 1:
         raise Error("--resamples is 1, expected 0 or at least 2")
     if plot:
         _check_plot(plot, data, root)
     where = {"path": data, "root": root, "version": version, "drives": tuple(drives or ()) or None}
-    if model_name == "demo" and any_rig and not checkpoint and _has_other_cameras(where):
+    if (Path(model_name) / HEADER).is_file():
+        if blank or any_rig or checkpoint or is_rendered(data):
+            raise Error(
+                f"{model_name} holds labels, which are scored against a stored data set, without "
+                "--blank, --any-rig or --checkpoint"
+            )
+        job = _of_labels(model_name, where)
+    elif model_name == "demo" and any_rig and not checkpoint and _has_other_cameras(where):
         job = _in_torch(model_name, where, device, compiled)
     elif model_name == "demo" or model_name.lower().endswith(".bev"):
         job = _of_bundle(model_name, where, device, compiled, checkpoint)
@@ -100,6 +112,15 @@ def _has_other_cameras(where: dict[str, Any]) -> bool:
         return False
     given, wanted = open_dataset(**where)[0].rig.names, Bundle.open("demo").rig.names
     return len(given) != len(wanted) and not set(wanted) <= set(given)
+
+
+def _of_labels(name: str, where: dict[str, Any]) -> _Job:
+    labels, source = open_dataset(name), Source.of(where["path"], open_dataset(**where))
+
+    def score(blank: bool, any_rig: bool, **choices: Any) -> Scored:
+        return score_labels(labels, source, **choices)
+
+    return _Job(score, source, len(labels), False)
 
 
 def _of_bundle(

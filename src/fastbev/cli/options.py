@@ -21,6 +21,9 @@ class Device(str, Enum):
 
 
 DeviceOption = Annotated[Device, typer.Option("--device", help="Where to compute.")]
+DevicesOption = Annotated[int, typer.Option(min=1, max=64, help="Processes on each machine.")]
+NodesOption = Annotated[int, typer.Option(min=1, help="Machines.")]
+
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 BundleArgument = Annotated[str, typer.Argument(metavar="BUNDLE", help="A bundle, or demo.")]
 CheckpointOption = Annotated[

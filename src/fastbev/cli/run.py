@@ -1,6 +1,6 @@
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,9 +8,13 @@ import typer
 
 from fastbev.cli import options, streaming
 from fastbev.cli.engines import engine_for
-from fastbev.cli.run_sources import RecordedFrames, StoredFrames
-from fastbev.data import Dataset, is_simulated, open_dataset
-from fastbev.data.recordings.datasets import is_dataset
+from fastbev.cli.run_sources import (
+    RecordedFrames,
+    StoredFrames,
+    dataset_among,
+    refuse_recording_options,
+)
+from fastbev.data import is_simulated
 from fastbev.data.video import write_video
 from fastbev.errors import Error
 from fastbev.runtime import Bundle, records, showing
@@ -22,10 +26,7 @@ _MIN_SCORES = {".jsonl": 0.05, ".json": 0.0, ".mp4": showing.LEAST_SCORE}
 @streaming.unwinding_when_killed()
 def run(
     bundle_name: options.BundleArgument,
-    data: Annotated[
-        list[str],
-        typer.Argument(help="A data set, or a recording: folders, videos, a bag or NAME=SOURCE."),
-    ],
+    data: streaming.DataArgument,
     output: Annotated[
         Path,
         typer.Option(
@@ -47,12 +48,8 @@ def run(
     rig: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A recording's rig, if not the bundle's.")
     ] = None,
-    odometry: Annotated[
-        str | None, typer.Option(metavar="TOPIC", help="Where a bag has the vehicle's poses.")
-    ] = None,
-    standing: Annotated[
-        bool, typer.Option("--standing", help="The cameras of this recording do not move.")
-    ] = False,
+    odometry: streaming.OdometryOption = None,
+    standing: streaming.StandingOption = False,
     fps: streaming.FpsOption = None,
     tolerance: streaming.ToleranceOption = None,
     any_rig: options.AnyRigOption = False,
@@ -74,14 +71,10 @@ def run(
             raise Error(f"{output} is the model: choose another name")
     bundle = Bundle.open(bundle_name)
     source: RecordedFrames | StoredFrames
-    if (dataset := _open_dataset(data, bundle.rig.names, root, version, drives)) is None:
+    if (dataset := dataset_among(data, bundle.rig.names, root, version, drives)) is None:
         source = RecordedFrames(bundle, data, output, rig, odometry, standing, fps, tolerance)
-    elif rig or odometry or standing or fps is not None or tolerance is not None:
-        raise Error(
-            f"{data[0]} has its own rigs, poses and stamps: leave out --rig, --odometry, "
-            "--standing, --fps and --tolerance"
-        )
     else:
+        refuse_recording_options(data[0], rig, odometry, standing, fps, tolerance)
         options.check_output(output, data[0], root)
         source = StoredFrames(dataset)
     simulated = dataset is not None and is_simulated(dataset)
@@ -124,21 +117,6 @@ def run(
     if totals.first_problem:
         print(f"fastbev: {totals.first_problem}", file=sys.stderr)
     streaming.finish(report, failed=bool(report["failed"]))
-
-
-def _open_dataset(
-    sources: list[str],
-    cameras: Sequence[str],
-    root: str | None,
-    version: str | None,
-    drives: list[str] | None,
-) -> Dataset | None:
-    """None if the sources are a recording."""
-    if len(sources) == 1 and (version or is_dataset(Path(sources[0]), cameras)):
-        return open_dataset(sources[0], root=root, version=version, drives=drives or None)
-    if root or version or drives:
-        raise Error(f"--root, --version and --drive are for one data set, and {sources[0]} is none")
-    return None
 
 
 class _Totals:

@@ -8,15 +8,38 @@ from typing import Any
 import numpy as np
 
 from fastbev.cli import streaming
-from fastbev.data import Dataset, Frame, video
+from fastbev.data import Dataset, Frame, open_dataset, video
+from fastbev.data.drives import drive_of
 from fastbev.data.images import Image
 from fastbev.data.recordings import open_recording
-from fastbev.data.recordings.frames import frames_of
-from fastbev.data.recordings.odometry import Trajectory
+from fastbev.data.recordings.datasets import is_dataset
 from fastbev.errors import Error
 from fastbev.geometry import Rig
 from fastbev.runtime import Bundle, showing
 from fastbev.runtime.driving import Driver, Step, used_by
+
+
+def dataset_among(
+    sources: list[str],
+    cameras: Sequence[str],
+    root: str | None,
+    version: str | None,
+    drives: list[str] | None,
+) -> Dataset | None:
+    """None if the sources are a recording."""
+    if len(sources) == 1 and (version or is_dataset(Path(sources[0]), cameras)):
+        return open_dataset(sources[0], root=root, version=version, drives=drives or None)
+    if root or version or drives:
+        raise Error(f"--root, --version and --drive are for one data set, and {sources[0]} is none")
+    return None
+
+
+def refuse_recording_options(dataset: str, *given: object) -> None:
+    if any(each is not None and each is not False for each in given):
+        raise Error(
+            f"{dataset} has its own rigs, poses and stamps: leave out --rig, --odometry, "
+            "--standing, --fps and --tolerance"
+        )
 
 
 class StoredFrames:
@@ -51,8 +74,6 @@ class RecordedFrames:
     ) -> None:
         from fastbev.geometry import rig_file  # pydantic is slow to import
 
-        if standing and odometry:
-            raise Error("give only one of --standing and --odometry")
         rig, masks = bundle.rig, list[Path]()
         if rig_path is not None:
             cameras, footprint, mask_files = rig_file.read(rig_path)
@@ -64,18 +85,15 @@ class RecordedFrames:
         streaming.require_no_input(output, [*recording.inputs, *filter(None, [rig_path])])
         if rig_path is None:
             recording.notes.append("the cameras are taken to be the bundle's: see --rig")
-        self._poses = None if standing else recording.poses(odometry)
+        self._drive = drive_of(recording, odometry=odometry, standing=standing)
         self._needs_poses = output.suffix.lower() == ".json"
-        self._recording, self._standing = recording, standing
+        self._recording = recording
         self._uses_history = bundle.history_seconds > 0
         self.count, self.rate = recording.count, recording.rate
         self._without_pose = self._stamp_ns = 0
 
     def steps(self, driver: Driver, frames: int | None) -> Iterator[Step]:
-        recording = self._recording
-        trajectory = Trajectory(self._poses(), recording.report) if self._poses else None
-        with closing(recording.moments(frames=frames)) as moments:
-            posed = frames_of(moments, recording.rig, trajectory, self._standing)
+        with closing(self._drive.frames(frames)) as posed:
             yield from driver.through(self._noted(*each) for each in posed)
 
     def paced(self, pictures: Iterable[Image]) -> Iterable[Image]:

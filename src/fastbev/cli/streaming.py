@@ -16,6 +16,16 @@ from fastbev.data.recordings import Recording
 from fastbev.data.recordings.stream import Progress
 from fastbev.errors import Error
 
+DataArgument = Annotated[
+    list[str],
+    typer.Argument(help="A data set, or a recording: folders, videos, a bag or NAME=SOURCE."),
+]
+OdometryOption = Annotated[
+    str | None, typer.Option(metavar="TOPIC", help="Where a bag has the vehicle's poses.")
+]
+StandingOption = Annotated[
+    bool, typer.Option("--standing", help="The cameras of this recording do not move.")
+]
 FpsOption = Annotated[
     float | None, typer.Option(help="Images a second, where their names hold no stamps.")
 ]

@@ -4,7 +4,14 @@ from typing import Annotated
 
 import typer
 
-from fastbev.cli.options import Device, DeviceOption, JsonOption, print_json
+from fastbev.cli.options import (
+    Device,
+    DeviceOption,
+    DevicesOption,
+    JsonOption,
+    NodesOption,
+    print_json,
+)
 from fastbev.metrics.report import counted
 
 STOPPED = 3  # the exit status of a run that a signal ended early
@@ -23,8 +30,8 @@ def train(
         typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, as in seconds=30."),
     ] = None,
     device: DeviceOption = Device.cpu,
-    devices: Annotated[int, typer.Option(min=1, max=64, help="Processes on each machine.")] = 1,
-    nodes: Annotated[int, typer.Option(min=1, help="Machines.")] = 1,
+    devices: DevicesOption = 1,
+    nodes: NodesOption = 1,
     as_json: JsonOption = False,
 ) -> None:
     """Train a model. Run it again to resume."""

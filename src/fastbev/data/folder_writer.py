@@ -240,6 +240,28 @@ def write_folder(
             entry.rename(path / entry.name)
 
 
+def join_folders(path: Path, parts: Sequence[Path]) -> None:
+    """Makes `path` one data set of folders inside it, which FolderWriters wrote with one header."""
+
+    def from_path(part: Path, name: str) -> str:
+        return os.path.normpath(part.relative_to(path) / name)
+
+    with files.replacing(path / schema.FRAMES) as partial, open(partial, "w") as joined:
+        for part in parts:
+            with open(part / schema.FRAMES, encoding="utf-8") as lines:
+                for line in map(json.loads, lines):
+                    line.setdefault("rig", schema.RIG)
+                    images, maps = line["images"], line.get("maps", {})
+                    places = [(line, "rig"), *((maps, name) for name in maps)]
+                    places += [(images, name) for name in images if images[name] is not None]
+                    for holder, key in places + [(line, "lidar")] * ("lidar" in line):
+                        if isinstance(holder[key], dict):
+                            holder, key = holder[key], "file"
+                        holder[key] = from_path(part, holder[key])
+                    print(json.dumps(line, separators=(",", ":")), file=joined)
+    files.write_atomically(path / schema.HEADER, (parts[0] / schema.HEADER).read_bytes())
+
+
 @contextlib.contextmanager
 def _writing(path: Path) -> Iterator[None]:
     try:

@@ -1,6 +1,6 @@
 """One moment of a drive, and what every data set offers."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
@@ -158,6 +158,15 @@ class LoadedImages(dict[str, Image]):
     def __init__(self, images: Mapping[str, Image], paths: Mapping[str, Path]) -> None:
         super().__init__(images)
         self.paths = paths
+
+
+def without_cameras(frame: Frame, dropped: Collection[str]) -> Frame:
+    """The frame without their images. The other images stay the files that they are."""
+    images, kept = frame.images, [name for name in frame.images if name not in dropped]
+    if isinstance(images, ImageFiles):
+        return replace(frame, images=replace(images, paths={n: images.paths[n] for n in kept}))
+    paths = images.paths if isinstance(images, LoadedImages) else {}
+    return replace(frame, images=LoadedImages({name: images[name] for name in kept}, paths))
 
 
 def checked_boxes(name: str, value: ArrayLike) -> Floats:

@@ -22,13 +22,14 @@ from fastbev.nn.presets import config_from
 from fastbev.nn.timm_backbones import TimmBackbone
 from fastbev.train import provenance
 from fastbev.train.batches import Batches, Share, SimulatorBatches
+from fastbev.train.launching import launcher
 from fastbev.train.loop import STATE, Loop, Outcome, alone_in
 from fastbev.train.objective import Objective
 from fastbev.train.recipe import Borrowing, Recipe
 from fastbev.train.rehearsal import rehearse
 from fastbev.train.resuming import as_now, predates_crops, run_settings
 from fastbev.train.scoring import Compiled, score
-from fastbev.train.sources import given_source, is_traffic_log, open_source, torch_device
+from fastbev.train.sources import given_source, is_traffic_log, open_source
 from fastbev.train.state import saved_settings
 from fastbev.train.stored_batches import DatasetBatches
 
@@ -50,10 +51,7 @@ def fit(
     `data` and `validation` replace the recipe's.
     Lightning starts the other processes by running this program's command line again.
     """
-    if torch_device(device).type == "cuda" and devices > torch.cuda.device_count():
-        raise Error(f"{devices} devices were asked for, but there are {torch.cuda.device_count()}")
-    strategy = "ddp" if devices * nodes > 1 else "auto"
-    fabric = Fabric(accelerator=device, devices=devices, num_nodes=nodes, strategy=strategy)
+    fabric = launcher(device, devices, nodes)
     if data is not None:
         recipe = recipe.replace(data=None)
     source = _training_source(recipe, data, torch.device(device))

@@ -1,0 +1,151 @@
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import Progress
+
+from fastbev.cli import options, streaming
+from fastbev.cli.run_sources import dataset_among, refuse_recording_options
+from fastbev.data.drives import Drive, drive_of, drives_of
+from fastbev.data.recordings import open_recording
+from fastbev.errors import Error
+from fastbev.geometry import Rig
+from fastbev.metrics.report import counted
+
+if TYPE_CHECKING:
+    from fastbev.label import labelling
+
+RigOption = Annotated[Path | None, typer.Option(metavar="FILE", help="A recording's rig.")]
+DetectorOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="A detector's hub name or folder, if not DETR.")
+]
+RoadNetworkOption = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="A DINOv2's hub name or folder, if not the small."),
+]
+LidarOption = Annotated[bool, typer.Option("--lidar", help="Also use the data's lidar.")]
+LidarTopicOption = Annotated[
+    str | None, typer.Option(metavar="TOPIC", help="Which lidar, in a bag that has several.")
+]
+RateOption = Annotated[
+    float | None, typer.Option(min=0.5, help="Use at most this many frames a second.")
+]
+FramesOption = Annotated[int | None, typer.Option(min=1, help="Stop each drive after this many.")]
+
+
+@streaming.unwinding_when_killed()
+def label(
+    data: streaming.DataArgument,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="DIR", help="The plain folder to write.")
+    ],
+    rig: RigOption = None,
+    detector: DetectorOption = None,
+    road_network: RoadNetworkOption = None,
+    lidar: LidarOption = False,
+    lidar_topic: LidarTopicOption = None,
+    odometry: streaming.OdometryOption = None,
+    standing: streaming.StandingOption = False,
+    fps: streaming.FpsOption = None,
+    tolerance: streaming.ToleranceOption = None,
+    rate: RateOption = None,
+    frames: FramesOption = None,
+    root: options.RootOption = None,
+    version: options.VersionOption = None,
+    drives: options.DrivesOption = None,
+    device: options.DeviceOption = options.Device.cpu,
+    devices: options.DevicesOption = 1,
+    nodes: options.NodesOption = 1,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Make 3D boxes, tracks and a road map for unlabelled drives. Run it again to resume."""
+    opened = open_drives(
+        data, rig, lidar_topic or lidar, odometry, standing, fps, tolerance, root, version, drives
+    )
+    from fastbev.label import labelling  # imports torch
+
+    with stages() as progress:
+        summaries = labelling.label(
+            [drive.thinned(rate, frames) for drive in opened],
+            output,
+            detector=detector,
+            road_network=road_network,
+            lidar=bool(lidar_topic or lidar),
+            device=device.value,
+            devices=devices,
+            nodes=nodes,
+            progress=progress,
+        )
+    if as_json and summaries:
+        options.print_json({"output": str(output), "drives": list(map(asdict, summaries))})
+    elif summaries:
+        print(
+            f"wrote {output}, model-labelled", *(_as_text(s, output) for s in summaries), sep="\n"
+        )
+    for summary in summaries:
+        for note in summary.notes:
+            print(f"fastbev: {summary.drive}: {note}", file=sys.stderr)
+
+
+def open_drives(
+    data: list[str],
+    rig: Path | None,
+    lidar: bool | str,
+    odometry: str | None,
+    standing: bool,
+    fps: float | None,
+    tolerance: float | None,
+    root: str | None,
+    version: str | None,
+    drives: list[str] | None,
+) -> list[Drive]:
+    from fastbev.geometry import rig_file  # pydantic is slow to import
+
+    cameras, footprint, masks = rig_file.read(rig) if rig else ([], None, [])
+    names = [camera.name for camera in cameras]
+    if (dataset := dataset_among(data, names, root, version, drives)) is not None:
+        refuse_recording_options(data[0], rig, odometry, standing, fps, tolerance)
+        if isinstance(lidar, str):
+            raise Error(f"only a bag has a topic such as {lidar}")
+        return drives_of(dataset)
+    if rig is None:
+        if len(data) == 1 and "=" not in data[0] and not Path(data[0]).exists():
+            raise Error(f"there is no data at {data[0]}")
+        raise Error("a recording needs --rig: `fastbev rig import` makes one from your calibration")
+    with streaming.scanning_bar() as bar:
+        recording = open_recording(
+            Rig(cameras, footprint), data, fps=fps, tolerance=tolerance, ignored=masks, progress=bar
+        )
+    return [drive_of(recording, odometry=odometry, standing=standing, lidar=lidar)]
+
+
+@contextmanager
+def stages() -> Iterator["labelling.Progress"]:
+    """A bar for each stage on a terminal, and elsewhere a line."""
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bars:
+        task = bars.add_task("", visible=False)
+
+        def begin(stage: str, count: int) -> Callable[[int], object]:
+            bars.reset(task, total=count, description=escape(stage), visible=True)
+            if not console.is_terminal:
+                print(f"{stage} {counted(count, 'frame')}", file=sys.stderr)
+            return lambda done: bars.advance(task, done)
+
+        yield begin
+
+
+def _as_text(summary: "labelling.Summary", folder: Path) -> str:
+    tracks = ", ".join(f"{name} {count}" for name, count in summary.tracks.items()) or "none"
+    lines = [
+        f"{summary.drive}: {counted(summary.frames, 'frame')}; tracks: {tracks}",
+        streaming.dropped_text({"dropped": summary.dropped}),
+        f"watch {folder / summary.video}",
+    ]
+    return "\n  ".join(filter(None, lines))

@@ -1,0 +1,76 @@
+"""Scoring one data set's labels against another's, as if they were a model's predictions."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fastbev.data import Dataset
+from fastbev.data.source import Source
+from fastbev.errors import Error
+from fastbev.geometry import Grid
+from fastbev.metrics.tally import Prediction, Scored, Tally, stored_truth
+
+GRID = Grid(x=(-50, 50), y=(-50, 50), cell=0.5)
+
+
+@dataclass
+class _Labeller:
+    classes: tuple[str, ...]
+    map_classes: tuple[str, ...]
+    grid: Grid = GRID
+
+
+def score_labels(
+    labels: Dataset,
+    source: Source,
+    *,
+    frames: int | None = None,
+    classes: Sequence[str] = (),
+    progress: Callable[[int], object] = lambda count: None,
+) -> Scored:
+    """On the frames that both have, by their stamps, and by default the classes that both have.
+
+    A label with no score counts as sure. Where its map is unknown, it predicts nothing.
+    """
+    if (truths := source.dataset) is None:
+        raise Error(f"{source.name} has no stored frames to compare labels with")
+    by_stamp: dict[int, dict[str, int]] = {}
+    for index in range(len(labels)):
+        frame = labels[index]
+        by_stamp.setdefault(frame.stamp_ns, {})[frame.drive] = index
+    own_drives = {drive for drives in by_stamp.values() for drive in drives}
+    true_frames = [(truths[i].drive, truths[i].stamp_ns) for i in range(len(truths))]
+    # Layouts name one drive differently, but drives that start their clocks anew share stamps.
+    by_name = any(drive in own_drives for drive, _ in true_frames)
+    pairs = [
+        (own, index)
+        for index, (drive, stamp) in enumerate(true_frames)
+        for name, own in by_stamp.get(stamp, {}).items()
+        if name == drive or not by_name
+    ]
+    if not pairs:
+        raise Error(f"no frame of the labels has the stamp of a frame of {source.name}")
+    if len({own for own, _ in pairs}) < len(pairs) or len(dict(map(reversed, pairs))) < len(pairs):
+        raise Error(f"drives share stamps, and are not named as in {source.name}: use --drive")
+
+    labeller = _Labeller(labels.classes, labels.map_classes)
+    known = {name.casefold() for name in source.classes}
+    tally = Tally(labeller, source, classes or [n for n in labels.classes if n.casefold() in known])
+    for own, index in pairs[:frames]:
+        tally.add(_prediction(labels, own), [stored_truth(labeller, source, index, truths[index])])
+        progress(1)
+    return tally.scored()
+
+
+def _prediction(labels: Dataset, index: int) -> Prediction:
+    frame = labels[index]
+    if (found := frame.labels) is None:
+        raise Error(f"frame {frame.name!r} has no labels to score")
+    scores = np.ones(len(found)) if found.scores is None else found.scores
+    order = np.argsort(-scores, kind="stable")
+    road = labels.segmentation(index, GRID.points()[0, ..., :2]) == 1
+    boxes, scores = (
+        np.nan_to_num(a[None, order]).astype(np.float32) for a in (found.boxes, scores)
+    )
+    return Prediction(boxes, scores, found.classes[None, order], road[None], False)
