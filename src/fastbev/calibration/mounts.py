@@ -25,6 +25,11 @@ def placed(camera: Camera, ego_from_camera: Floats) -> Camera:
     return replace(camera, ego_from_camera=ego_from_camera, ray_from_ground=None)
 
 
+def posed(camera: Camera) -> Camera:
+    """A camera placed by a ground homography gets the nearest pose, since objects have height."""
+    return placed(camera, mount(camera)) if camera.ego_from_camera is None else camera
+
+
 def height_of(camera: Camera) -> float:
     return float(mount(camera)[2, 3])
 

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastbev import files
+from fastbev.calibration.mounts import posed
 from fastbev.data import Frame
 from fastbev.data.drives import Drive
 from fastbev.data.images import Image
@@ -26,7 +27,6 @@ from fastbev.label.lidar import off_the_ground
 from fastbev.label.looks import Look, RoadNetwork
 from fastbev.label.networks import on_device
 from fastbev.label.road import Keyframes
-from fastbev.label.views import posed
 
 _THUMBNAIL_SIDE = 400
 _FRAMES_AHEAD = 3

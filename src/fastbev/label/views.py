@@ -10,7 +10,8 @@ from dataclasses import dataclass, replace
 import cv2
 import numpy as np
 
-from fastbev.geometry import Camera, Pinhole, inverse, pose
+from fastbev.calibration.mounts import posed
+from fastbev.geometry import Camera, Pinhole, pose
 from fastbev.geometry.checks import Bools, Floats
 
 # A detector shrinks an image to about this, and takes a tile as it is.
@@ -76,16 +77,6 @@ def whole_views(camera: Camera) -> list[View]:
     size = max(round(across * focal), _LEAST_SIDE), max(round((bottom - top) * focal), _LEAST_SIDE)
     lens = Pinhole(focal, focal, (size[0] - 1) / 2, -top * focal - 0.5)
     return [_view(camera, size, lens, _level(camera, yaw)) for yaw in yaws]
-
-
-def posed(camera: Camera) -> Camera:
-    """The camera itself, or for one that a homography places, the nearest camera with a pose."""
-    if camera.ego_from_camera is not None:
-        return camera
-    x, y, origin = camera.ground_homography.T
-    left, _, right = np.linalg.svd(np.stack([x, y, np.cross(x, y)], axis=1))
-    placed = inverse(pose(origin, left @ right))
-    return replace(camera, ego_from_camera=placed, ray_from_ground=None)
 
 
 def horizon_row(view: Camera, column: float) -> float:

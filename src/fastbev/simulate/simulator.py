@@ -8,6 +8,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from fastbev.calibration.mounts import posed
 from fastbev.errors import Error
 from fastbev.geometry import Footprint, Rig, checks
 from fastbev.simulate import chance
@@ -15,7 +16,7 @@ from fastbev.simulate.kinds import CLASSES, Catalogue
 from fastbev.simulate.renderer import Renderer
 from fastbev.simulate.replay import Replay
 from fastbev.simulate.scene import Ground, Stage, spread, turned, wrapped
-from fastbev.simulate.tiles import SAMPLES, posed
+from fastbev.simulate.tiles import SAMPLES
 from fastbev.simulate.traffic import Traffic
 from fastbev.simulate.traffic_log import TrafficLog
 

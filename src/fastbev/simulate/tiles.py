@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastbev.calibration.mounts import mount, placed
 from fastbev.geometry import Camera, Rig
 from fastbev.geometry.checks import Bools, Floats
 
@@ -29,11 +28,6 @@ class Tiles(NamedTuple):
     tile_of_pixel: Tensor  # (N, H, W)
     place_of_pixel: Tensor  # (N, H, W)
     shown: Tensor  # (N, H, W): false for padding, a mask, and outside the lens's field
-
-
-def posed(camera: Camera) -> Camera:
-    """A camera placed by a ground homography gets the nearest pose, since objects have height."""
-    return placed(camera, mount(camera)) if camera.ego_from_camera is None else camera
 
 
 def tile_rig(rig: Rig, samples: int, device: torch.device) -> Tiles:

@@ -1,0 +1,122 @@
+"""The ground along a drive: the path, the height around it, and rasters fixed to it."""
+
+import math
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+from scipy.spatial import KDTree
+
+from fastbev.geometry.checks import Floats
+
+Plane = NDArray[np.float32]
+
+CELL = 0.5
+JUMP = 50.0  # metres between frames, past which the way between them is not known
+
+_COARSE = 8  # cells between the points at which the height is worked out
+
+
+def levelled(poses: Floats) -> Floats:
+    """`world_from_ego` (N, 4, 4) in a world that starts at the first, with the vehicle's mean up.
+
+    Height is summed from the vehicle's pitch, since many poses have none, or a GPS's noisy one.
+    """
+    up = poses[:, :3, 2].mean(axis=0)
+    up = up / length if (length := np.linalg.norm(up)) > 0.1 else poses[0, :3, 2]
+    x = np.cross(np.eye(3)[np.abs(up).argmin()], up)
+    x /= np.linalg.norm(x)
+    result = poses.copy()
+    result[:, :3, 3] -= poses[0, :3, 3]
+    result[:, :3] = np.stack([x, np.cross(up, x), up]) @ result[:, :3]
+    forward = (result[1:, :3, 0] + result[:-1, :3, 0]) / 2
+    along = (np.diff(result[:, :2, 3], axis=0) * forward[:, :2]).sum(axis=1)
+    result[1:, 2, 3] = np.cumsum(along * forward[:, 2])
+    return result
+
+
+def path_points(poses: Floats) -> Floats:
+    """Points (M, 2) about a cell apart, on curves that leave each pose along its heading."""
+    points = [poses[:1, :2, 3]]
+    for first, second in zip(poses[:-1, :2], poses[1:, :2], strict=True):
+        step = second[:, 3] - first[:, 3]
+        length = float(np.hypot(*step))
+        t = np.linspace(0, 1, math.ceil(length / CELL) + 1)[1:, None] if length < JUMP else 1.0
+        leaving, arriving = (pose[:, 0] * (pose[:, 0] @ step) - step for pose in (first, second))
+        curve = first[:, 3] + t * step + t * (1 - t) * ((1 - t) * leaving - t * arriving)
+        points.append(curve.reshape(-1, 2))
+    return np.concatenate(points)
+
+
+@dataclass(frozen=True)
+class Area:
+    """A rectangle of the world's cells, whose centres are at whole multiples of CELL."""
+
+    left: int
+    top: int
+    right: int
+    bottom: int
+
+    @staticmethod
+    def around(points: Floats, radius: float) -> "Area":
+        low, high = points.min(axis=0) - radius, points.max(axis=0) + radius
+        return Area(*(math.floor(v / CELL) for v in low), *(math.ceil(v / CELL) + 1 for v in high))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.bottom - self.top, self.right - self.left
+
+    def __and__(self, other: "Area") -> "Area":
+        left, top = max(self.left, other.left), max(self.top, other.top)
+        right, bottom = min(self.right, other.right), min(self.bottom, other.bottom)
+        return Area(left, top, max(right, left), max(bottom, top))
+
+    def within(self, outer: "Area") -> tuple[slice, slice]:
+        """Its rows and columns in a raster of `outer`."""
+        top, left = self.top - outer.top, self.left - outer.left
+        return slice(top, top + self.shape[0]), slice(left, left + self.shape[1])
+
+    def cells(self, points: NDArray[np.floating]) -> Floats:
+        """Points (..., 2) in metres as columns and rows."""
+        return np.asarray(points / CELL - (self.left, self.top))
+
+    def axes(self) -> tuple[Floats, Floats]:
+        """x of each column, (1, X), and y of each row, (Y, 1)."""
+        x, y = np.arange(self.left, self.right), np.arange(self.top, self.bottom)
+        return x[None] * CELL, y[:, None] * CELL
+
+    def sample(self, raster: Plane, points: NDArray[np.floating], outside: float) -> Plane:
+        """The raster at the nearest cell to each of the points (rows, columns, 2)."""
+        cells = self.cells(points).astype(np.float32)
+        u, v = cells[..., 0].copy(), cells[..., 1].copy()
+        sampled = cv2.remap(raster, u, v, cv2.INTER_NEAREST, borderValue=[outside])
+        return np.asarray(sampled, np.float32)
+
+
+def heights(poses: Floats, area: Area) -> Plane:
+    """The ground's height: a blend of the slopes on which the vehicle stood nearby.
+
+    Roll is left out, because a road's camber does not go on beyond its kerbs.
+    """
+    rows, columns = (side // _COARSE + 2 for side in area.shape)
+    x, y = area.axes()
+    nodes = np.stack(np.meshgrid(np.arange(columns), np.arange(rows)), axis=-1) * _COARSE * CELL
+    nodes = nodes + np.array([x[0, 0], y[0, 0]])
+    apart, nearest = KDTree(poses[:, :2, 3]).query(nodes, range(1, min(len(poses), 16) + 1))
+    near = poses[nearest]
+    along = ((nodes[:, :, None] - near[..., :2, 3]) * near[..., :2, 0]).sum(axis=-1)
+    weights = 1 / (1 + apart**4)
+    z = near[..., 2, 3] + along * near[..., 2, 0]
+    coarse = ((weights * z).sum(axis=-1) / weights.sum(axis=-1)).astype(np.float32)
+    scale = np.eye(2, 3) * _COARSE
+    return np.asarray(cv2.warpAffine(coarse, scale, area.shape[::-1]), np.float32)
+
+
+def distances(poses: Floats, area: Area) -> Plane:
+    """Metres from each cell to the path."""
+    off = np.ones(area.shape, np.uint8)
+    column, row = np.rint(area.cells(path_points(poses))).astype(np.int64).T
+    inside = (column >= 0) & (column < area.shape[1]) & (row >= 0) & (row < area.shape[0])
+    off[row[inside], column[inside]] = 0
+    return np.asarray(cv2.distanceTransform(off, cv2.DIST_L2, 5) * CELL, np.float32)
