@@ -128,9 +128,10 @@ typedef struct fastbev_frame {
 
 enum {
   /* Faults, which make the status FASTBEV_DEGRADED. */
-  FASTBEV_EVENT_CAMERA_LOST = 1, /* an image is missing or unusable, or its camera's pose is */
-  FASTBEV_EVENT_BAD_POSE = 2,    /* the frame has no history and leaves none */
-  FASTBEV_EVENT_BAD_CAN = 4,     /* zeros stood in for the readings */
+  FASTBEV_EVENT_CAMERA_LOST =
+      1,                      /* an image is missing, unusable, black or frozen, or its pose bad */
+  FASTBEV_EVENT_BAD_POSE = 2, /* the frame has no history and leaves none */
+  FASTBEV_EVENT_BAD_CAN = 4,  /* zeros stood in for the readings */
   /* Reasons why the history was dropped. */
   FASTBEV_EVENT_TIME_GAP = 8,
   FASTBEV_EVENT_TIME_BACKWARD = 16,

@@ -57,29 +57,32 @@ std::vector<uint8_t> converted(const std::vector<uint8_t>& rgb, const fastbev_ca
 
 Drive::Drive(const Bundle& bundle, const Cameras& cameras, const Place& place, bool on_device,
              bool moving_cameras)
-    : rig_(cameras.rig()), images_(cameras.images()) {
+    : rig_(cameras.rig()), images_{cameras.images(), cameras.images()} {
   const fastbev_bundle_info info = bundle.info();
   steps_ = static_cast<int>(std::ceil(info.history_seconds / kPeriod));
   period_ns_ = std::llround(1e9 * (steps_ > 0 ? info.history_seconds / steps_ : kPeriod));
   for (int32_t n = 0; n < rig_.camera_count; ++n) {
-    fastbev_image& image = images_[n];
-    const std::vector<uint8_t> bytes = converted(picture(bundle, n), info.rig.cameras[n], image);
-    if (place.is_host() || on_device) {
-      image.data = memories_.emplace_back(place, bytes).data();
-      image.device = place.device;
-    } else {
-      void* const pinned = pinned_.emplace_back(place.device, bytes.size()).get();
-      image.data = std::memcpy(pinned, bytes.data(), bytes.size());
+    std::vector<uint8_t> bytes = converted(picture(bundle, n), info.rig.cameras[n], images_[0][n]);
+    for (std::vector<fastbev_image>& images : images_) {
+      fastbev_image& image = images[n];
+      if (place.is_host() || on_device) {
+        image.data = memories_.emplace_back(place, bytes).data();
+        image.device = place.device;
+      } else {
+        void* const pinned = pinned_.emplace_back(place.device, bytes.size()).get();
+        image.data = std::memcpy(pinned, bytes.data(), bytes.size());
+      }
+      for (uint8_t& byte : bytes) byte ^= 1;
     }
     const double* mount = rig_.cameras[n].ego_from_camera;
     if (moving_cameras) mounts_.insert(mounts_.end(), mount, mount + kPoseValues);
   }
-  frame_.images = images_.data();
   frame_.image_count = rig_.camera_count;
   frame_.ego_from_camera = moving_cameras ? mounts_.data() : nullptr;
 }
 
 const fastbev_frame& Drive::next() {
+  frame_.images = images_[frame_.stamp_ns / period_ns_ % 2].data();
   frame_.stamp_ns += period_ns_;
   const double seconds = double(frame_.stamp_ns) / 1e9, radius = kSpeed / kTurnRate;
   const double c = std::cos(kTurnRate * seconds), s = std::sin(kTurnRate * seconds);

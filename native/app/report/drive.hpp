@@ -7,7 +7,8 @@
 namespace fastbev::app {
 
 // The frames that are timed: the first reference frame's pictures, in the cameras' formats and
-// sizes, from a vehicle that drives in a circle.
+// sizes, from a vehicle that drives in a circle. Every other frame has its lowest bits flipped, or
+// the cameras would count as frozen.
 class Drive {
  public:
   Drive(const Bundle& bundle, const Cameras& cameras, const Place& place, bool on_device,
@@ -20,7 +21,7 @@ class Drive {
 
  private:
   const fastbev_rig& rig_;
-  std::vector<fastbev_image> images_;
+  std::vector<fastbev_image> images_[2];
   std::vector<Memory> memories_;
   std::vector<PinnedBuffer> pinned_;
   std::vector<double> mounts_;

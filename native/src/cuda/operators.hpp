@@ -3,6 +3,7 @@
 
 #include "cpu/operators.hpp"
 #include "cuda/backend.hpp"
+#include "ops/glance.hpp"
 
 namespace fastbev::detail::cuda {
 
@@ -30,6 +31,7 @@ void splat_backward(Queue queue, const Splat& job, const SplatPlan* plan,
 void pool(Queue queue, const Pool& job, Workspace& workspace);
 void pool_dots(Queue queue, const Pool& job, const Numbers<2>& dots);
 
+void glance(Queue queue, const Glances& job);
 void preprocess(Queue queue, const Preprocess& job);
 void decode(Queue queue, const Decode& job, Workspace& workspace);
 void class_map(Queue queue, const ClassMap& job);

@@ -51,6 +51,7 @@ StagePointer make_stage(const Surroundings& in, const DecodeSpec& spec, const ch
 
 Findings::Findings(const Bundle& bundle, const Device& device, Arena& arena)
     : device_(device),
+      grid_(bundle.grid.view()),
       boxes_(bundle.program.find<DecodeSpec>()->max_boxes),
       layers_(int64_t(bundle.map_classes.size())),
       rows_(bundle.grid.rows()),
@@ -70,6 +71,31 @@ void Findings::update_sight(const Viewpoint& viewpoint, int slot) {
   }
   if (on_device_ != key) sight_.upload(device_, slot);
   on_device_ = key;
+}
+
+void Findings::narrow_to(const Viewpoint& viewpoint, int slot) {
+  uint8_t* const sight = sight_.host[slot].data<uint8_t>();
+  viewpoint.mounting->write_sight(viewpoint.cameras, sight);
+  on_host_[slot] = {viewpoint.revision, viewpoint.cameras};
+  const Parts at = parts(slot);
+  const int64_t cells = rows_ * columns_;
+  for (int64_t layer = 0; layer < layers_; ++layer) {
+    uint8_t* const classes = at.classes + layer * cells;
+    for (int64_t i = 0; i < cells; ++i) {
+      classes[i] = sight[i] == FASTBEV_LOST ? uint8_t{FASTBEV_LOST} : classes[i];
+    }
+  }
+  int64_t kept = 0;
+  for (int64_t i = 0; i < at.summary[0]; ++i) {
+    const float* box = at.boxes + i * FASTBEV_BOX_VALUES;
+    const double x = (box[0] - grid_.x0) / grid_.cell, y = (box[1] - grid_.y0) / grid_.cell;
+    const bool inside = x >= 0 && x < grid_.columns && y >= 0 && y < grid_.rows;
+    if (inside && sight[int64_t(y) * columns_ + int64_t(x)] == FASTBEV_LOST) continue;
+    std::memmove(at.boxes + kept * FASTBEV_BOX_VALUES, box, FASTBEV_BOX_VALUES * sizeof(float));
+    at.scores[kept] = at.scores[i];
+    at.labels[kept++] = at.labels[i];
+  }
+  at.summary[0] = int32_t(kept);
 }
 
 Findings::Parts Findings::parts(int slot) const {

@@ -16,6 +16,8 @@ class Findings {
   fastbev_tensor classes(int slot) const;
   fastbev_tensor sight() const;
 
+  // Once the frame is done: takes out of its results what these cameras do not see.
+  void narrow_to(const Viewpoint& viewpoint, int slot);
   // Once the frame is done. False if the network gave numbers that are not finite.
   bool read(int slot, fastbev_result& result) const;
   void scale_velocities(int slot, float scale) const;
@@ -32,6 +34,7 @@ class Findings {
   Parts parts(int slot) const;
 
   Device device_;
+  fastbev_grid grid_;
   int64_t boxes_, layers_, rows_, columns_;
   Block results_[kSlots];
   Mirrored sight_;

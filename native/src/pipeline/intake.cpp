@@ -88,7 +88,6 @@ void Intake::admit(const fastbev_frame& frame, int camera, const Device& device,
   }
   images[camera] = image;
   viewpoint.cameras |= uint64_t{1} << camera;
-  images_used |= uint64_t{1} << given;
 }
 
 }  // namespace fastbev::detail

@@ -18,9 +18,11 @@ class Intake {
   Intake(const fastbev_frame& frame, const Viewpoint& mounted, const Device& device,
          bool takes_host_images);
 
+  // Of the model's cameras. Its image stays.
+  void leave_out(int camera) { viewpoint.cameras &= ~(uint64_t{1} << camera); }
+
   Viewpoint viewpoint;
   fastbev_image images[FASTBEV_MAX_CAMERAS];  // in the model's order; with no data if unusable
-  uint64_t images_used = 0;                   // in the frame's order
   std::optional<Pose> world_from_ego;
   const double* can = nullptr;
   Faults faults;

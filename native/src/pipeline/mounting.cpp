@@ -194,6 +194,12 @@ void Mounting::require_cameras_of(const Mounting& opened) const {
   }
 }
 
+uint64_t Mounting::in_given_order(uint64_t cameras) const {
+  uint64_t images = 0;
+  for (int i = 0; i < size(); ++i) images |= (cameras >> i & 1) << given_index[i];
+  return images;
+}
+
 void Mounting::write_sight(uint64_t cameras, uint8_t* sight) const {
   for (const uint64_t able : coverage_) {
     *sight++ = able == 0 ? FASTBEV_BLIND : (able & cameras) != 0 ? FASTBEV_SEEN : FASTBEV_LOST;

@@ -23,6 +23,8 @@ class Mounting {
            const Mounting* opened = nullptr);
 
   int size() const { return raw.size(); }
+  // From a bit for each of the model's cameras to one for each of a frame's images.
+  uint64_t in_given_order(uint64_t cameras) const;
   // FASTBEV_BLIND, FASTBEV_SEEN or FASTBEV_LOST for each cell of the bundle's grid.
   void write_sight(uint64_t cameras, uint8_t* sight) const;
 

@@ -69,6 +69,7 @@ Pipeline::Pipeline(std::shared_ptr<const Bundle> bundle, const fastbev_engine& e
       tensors_(tensor_blocks(bundle_->program, arena_)),
       histories_(history_blocks(bundle_->program, timeline_.places(), arena_)),
       uploads_(*bundle_, opened_, device_, arena_, options.device_images == 0),
+      watch_(*bundle_, opened_, device_, arena_, options.device_images != 0),
       calibration_(*bundle_, opened_, device_, arena_),
       findings_(*bundle_, device_, arena_),
       surroundings_{*bundle_,
@@ -100,6 +101,7 @@ Viewpoint Pipeline::mounted(const Mounting& mounting, uint64_t revision) const {
 // Plans, kernels and engines all do something on their first use.
 void Pipeline::warm_up(bool capture) {
   const fastbev_image none[FASTBEV_MAX_CAMERAS] = {};
+  watch_.warm_up();
   Turn turn;
   if (!histories_.empty()) turn = {0, 0, 0, 0, kStill};
   Moment moment{0, none, mounted_, true, true, kStill, turn, nullptr, false, reuse_};
@@ -131,11 +133,12 @@ void Pipeline::submit(const fastbev_frame& frame) {
   const Range range(device_, "fastbev frame");
   const bool reusable = std::exchange(reusable_, false);  // until this frame has got through
   Intake intake(frame, mounted_, device_, uploads_.takes_host_images());
+  const int slot = int(submitted_ % kSlots);
+  watch_.screen(intake, frame, slot);
   const Viewpoint& viewpoint = intake.viewpoint;
   const Instant now{submitted_ + 1, frame.stamp_ns, intake.world_from_ego.value_or(kStill),
                     viewpoint.cameras};
   const Turn turn = intake.world_from_ego ? timeline_.consider(now) : Turn{};
-  const int slot = int(submitted_ % kSlots);
   // Poses that a caller repeats from the rig may have been through a file.
   const bool planned = mounted_.mounting->fingerprint == opened_.fingerprint &&
                        same_cameras(viewpoint, mounted_, 1e-9);
@@ -147,8 +150,10 @@ void Pipeline::submit(const fastbev_frame& frame) {
   Ticket& ticket = tickets_[slot];
   try {
     uploads_.bring(intake.images, slot, frame.ready);
+    watch_.aim(intake, slot);
     queue({slot, intake.images, viewpoint, moved, planned, now.world_from_ego, turn, intake.can,
            frame.negative_quaternion != 0, reuse_, frame.stamp_ns, continues});
+    watch_.sample(slot);  // last, so that the frame does not wait for its launch
     if (!device_.is_host()) FASTBEV_ON_CUDA(record(device_.queue(), ticket.done.get()));
   } catch (...) {
     drain();  // so that the caller may reuse the images
@@ -158,7 +163,7 @@ void Pipeline::submit(const fastbev_frame& frame) {
   reusable_ = intake.world_from_ego.has_value();
   had_history_ = has_history;
   ticket.stamp_ns = frame.stamp_ns;
-  ticket.cameras = intake.images_used;
+  ticket.cameras = viewpoint.cameras;
   ticket.history_age = turn.age;
   ticket.velocity_scale = turn.velocity_scale;
   ticket.faults = intake.faults;
@@ -174,8 +179,15 @@ void Pipeline::submit(const fastbev_frame& frame) {
 const char* Pipeline::collect(fastbev_result& result) {
   if (in_flight() == 0) fail(FASTBEV_OUT_OF_ORDER, "no frame is in flight: submit one first");
   const int slot = int(collected_++ % kSlots);
-  const Ticket& ticket = tickets_[slot];
+  Ticket& ticket = tickets_[slot];
   if (!device_.is_host()) FASTBEV_ON_CUDA(wait_for(ticket.done.get()));
+  if (const uint64_t failed = watch_.conclude(slot, ticket.faults)) {
+    Viewpoint rest = mounted_;
+    rest.cameras = ticket.cameras &= ~failed;
+    findings_.narrow_to(rest, slot);
+    timeline_.forget_from(collected_);
+    reusable_ = false;
+  }
   fastbev_result found{};
   if (!findings_.read(slot, found)) {
     timeline_.forget_from(collected_);
@@ -185,7 +197,7 @@ const char* Pipeline::collect(fastbev_result& result) {
   }
   findings_.scale_velocities(slot, ticket.velocity_scale);
   found.stamp_ns = ticket.stamp_ns;
-  found.cameras = ticket.cameras;
+  found.cameras = opened_.in_given_order(ticket.cameras);
   found.events = ticket.faults.events;
   found.history_age = ticket.history_age;
   found.work_share = 1;
@@ -196,6 +208,7 @@ const char* Pipeline::collect(fastbev_result& result) {
 
 void Pipeline::reset() {
   timeline_.reset();
+  watch_.reset();
   reusable_ = false;
 }
 

@@ -1,6 +1,7 @@
 // Takes frames in, and gives their results back in order.
 #pragma once
 
+#include "pipeline/camera_watch.hpp"
 #include "pipeline/findings.hpp"
 #include "pipeline/intake.hpp"
 #include "pipeline/live_calibration.hpp"
@@ -26,6 +27,8 @@ class Pipeline {
 
   // For verifying, with no frame in flight. Later frames run the full graph in place of tiles.
   void stop_reusing() { reuse_ = FASTBEV_REUSE_OFF; }
+  // Reference frames repeat their pictures.
+  void stop_watching() { watch_.stop(); }
   // Both work on what the tensors hold now.
   void run_tiles_again();
   fastbev_result decode_again();
@@ -38,7 +41,7 @@ class Pipeline {
   struct Ticket {
     Handle done = no_handle();
     int64_t stamp_ns = 0;
-    uint64_t cameras = 0;
+    uint64_t cameras = 0;  // in the model's order
     double history_age = 0;
     float velocity_scale = 1;
     Faults faults;
@@ -63,6 +66,7 @@ class Pipeline {
   Arena arena_;
   const std::vector<Block> tensors_, histories_;
   Uploads uploads_;
+  CameraWatch watch_;
   LiveCalibration calibration_;
   Findings findings_;
   const Surroundings surroundings_;

@@ -184,6 +184,7 @@ void verify(Pipeline& pipeline, fastbev_verification& verification) {
   const References& references = pipeline.surroundings().bundle.references;
   Verifier verifier(pipeline, verification);
   pipeline.stop_reusing();
+  pipeline.stop_watching();
   for (size_t i = 0; i < references.frames.size(); ++i) {
     verifier.check_frame(references.frames[i], int(i));
   }

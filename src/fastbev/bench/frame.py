@@ -44,13 +44,19 @@ def world_from_ego(seconds: float) -> Floats:
 
 
 class Drive:
-    """A pipeline in its steady state: it is moving, and has a history of the age that it wants."""
+    """A pipeline in its steady state: it is moving, and has a history of the age that it wants.
+
+    Some frames have their lowest bits flipped, or the cameras would count as frozen. A frame and
+    its history are alike in that.
+    """
 
     def __init__(self, pipeline: Pipeline, images: Mapping[str, Any]) -> None:
-        self._pipeline, self._images = pipeline, images
+        self._pipeline, self.flipped = pipeline, 0
+        self._images = images, {name: _flipped(image) for name, image in images.items()}
+        self._steps = max(math.ceil(pipeline.bundle.history_seconds * 1e9 / PERIOD_NS), 2)
         self._stamps = itertools.count(0, PERIOD_NS)
         self._frames = FRAMES[torch.device(pipeline.device).type]
-        for _ in range(2 + math.ceil(pipeline.bundle.history_seconds * 1e9 / PERIOD_NS)):
+        for _ in range(2 + self._steps):
             self.latest = pipeline.step(*self._frame())
 
     def latency_ms(self) -> float:
@@ -84,13 +90,18 @@ class Drive:
 
     def _frame(self) -> tuple[Mapping[str, Any], Floats, int]:
         stamp = next(self._stamps)
-        return self._images, world_from_ego(stamp / 1e9), stamp
+        self.flipped = stamp // PERIOD_NS % self._steps % 2
+        return self._images[self.flipped], world_from_ego(stamp / 1e9), stamp
 
     def _keep(self, result: Result) -> Result:
         if result.events != (() if self._pipeline.bundle.history_seconds else ("no_history",)):
             raise RuntimeError(f"a frame was not steady: {result.events}")
         self.latest = result
         return result
+
+
+def _flipped(image: Any) -> Any:
+    return replace(image, data=image.data ^ 1) if isinstance(image, ops.Image) else image ^ 1
 
 
 def run(device: torch.device, baselines: bool) -> PipelineReport:
@@ -138,6 +149,7 @@ def run_preset(
         drive = Drive(pipeline, images)
         _, stages = drive.in_flight()
         motion = inverse(world_from_ego(drive.latest.history_age))
+        frames = frames ^ drive.flipped
         plain = plain_frame.measure(pipeline, drive.latest, model, frames, motion) if peer else {}
     stages = [replace(stage, plain=plain.get(stage.name)) for stage in stages]
     own = _own_total(stages)

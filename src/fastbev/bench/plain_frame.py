@@ -32,7 +32,7 @@ def measure(
 ) -> dict[str, PlainTime]:
     """Each stage's fastest form, with its inputs in the cache and in the layout that it likes.
 
-    The pipeline has had these same NV12 frames all along, so every history is the same.
+    The pipeline's latest frame and its history both had these NV12 frames.
     """
     assert isinstance(model, ConvModel)
     assert model.project is not None

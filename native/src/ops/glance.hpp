@@ -1,0 +1,51 @@
+// Sparse samples of raw images, from which a black or frozen camera is told on either device.
+#pragma once
+
+#include "core/portable.hpp"
+#include "fastbev_operators.h"
+
+namespace fastbev::detail {
+
+// What some runs of pixels have in common. A run's sum has less noise than its pixels.
+struct Glance {
+  static constexpr int kCount = 32, kRuns = 128, kPixels = 16;  // for an image, a glance, a run
+
+  uint16_t darkest, brightest;  // sums of runs
+  uint32_t hash;
+
+  FASTBEV_INLINE void add(Glance other) {
+    darkest = lesser(darkest, other.darkest);
+    brightest = greater(brightest, other.brightest);
+    hash += other.hash;
+  }
+};
+
+// Rows of RGB, BGR, YUYV or luma.
+struct GlancedRows {
+  const uint8_t* data;
+  int32_t pitch, width, count, pixel_bytes;
+
+  // Any stretch of indices is spread evenly over the rows, by the R2 sequence.
+  FASTBEV_INLINE Glance run(uint32_t index) const {
+    const int32_t pixels = lesser(width, int32_t{Glance::kPixels});
+    const auto column = int32_t((index * 0xc13fa9a9u >> 16) * uint32_t(width - pixels + 1) >> 16);
+    const auto row = int64_t((index * 0x91e10da5u >> 16) * uint32_t(count) >> 16);
+    const uint8_t* first = data + row * pitch + int64_t{column} * pixel_bytes;
+    uint32_t sum = 0, hash = index;
+    for (int32_t i = 0; i < Glance::kPixels; ++i) {
+      const int32_t channel = pixel_bytes == 3 ? i % 3 : 0;
+      const uint32_t level = first[lesser(i, pixels - 1) * pixel_bytes + channel];
+      sum += level;
+      hash = (hash ^ level) * 0x01000193u;
+    }
+    return {uint16_t(sum), uint16_t(sum), (hash ^ hash >> 15) * 0x85ebca6bu};
+  }
+};
+
+struct Glances {
+  Glance* results;  // (cameras, Glance::kCount)
+  int32_t count;
+  GlancedRows cameras[FASTBEV_MAX_CAMERAS];  // one with no data is skipped
+};
+
+}  // namespace fastbev::detail

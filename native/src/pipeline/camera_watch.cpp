@@ -1,0 +1,146 @@
+#include "pipeline/camera_watch.hpp"
+
+#include "cuda/operators.hpp"
+
+namespace fastbev::detail {
+namespace {
+
+// Between the darkest run and the brightest. A covered lens's noise stays within it.
+constexpr int kFlatLevels = 2;
+// Beyond a slow camera's repeated frame, and beyond the drift of a standing vehicle's pose.
+constexpr double kFrozenSeconds = 0.2, kFrozenMetres = 0.5, kFrozenRadians = 3 * M_PI / 180;
+
+bool is_flat(Glance glance) {
+  return glance.brightest - glance.darkest <= kFlatLevels * Glance::kPixels;
+}
+
+Glance glance_at(const GlancedRows& rows, int index) {
+  const auto first = uint32_t(index * Glance::kRuns);
+  Glance all = rows.run(first);
+  for (uint32_t run = 1; run < Glance::kRuns; ++run) all.add(rows.run(first + run));
+  return all;
+}
+
+bool has_moved(const Pose& before, const Pose& now) {
+  const Pose motion = relative(now, before);
+  return std::hypot(motion.m[0][3], motion.m[1][3], motion.m[2][3]) > kFrozenMetres ||
+         angle_of(motion) > kFrozenRadians;
+}
+
+uint64_t bit(int camera) { return uint64_t{1} << camera; }
+
+}  // namespace
+
+CameraWatch::CameraWatch(const Bundle& bundle, const Mounting& opened, const Device& device,
+                         Arena& arena, bool device_images)
+    : opened_(opened), device_(device), device_images_(device_images) {
+  const PreprocessSpec& spec = *bundle.program.find<PreprocessSpec>();
+  filter_ = spec.preprocessing.filter;
+  input_height_ = int32_t(bundle.program.tensors[spec.output].shape[1]);
+  job_.count = opened.size();
+  for (Pending& pending : pending_) {
+    pending.glances = arena.on_host(sizeof(Glance) * Glance::kCount * opened.size());
+  }
+}
+
+// Only the rows of the crop are uploaded, and only they matter.
+GlancedRows CameraWatch::rows_of(const fastbev_image& image, int camera) const {
+  const ImagePlane plane = planes_of(image).of[0];
+  const RowRange rows = rows_read(image, opened_.fits[camera], filter_, input_height_);
+  return {plane.data + rows.first * plane.pitch, int32_t(plane.pitch), image.width, rows.count,
+          plane.row_bytes / image.width};
+}
+
+// One glance settles most images. The others are for finding a few lights in the dark.
+template <class Next>
+const char* CameraWatch::judge(int camera, const When& now, const Next& glance) {
+  Glance all = glance(0);
+  for (int i = 1; i < Glance::kCount && is_flat(all); ++i) all.add(glance(i));
+  Memory& memory = memories_[camera];
+  When& since = memory.since;
+  if (since.epoch != now.epoch || memory.hash != all.hash) {
+    memory = {now, all.hash, nullptr, false};
+  } else if (!since.world_from_ego || now.stamp_ns < since.stamp_ns) {
+    since = now;
+  } else if (now.world_from_ego) {
+    memory.frozen |= seconds_between(since.stamp_ns, now.stamp_ns) > kFrozenSeconds &&
+                     has_moved(*since.world_from_ego, *now.world_from_ego);
+  }
+  memory.fault = is_flat(all)    ? "is black, or all of one colour"
+                 : memory.frozen ? "is frozen: it has not changed, though the vehicle has moved"
+                                 : nullptr;
+  return memory.fault;
+}
+
+void CameraWatch::report(int camera, const char* fault, Faults& faults) const {
+  faults.add(FASTBEV_EVENT_CAMERA_LOST, "the image of camera %.64s %s", opened_.raw[camera].name,
+             fault);
+}
+
+void CameraWatch::screen(Intake& intake, const fastbev_frame& frame, int slot) {
+  Pending& pending = pending_[slot];
+  pending.when = {epoch_, frame.stamp_ns, intake.world_from_ego};
+  pending.sampled = 0;
+  for (int camera = 0; camera < opened_.size() && on_; ++camera) {
+    if (!intake.viewpoint.works(camera)) continue;
+    fastbev_image& image = intake.images[camera];
+    if (image.device != FASTBEV_HOST || frame.ready != nullptr || device_images_) {
+      const Memory& memory = memories_[camera];
+      pending.sampled |= bit(camera);
+      if (memory.since.epoch == epoch_ && memory.fault != nullptr) intake.leave_out(camera);
+      continue;
+    }
+    const GlancedRows rows = rows_of(image, camera);
+    const auto glance = [&](int index) { return glance_at(rows, index); };
+    if (const char* fault = judge(camera, pending.when, glance)) {
+      report(camera, fault, intake.faults);
+      intake.leave_out(camera);
+      image = {};
+    }
+  }
+  pending.used = intake.viewpoint.cameras;
+}
+
+void CameraWatch::aim(Intake& intake, int slot) {
+  const Pending& pending = pending_[slot];
+  job_.results = pending.glances.data<Glance>();
+  for (int camera = 0; camera < opened_.size(); ++camera) {
+    fastbev_image& image = intake.images[camera];
+    job_.cameras[camera] = pending.sampled & bit(camera) ? rows_of(image, camera) : GlancedRows{};
+    if (!intake.viewpoint.works(camera)) image = {};
+  }
+}
+
+void CameraWatch::sample(int slot) const {
+  if (pending_[slot].sampled == 0) return;
+  if (!device_.is_host()) {
+    FASTBEV_ON_CUDA(glance(device_.queue(), job_));
+    return;
+  }
+  for (int i = 0; i < job_.count * Glance::kCount; ++i) {
+    const GlancedRows& rows = job_.cameras[i / Glance::kCount];
+    if (rows.data != nullptr) job_.results[i] = glance_at(rows, i % Glance::kCount);
+  }
+}
+
+void CameraWatch::warm_up() const {
+  if (!device_.is_host()) FASTBEV_ON_CUDA(glance(device_.queue(), job_));
+}
+
+uint64_t CameraWatch::conclude(int slot, Faults& faults) {
+  const Pending& pending = pending_[slot];
+  uint64_t failed = 0;
+  for (int camera = 0; camera < opened_.size(); ++camera) {
+    if ((pending.sampled & bit(camera)) == 0) continue;
+    const Glance* glances = pending.glances.data<Glance>() + int64_t{camera} * Glance::kCount;
+    if (const char* fault = judge(camera, pending.when, [&](int i) { return glances[i]; })) {
+      report(camera, fault, faults);
+      failed |= bit(camera);
+    } else if ((pending.used & bit(camera)) == 0) {
+      report(camera, "was left out, since the one before was black or frozen", faults);
+    }
+  }
+  return failed & pending.used;
+}
+
+}  // namespace fastbev::detail

@@ -1,0 +1,62 @@
+// Finds cameras that deliver images but show nothing: black, or frozen while the vehicle moves.
+// An image that the host can read is judged before its frame runs. Any other is sampled on the
+// device and judged when its frame is collected, so that nothing waits.
+#pragma once
+
+#include "ops/glance.hpp"
+#include "pipeline/intake.hpp"
+
+namespace fastbev::detail {
+
+class CameraWatch {
+ public:
+  CameraWatch(const Bundle& bundle, const Mounting& opened, const Device& device, Arena& arena,
+              bool device_images);
+
+  // Takes out of the frame each camera that has failed or, on the device, had when last judged.
+  void screen(Intake& intake, const fastbev_frame& frame, int slot);
+  // Once the images are on the device: notes those to sample, and clears those that are not used.
+  void aim(Intake& intake, int slot);
+  void sample(int slot) const;
+  // Once the frame is done: the cameras that it used, though they had failed.
+  uint64_t conclude(int slot, Faults& faults);
+
+  // No later frame is compared with an earlier one.
+  void reset() { ++epoch_; }
+  void stop() { on_ = false; }
+  void warm_up() const;
+
+ private:
+  struct When {
+    uint64_t epoch;
+    int64_t stamp_ns;
+    std::optional<Pose> world_from_ego;
+  };
+  struct Memory {
+    When since;  // the image has been the same
+    uint32_t hash;
+    const char* fault;
+    bool frozen;
+  };
+  struct Pending {
+    When when;
+    uint64_t sampled, used;
+    Block glances;
+  };
+
+  GlancedRows rows_of(const fastbev_image& image, int camera) const;
+  template <class Next>
+  const char* judge(int camera, const When& now, const Next& glance);
+  void report(int camera, const char* fault, Faults& faults) const;
+
+  const Mounting& opened_;
+  Device device_;
+  int32_t filter_, input_height_;
+  bool device_images_, on_ = true;
+  uint64_t epoch_ = 1;
+  Memory memories_[FASTBEV_MAX_CAMERAS] = {};
+  Pending pending_[kSlots] = {};
+  Glances job_{};
+};
+
+}  // namespace fastbev::detail

@@ -1,0 +1,135 @@
+// Cameras that deliver images but show nothing.
+#include "support/drive.hpp"
+
+using namespace test;
+
+namespace {
+
+constexpr uint64_t kAll = 0b111, kWithoutLeft = 0b101;
+
+// On the host too, this has images judged once their frame is done.
+fastbev_pipeline_options on_device() {
+  fastbev_pipeline_options options{};
+  options.device_images = 1;
+  return options;
+}
+
+template <class Level>
+void paint(Shot& shot, size_t camera, const Level& level) {
+  std::vector<uint8_t> bytes(shot.pixels[camera].size());
+  for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = uint8_t(level(i));
+  shot.fill(camera, bytes);
+}
+
+void blacken(Shot& shot, size_t camera) {
+  paint(shot, camera, [](size_t) { return 0; });
+}
+
+Outcome without_left(Drive& drive, double seconds) {
+  Shot shot(drive.toy.scene, seconds);
+  shot.images[1].data = nullptr;
+  return drive.step(shot);
+}
+
+Pose ahead(double metres) { return {1, 0, 0, metres, 0, 1, 0, 0, 0, 0, 1, 0}; }
+
+}  // namespace
+
+TEST(a_black_camera_on_the_host_is_a_lost_one) {
+  for (const Toy& toy : {lifting_toy(), query_toy()}) {
+    Drive drive(toy), losing(toy);
+    drive.follow(0, 6);
+    losing.follow(0, 6);
+    Shot shot(toy.scene, 0.6, Memory::kPageable);
+    blacken(shot, 1);
+    const Outcome found = drive.step(shot);
+    found.expect(FASTBEV_DEGRADED, FASTBEV_EVENT_CAMERA_LOST, "camera left is black");
+    EXPECT(found.result.cameras == kWithoutLeft && found == without_left(losing, 0.6));
+    EXPECT(drive.follow(7, 13) == losing.follow(7, 13));
+  }
+}
+
+TEST(a_black_camera_on_the_device_degrades_its_first_frame_and_is_then_left_out) {
+  const Toy toy = lifting_toy();
+  Drive drive(toy, on_device()), losing(toy);
+  Shot first(toy.scene, 0), second(toy.scene, 0.1);
+  blacken(first, 1);
+  blacken(second, 1);
+  const Outcome found = drive.step(first), lost = without_left(losing, 0);
+  found.expect(FASTBEV_DEGRADED, FASTBEV_EVENT_CAMERA_LOST, "camera left is black");
+  EXPECT(found.result.cameras == kWithoutLeft && found.sight == lost.sight);
+  // What is left of the boxes and the map is what decoding leaves.
+  const Values maps = drive.values("maps"), logits = drive.values("segmentation");
+  const Outcome expected = decoded(toy, maps, logits, lost.sight);
+  EXPECT(found.segmentation == expected.segmentation);
+  EXPECT(!found.boxes.empty() && found.boxes.size() < decoded(toy, maps, logits).boxes.size());
+  EXPECT(std::equal(found.boxes.begin(), found.boxes.end(), expected.boxes.begin()));
+  EXPECT(std::equal(found.scores.begin(), found.scores.end(), expected.scores.begin()));
+  EXPECT(std::equal(found.labels.begin(), found.labels.end(), expected.labels.begin()));
+
+  EXPECT(drive.step(second) == without_left(losing, 0.1));
+  const Outcome mended = drive.step(Shot(toy.scene, 0.2));
+  mended.expect(FASTBEV_DEGRADED, FASTBEV_EVENT_CAMERA_LOST, "left out");
+  EXPECT(mended == without_left(losing, 0.2));
+  // No frame that lacked the camera is a history for those that have it.
+  for (const Outcome& later : drive.follow(3, 6)) {
+    EXPECT(later.result.cameras == kAll && later.result.history_age == 0);
+  }
+}
+
+TEST(both_black_frames_in_flight_are_degraded) {
+  Drive drive(lifting_toy(), on_device());
+  Shot first(drive.toy.scene, 0), second(drive.toy.scene, 0.1);
+  for (Shot* shot : {&first, &second}) {
+    blacken(*shot, 1);
+    EXPECT_OK(fastbev_pipeline_submit(drive.pipeline, &shot->frame));
+  }
+  EXPECT_OK(fastbev_pipeline_reset(drive.pipeline));
+  for (int i = 0; i < 2; ++i) EXPECT(drive.collect().result.cameras == kWithoutLeft);
+  EXPECT(drive.step(0.2) == Drive(drive.toy).step(0.2));
+}
+
+TEST(black_cameras_are_found_in_every_format_and_never_fail_a_frame) {
+  for (const int32_t format : {FASTBEV_RGB, FASTBEV_BGR, FASTBEV_NV12, FASTBEV_YUYV}) {
+    for (const int level : {0, 16, 255}) {
+      for (const Memory memory : {Memory::kPageable, Memory::kDevice}) {
+        const Case at(text("format ", format, ", level ", level, ", memory ", int(memory)));
+        const Toy toy = lifting_toy();
+        Drive drive(toy, memory == Memory::kDevice ? on_device() : fastbev_pipeline_options{});
+        for (const double seconds : {0.0, 0.5}) {
+          Shot shot(toy.scene, seconds, memory, format, 5);
+          for (size_t camera = 0; camera < 3; ++camera) {
+            paint(shot, camera, [&](size_t i) { return level ^ (bundle_hash(i, 0) & 1); });
+          }
+          const Outcome found = drive.step(shot);
+          found.expect(FASTBEV_DEGRADED, FASTBEV_EVENT_CAMERA_LOST, "black");
+          EXPECT(found.result.cameras == 0);
+          EXPECT(std::count(found.sight.begin(), found.sight.end(), FASTBEV_SEEN) == 0);
+        }
+      }
+    }
+  }
+}
+
+TEST(a_camera_is_frozen_once_the_vehicle_moves_and_until_its_image_changes) {
+  for (const Memory memory : {Memory::kPageable, Memory::kDevice}) {
+    const Case at(text("memory ", int(memory)));
+    const Toy toy = lifting_toy();
+    Drive drive(toy, memory == Memory::kDevice ? on_device() : fastbev_pipeline_options{});
+    const auto step = [&](double seconds, double metres, double picture) {
+      Shot shot(toy.scene, seconds, memory);
+      shot.fill(1, Shot(toy.scene, picture, Memory::kPageable).pixels[1]);
+      return drive.step(shot.place(ahead(metres)));
+    };
+    for (int i = 0; i < 5; ++i) EXPECT(step(0.5 * i, 0.1 * i, 0).status == FASTBEV_OK);
+    const Outcome found = step(2.5, 1, 0);
+    EXPECT(found.status == FASTBEV_DEGRADED && found.result.cameras == kWithoutLeft);
+    EXPECT(found.message.find("camera left is frozen") != std::string::npos);
+    EXPECT(step(3, 0.4, 0).result.cameras == kWithoutLeft);
+    step(3.5, 1, 1);
+    // A camera that is slower than the frames repeats each image for a moment.
+    for (int i = 0; i < 6; ++i) {
+      EXPECT(step(4 + 0.07 * i, 2 + 0.5 * i, 2 + int(i / 3)).result.cameras == kAll);
+    }
+  }
+}
