@@ -74,6 +74,16 @@ def test_the_area_filter_is_that_of_training(device, size, share_off):
     assert_same_levels(found.movedim(1, -1).cpu(), expected, share_off)
 
 
+@pytest.mark.parametrize(
+    ("size", "scaled"), [((672, 14), (704, 15)), ((14, 672), (15, 704)), ((62, 8), (60, 12))]
+)
+def test_enlarging_follows_opencv_where_pixels_start_on_an_edge(device, size, scaled):
+    image = noise(size[1], size[0], 3)
+    expected = cv2.resize(np.asarray(image), scaled, interpolation=cv2.INTER_AREA)
+    found = fastbev.preprocess([on(device, image)], *scaled, fits=[Fit(*scaled)], **LEVELS)
+    assert_same_levels(found[0].movedim(0, -1).cpu(), expected, 0.2)
+
+
 @pytest.mark.parametrize("scale", [0.5, 0.8, 1.0, 1.5])
 def test_the_bilinear_filter_is_that_of_bevformer(device, scale):
     settings = Preprocessing(order="bgr", scale=scale)

@@ -46,7 +46,8 @@ ResizedAxis resized(Filter filter, int32_t size, int32_t scaled, int32_t origin,
           size - 1,
           origin,
           clamp(origin, 0, input),
-          clamp(origin + scaled, 0, input)};
+          clamp(origin + scaled, 0, input),
+          1 / (double(scaled) / size)};
 }
 
 }  // namespace

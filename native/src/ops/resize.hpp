@@ -23,7 +23,9 @@ struct Taps {
   }
 };
 
-// OpenCV's area filter keeps to two pixels along both axes as soon as it enlarges along one.
+// OpenCV's area filter keeps to two pixels along both axes as soon as it enlarges along one. Where
+// a pixel then starts on an edge, and rounding puts it just short, it copies the pixel before.
+// Models are trained on that.
 enum class Filter : int32_t { kArea, kTwoPixelArea, kBilinear };
 
 struct ResizedAxis {
@@ -33,6 +35,7 @@ struct ResizedAxis {
   int32_t final_pixel;  // of the image
   int32_t origin;       // where the scaled image starts in the input
   int32_t begin, end;   // the part of the input that it covers
+  double step;          // source over target, rounded as OpenCV does
 
   FASTBEV_INLINE bool covers(int32_t at) const { return at >= begin && at < end; }
   FASTBEV_INLINE int32_t total() const { return filter == Filter::kBilinear ? 2 * target : source; }
@@ -48,7 +51,12 @@ struct ResizedAxis {
     auto first = uint32_t(start), last = uint32_t(start + source - 1);
     const int32_t head = lesser(target - by_pixel.take(first), source);
     int32_t tail = by_pixel.take(last) + 1;
-    if (filter == Filter::kTwoPixelArea && last > first) last = first + 1, tail = source - head;
+    if (filter == Filter::kTwoPixelArea) {
+      if (int32_t(first) * target == start && (at - origin) * step < first) {
+        return {int32_t(first) - 1, int32_t(first) - 1, float(source), 0, float(source)};
+      }
+      if (last > first) last = first + 1, tail = source - head;
+    }
     return {int32_t(first), int32_t(last), float(head), float(target), float(tail)};
   }
 };

@@ -27,6 +27,9 @@ def resize_matrix(size: int, scaled: int, filter: Filter, two_pixels: bool = Fal
     covered = np.clip((edges - starts) / step, 0, 1)
     if two_pixels:
         covered = np.where(edges >= np.floor(starts) + 2, 1, covered)
+        # Where rounding puts a start just short of an edge, it copies the pixel before.
+        short = (starts % 1 == 0) & (np.arange(scaled)[:, None] * (1 / (scaled / size)) < starts)
+        covered = np.where(short, edges >= starts, covered)
     return np.diff(covered)
 
 
