@@ -124,7 +124,9 @@ def _rows(number: int, track: Track, times: Floats) -> Floats:
     # What has stood for long is likely to have stood a little longer.
     patience = min(seen[-1] - seen[0], STANDING_REACH) + 0.3 if track.stands else 0.4
     there = np.exp(-beyond / patience) * (0.85 + 0.15 * np.exp(-unseen))
-    real = track.evidence**1.5 / (track.evidence**1.5 + 3)
+    # A frame that is solved alone gives an object few chances to be seen.
+    evidence = (track.evidence * max(4 / len(times), 1)) ** 1.5
+    real = evidence / (evidence + 3)
     placed = 1 / (1 + (covariances[:, 0, 0] + covariances[:, 1, 1]) / 2)
     scores = there * real * np.sqrt(placed)
     table = np.c_[states, scores, np.tile([track.kind, number], (len(frames), 1)), frames]

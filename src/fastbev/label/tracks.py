@@ -16,7 +16,6 @@ from fastbev.label.hypotheses import Guess, Track, solve
 from fastbev.label.observations import NEAR, Observations
 from fastbev.label.reprojection import LENGTH, WIDTH, YAW, Reprojection, Z
 
-_ROUNDS = 2
 _FURTHEST = 80.0  # metres, of an observation that is used
 _STARTS_A_TRACK = 0.8  # a detector's score
 _ESTABLISHED = 1.0  # evidence
@@ -29,14 +28,14 @@ def find_tracks(found: Observations, times: Floats, world_from_ego: Floats) -> l
     ground, usable = Ground(world_from_ego), rough_ranges(found) < _FURTHEST
     sure = usable & (found.scores >= _STARTS_A_TRACK)
     tracks = solve(found, _linked(found, sure, times, ground), times, ground)
-    for _ in range(_ROUNDS):
-        established = _apart([each for each in tracks if each.evidence >= _ESTABLISHED], times)
-        ground = _learned(established, world_from_ego)
-        guesses, left = _claimed(established, found, usable, times), sure.copy()
-        for each in guesses:
-            left[each.rows] = False
-        tracks = solve(found, guesses + _linked(found, left, times, ground), times, ground)
-    return tracks
+    established = _apart([each for each in tracks if each.evidence >= _ESTABLISHED], times)
+    ground, guesses = (
+        _learned(established, world_from_ego),
+        _claimed(established, found, usable, times),
+    )
+    for each in guesses:
+        sure[each.rows] = False
+    return solve(found, guesses + _linked(found, sure, times, ground), times, ground)
 
 
 def within_reach(track: Track, times: Floats) -> Integers:

@@ -1,0 +1,203 @@
+"""`fastbev label` from end to end, with tiny random networks on the demo's simulated drive."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+from tiny_networks import tiny_detector, tiny_road_network
+
+import fastbev
+from fastbev.data import UNKNOWN, Selection, is_model_labelled, open_dataset, write_folder
+from fastbev.label.detector import Detector
+from fastbev.label.labelling import label
+
+DEMO = Path(fastbev.__file__).parent / "demo" / "drive"
+FRAMES = 6
+
+
+@pytest.fixture(scope="module")
+def networks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("networks")
+    return {
+        "detector": tiny_detector(folder / "detector"),
+        "road_network": tiny_road_network(folder / "road"),
+    }
+
+
+@pytest.fixture
+def options(networks):
+    return ["--detector", networks["detector"], "--road-network", networks["road_network"]]
+
+
+@pytest.fixture
+def data(tmp_path):
+    """Two drives."""
+    write_folder(tmp_path / "data", Selection(open_dataset(DEMO), range(0, 4 * FRAMES, 2)))
+    path = tmp_path / "data" / "frames.jsonl"
+    lines = [json.loads(line) for line in path.read_text().splitlines()]
+    named = (line | {"drive": "a/[b]" if i < FRAMES else "c"} for i, line in enumerate(lines))
+    path.write_text("\n".join(map(json.dumps, named)))
+    return path.parent
+
+
+def contents(folder):
+    files = [folder / "frames.jsonl", *sorted(folder.rglob("*.png"))]
+    return [path.read_bytes() for path in files]
+
+
+def test_it_writes_a_marked_folder_that_links_the_images(run, data, options, device):
+    result = run("label", data, "-o", "out", *options, "--device", device)
+    assert result.status == 0, result.err
+    assert "a/[b]: detecting 6 frames" in result.err
+    labels, source = open_dataset("out"), open_dataset(data)
+    assert is_model_labelled(labels)
+    assert labels.simulated
+    assert (labels.classes, labels.map_classes) == (
+        ("car", "truck", "bicycle", "pedestrian"),
+        ("drivable",),
+    )
+    assert len(labels) == len(source)
+    assert not list(Path("out").rglob("*.jpg"))
+    assert not Path("out/unfinished").exists()
+    for index in (0, -1):
+        assert labels[index].rig == source[index].rig
+        assert np.array_equal(labels[index].images["back"], source[index].images["back"])
+    assert sum(len(labels[index].labels) for index in range(len(labels)))
+    for video in ("0-a__b_", "1-c"):
+        assert cv2.VideoCapture(f"out/videos/{video}.mp4").get(cv2.CAP_PROP_FRAME_COUNT) == FRAMES
+
+
+def test_the_sources_own_labels_make_no_difference(data, networks, tmp_path):
+    label(open_dataset(data, drives=["c"]), tmp_path / "with", **networks)
+    lines = [json.loads(line) for line in (data / "frames.jsonl").read_text().splitlines()]
+    bare = ({k: v for k, v in line.items() if k not in ("objects", "maps")} for line in lines)
+    (data / "frames.jsonl").write_text("\n".join(map(json.dumps, bare)))
+    shutil.rmtree(data / "maps")
+    label(open_dataset(data, drives=["c"]), tmp_path / "without", **networks)
+    assert contents(tmp_path / "with") == contents(tmp_path / "without")
+
+
+def test_a_stopped_run_goes_on_without_repeating_the_networks(
+    data, networks, tmp_path, monkeypatch
+):
+    label(open_dataset(data), tmp_path / "whole", **networks)
+    calls, detect = [], Detector.__call__
+
+    def counted(self, *arguments):
+        calls.append(1)
+        if len(calls) == FRAMES + 4:
+            raise KeyboardInterrupt
+        return detect(self, *arguments)
+
+    monkeypatch.setattr(Detector, "__call__", counted)
+    with pytest.raises(KeyboardInterrupt):
+        label(open_dataset(data), tmp_path / "stopped", **networks)
+    with pytest.raises(fastbev.Error, match="not a data set"):
+        open_dataset(tmp_path / "stopped")
+    (tmp_path / "stopped").rename(tmp_path / "moved")
+    for _ in range(2):
+        label(open_dataset(data), tmp_path / "moved", **networks)
+    assert len(calls) == 2 * FRAMES + 1
+    assert contents(tmp_path / "moved") == contents(tmp_path / "whole")
+
+
+def test_two_processes_give_what_one_does(data, networks, options, tmp_path):
+    label(open_dataset(data), tmp_path / "one", **networks)
+    command = [sys.executable, "-m", "fastbev", "label", data, "-o", tmp_path / "two", *options]
+    result = subprocess.run([*command, "--devices", "2", "--json"], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert [each["drive"] for each in json.loads(result.stdout)["drives"]] == ["a/[b]", "c"]
+    assert contents(tmp_path / "two") == contents(tmp_path / "one")
+
+
+def test_a_damaged_or_missing_image_is_a_dropped_camera(run, data, options):
+    paths = open_dataset(data)[FRAMES + 2].images.paths
+    paths["front"].write_bytes(paths["front"].read_bytes()[:300])
+    paths["back"].unlink()
+    result = run("label", data, "--drive", "c", "-o", "out", *options)
+    assert result.status == 0, result.err
+    assert "dropped, and so unseen: front in 1, back in 1" in result.out
+    assert paths["front"].name in result.err
+    assert len(open_dataset("out")[2].images) == 4
+
+
+def test_images_with_no_odometry_are_labelled_frame_by_frame(run, data, options):
+    rig = open_dataset(data)[0].mounted_rig
+    sources = [f"{name}={data / 'images' / f'{i}-{name}'}" for i, name in enumerate(rig.names)]
+    arguments = "label", *sources, "--rig", data / "rig.yaml", "--frames", 3, *options
+    result = run(*arguments, "-o", "out")
+    assert result.status == 0, result.err
+    assert "3 of 3 frames have no odometry" in result.err
+    labels = open_dataset("out")
+    assert len({labels[index].drive for index in range(3)}) == 3
+    assert np.isnan(labels[0].labels.boxes[:, 7:]).all()
+    assert (labels.segmentation(0, [(5, 0)]) == UNKNOWN).all()
+    assert not list(Path("out").rglob("*.jpg"))
+
+    result = run(*arguments, "-o", "standing", "--standing", "--rate", 5)
+    assert "odometry" not in result.err
+    assert "road" in result.err
+    assert [each.stamp_ns for each in open_dataset("standing")] == [0, 2 * 10**8, 4 * 10**8]
+
+
+def test_a_bag_is_labelled_with_its_odometry(run, options):
+    assert run("sample-bag", "-o", "drive.mcap", "--frames", 4).status == 0
+    assert run("rig", "import", "drive.mcap", "-o", "rig.yaml").status == 0
+    result = run("label", "drive.mcap", "--rig", "rig.yaml", "-o", "out", *options)
+    assert result.status == 0, result.err
+    labels = open_dataset("out")
+    assert not np.allclose(labels[0].world_from_ego, labels[3].world_from_ego)
+    assert len(list(Path("out").rglob("*.jpg"))) == 4 * len(labels[0].rig)
+
+
+def test_a_detector_that_finds_nothing_says_so(run, data, networks, options, monkeypatch):
+    nothing = np.zeros((0, 7), np.float32)
+    monkeypatch.setattr(Detector, "__call__", lambda _, rig, images: dict.fromkeys(images, nothing))
+    result = run("label", data, "--drive", "c", "-o", "out", *options)
+    assert (result.status, "no object was found" in result.err) == (0, True)
+    assert len(open_dataset("out")[0].labels) == 0
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        (["--detector", "./absent"], "cannot load the detector './absent'"),
+        (["--lidar"], "has no lidar"),
+        (["--standing"], "has its own rigs, poses and stamps"),
+    ],
+)
+def test_a_refusal_leaves_nothing_behind(run, data, options, more, message):
+    result = run("label", data, "-o", "out", *options, *more)
+    assert (result.status, message in result.err) == (2, True), result.err
+    assert not Path("out").exists()
+
+
+def test_it_keeps_out_of_a_folder_that_holds_something_else(run, data, options):
+    before = contents(data)
+    assert "is not empty" in run("label", data, "-o", data, *options).err
+    assert contents(data) == before
+    assert run("label", data, "--drive", "c", "--frames", 2, "-o", "out", *options).status == 0
+    assert "other drives, frames or cameras" in run("label", data, "-o", "out", *options).err
+
+
+def test_eval_scores_a_folder_of_labels(run, data):
+    shutil.copytree(data, "labels")
+    same = json.loads(run("eval", "labels", data, "--drive", "c", "--json").out)
+    assert (same["frames"], same["IoU"]["drivable"]) == (FRAMES, 1)
+    assert same["AP"]["car"] > 0.8  # objects that no camera saw are not in the truth
+
+    lines = [json.loads(line) for line in Path("labels/frames.jsonl").read_text().splitlines()]
+    for line in lines:
+        line["maps"] = {}
+        for each in line["objects"]:
+            each["centre"][1] += 0.7
+    Path("labels/frames.jsonl").write_text("\n".join(map(json.dumps, lines[FRAMES + 1 :])))
+    moved = json.loads(run("eval", "labels", data, "--json").out)
+    assert (moved["frames"], moved["IoU"]["drivable"]) == (FRAMES - 1, 0)
+    assert moved["errors_by_class"]["car"]["translation"] == pytest.approx(0.7, abs=0.01)
+    assert "no frame of the labels" in run("eval", "labels", data, "--drive", "a/[b]").err
