@@ -213,7 +213,8 @@ TEST(reuse_finds_an_object_in_the_frame_that_it_appears) {
 }
 
 TEST(reuse_computes_tiles_that_share_a_peak_together) {
-  // More tiles than a block has threads. Two peaks, each on a border, chain three of them.
+  // More tiles than a block has threads. Two peaks, each on a border, chain three of them, and
+  // reach the three above.
   constexpr int kWide = 67;
   Street street(reuse_toy({FASTBEV_FLOAT32, 63, kWide}));
   const auto at = [](int row, int column) { return (row * kWide + column) * kToyBev; };
@@ -224,8 +225,23 @@ TEST(reuse_computes_tiles_that_share_a_peak_together) {
   };
   street.step(0);
   EXPECT(street.step(0.1).result.tiles_computed == 0);
-  EXPECT(street.step(0.2).result.tiles_computed == 3);
+  EXPECT(street.step(0.2).result.tiles_computed == 6);
   EXPECT(street.computed(61, 4) && street.computed(61, 8) && street.computed(61, 12));
+}
+
+TEST(reuse_finds_a_peak_that_jumps_across_its_tile_s_edge) {
+  fastbev_pipeline_options options{};
+  options.min_score = 0.5;
+  Street street(reuse_toy(), options);
+  // The signature changes only at the far side of the peak's tile, which ends at column 11.
+  street.retouch = [&](Values& bev) {
+    bev[(9 * kColumns + 9) * kToyBev + kToyBev - 1] = street.frames > 1;
+  };
+  street.things = {thing_at(9, 10)};
+  EXPECT(street.step(0).scores.size() == 1);
+  street.things = {thing_at(9, 13)};
+  const Outcome found = street.step(0.1);
+  EXPECT(found.scores.size() == 1 && found.result.work_share < 1 && street.computed(9, 13));
 }
 
 TEST(reuse_computes_what_drifts_or_is_in_doubt) {
@@ -234,10 +250,11 @@ TEST(reuse_computes_what_drifts_or_is_in_doubt) {
   street.things[0].speed = 4;
   street.things[1].logit = -1;
   street.step(0);
-  EXPECT(street.step(0.1).result.tiles_computed == 1 && street.computed(13, 18));
-  // It should be four cells on by now.
-  EXPECT(street.step(0.5).result.tiles_computed == 3);
-  EXPECT(street.computed(5, 5) && street.computed(5, 9));
+  // Each peak has nine tiles within its reach.
+  EXPECT(street.step(0.1).result.tiles_computed == 9 && street.computed(13, 18));
+  // It should be eight cells on by now.
+  EXPECT(street.step(1).result.tiles_computed == 19);
+  EXPECT(street.computed(5, 5) && street.computed(5, 13));
 }
 
 TEST(reuse_computes_what_comes_into_view) {
@@ -290,6 +307,19 @@ TEST(reuse_steadies_no_box_towards_a_faint_one) {
   for (const double step : {0.0, 0.1}) {
     street.things = {{start.x + step, start.y, 4, double(street.frames), 0}};
     EXPECT_NEAR(street.step(step, moved(step)).boxes.at(0) + step, start.x + step, 1e-5);
+  }
+}
+
+TEST(reuse_trails_a_creeping_box_by_a_tenth_of_a_metre_at_most) {
+  fastbev_pipeline_options options{};
+  options.min_score = 0.5;
+  Toy toy = reuse_toy();
+  Street street(toy.edit("'max_age':2", "'max_age':2,'steady':[0.85,0.8,1,0.4]"), options);
+  const Thing start = thing_at(9.2, 13.2);
+  for (int frame = 0; frame < 8; ++frame) {
+    street.things = {{start.x + 0.09 * frame, start.y, 4, double(frame), 0}};
+    const double lag = street.things[0].x - street.step(0.1 * frame).boxes.at(0);
+    EXPECT(lag < 0.1001 && (frame < 2 || lag > 0.0999));
   }
 }
 

@@ -274,7 +274,9 @@ class StageReader {
     if (const Json* steady = json.find("steady")) {
       const std::vector<Json>& numbers = steady->items(4, 4);
       spec.steady_share = numbers[0].number(0, 1);
-      spec.steady_metres = numbers[1].number(0, 1e6);
+      // A box trails an object that starts to move by as much.
+      constexpr double kMaxSteadyMetres = 0.1;
+      spec.steady_metres = lesser(numbers[1].number(0, 1e6), kMaxSteadyMetres);
       spec.steady_speed = numbers[2].number(0, 1e6);
       spec.steady_score = numbers[3].number(0, 1);
     }

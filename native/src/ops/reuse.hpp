@@ -11,6 +11,7 @@ namespace fastbev::detail {
 // Place 0 holds the latest frame of the full graph, and the others the frames since, in order.
 constexpr int kReusePlaces = 16;
 constexpr int32_t kMaxReuseTiles = 8192, kNoOrigin = -1;
+constexpr int32_t kPeakReach = 3;  // cells by which a peak may jump between frames and be found
 
 // A word of marks has a bit for each of the 3x3 around a cell or a tile. A kept cell's are its ties
 // to a peak, and its own says that it is one. A tile is computed if its own bit is set, or if it is
@@ -252,7 +253,10 @@ struct GuardPeaks : Reuse {
     const uint32_t marks = kept == kNoOrigin ? 0 : cell_marks[kept];
     if (!(marks & kTies)) return;
     if (marks & kDoubtful) compute_around(row, column);
-    if (marks & kPeak) follow(row, column, kept);
+    if (marks & kPeak) {
+      follow(row, column, kept);
+      tie_surroundings(row, column);
+    }
     uint32_t* const own = marks_now() + grid.tile(row, column);
     for (int i = 0; i < 9; ++i) {
       const int32_t dy = i / 3 - 1, dx = i % 3 - 1, y = row + dy, x = column + dx;
@@ -269,6 +273,18 @@ struct GuardPeaks : Reuse {
   }
 
  private:
+  // A peak that is computed again may turn up across its tile's edge, where nothing is kept of it.
+  FASTBEV_INLINE void tie_surroundings(int32_t row, int32_t column) const {
+    const int32_t reach = lesser(kPeakReach, grid.side);
+    for (int i = 0; i < 9; ++i) {
+      const int32_t y = clamp(row + (i / 3 - 1) * reach, 0, grid.rows - 1);
+      const int32_t x = clamp(column + (i % 3 - 1) * reach, 0, grid.columns - 1);
+      const uint32_t back =
+          tie(row / grid.side - y / grid.side, column / grid.side - x / grid.side);
+      if (back != kComputed) add_marks(marks_now() + grid.tile(y, x), back);
+    }
+  }
+
   // An object that has moved too far is looked for where it was, and where it should be.
   FASTBEV_INLINE void follow(int32_t row, int32_t column, int32_t kept) const {
     const Bygone& then = bygones[kept / grid.cells()];

@@ -17,7 +17,7 @@ class ReuseSettings(Settings):
     drift_score: float = Field(default=0.3, gt=0, lt=1)
     doubt: tuple[float, float] = (0.1, 0.6)
     steady_share: float = Field(default=0.85, ge=0, le=1)
-    steady_reach: float = Field(default=0.8, ge=0)  # metres
+    steady_reach: float = Field(default=0.1, ge=0)  # metres; a pipeline takes no more than 0.1
     steady_speed: float = Field(default=1.0, ge=0)  # m/s
     steady_score: float = Field(default=0.4, ge=0, le=1)  # of the earlier box
 
