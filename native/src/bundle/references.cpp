@@ -6,7 +6,7 @@
 namespace fastbev::detail {
 namespace {
 
-constexpr size_t kMaxFrames = 16;
+constexpr size_t kMaxFrames = 16, kMaxPeaks = 4096;
 constexpr double kMaxTolerance = 0.25, kMaxAllowance = 18;
 
 std::vector<float> floats(const Json& name, const Archive& archive, size_t row, size_t least_rows,
@@ -32,10 +32,23 @@ SmallImage image_of(const Json& json, const Archive& archive) {
   return image;
 }
 
+Peaks peaks_of(const Json& json, const Archive& archive, const TensorSpec& maps) {
+  const int64_t channels = maps.shape.back();
+  Peaks peaks;
+  for (const Json& cell : json["cells"].items(1, kMaxPeaks)) {
+    peaks.cells.push_back(cell.whole(0, maps.elements / channels - 1));
+  }
+  peaks.values = floats(json["values"], archive, channels, peaks.cells.size(), peaks.cells.size());
+  for (const Json& noise : json["noise"].items(channels, channels)) {
+    peaks.noise.push_back(noise.number(0));
+  }
+  return peaks;
+}
+
 ReferenceFrame frame_of(const Json& json, const Archive& archive, const Program& program,
                         int cameras) {
   constexpr int64_t kExact = int64_t{1} << 53;
-  ReferenceFrame frame{json["stamp_ns"].whole(-kExact, kExact), {}, {}, {}, {}, {}};
+  ReferenceFrame frame{json["stamp_ns"].whole(-kExact, kExact), {}, {}, {}, {}, {}, {}};
   json["world_from_ego"].numbers(frame.world_from_ego, 12);
   if (const Json* can = json.find("can")) {
     frame.can.resize(FASTBEV_CAN_VALUES);
@@ -61,6 +74,9 @@ ReferenceFrame frame_of(const Json& json, const Archive& archive, const Program&
       frame.sketches.back().second.allowance = own->number(1, kMaxAllowance);
     }
   }
+  if (const Json* peaks = json.find("peaks")) {
+    frame.peaks = peaks_of(*peaks, archive, program.tensors[program.find<DecodeSpec>()->maps]);
+  }
   return frame;
 }
 
@@ -82,6 +98,12 @@ uint32_t reference_hash(uint32_t index, uint32_t seed) {
 Sketch::Sketch(const Json& name, const Archive& archive) {
   const std::vector<float> values = floats(name, archive, kSketchSide, kSketchSide, kSketchSide);
   std::copy(values.begin(), values.end(), sums_.begin());
+}
+
+Sketch::Row Sketch::row(int64_t channel) const {
+  Row row;
+  std::copy_n(sums_.begin() + channel % kSketchSide * kSketchSide, kSketchSide, row.begin());
+  return row;
 }
 
 double Sketch::error_against(const Sketch& expected) const {

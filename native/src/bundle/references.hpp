@@ -13,6 +13,8 @@ uint32_t reference_hash(uint32_t index, uint32_t seed);
 
 class Sketch {
  public:
+  using Row = std::array<double, kSketchSide>;
+
   Sketch() = default;
   Sketch(const Json& name, const Archive& archive);
 
@@ -21,6 +23,8 @@ class Sketch {
     sums_[channel % kSketchSide * kSketchSide + hash / 2 % kSketchSide] +=
         hash % 2 ? -value : value;
   }
+
+  Row row(int64_t channel) const;
 
   // Relative, and infinite if a value is not finite.
   double error_against(const Sketch& expected) const;
@@ -38,12 +42,20 @@ struct SmallImage {
   void enlarge(const fastbev_camera& camera, int index, uint8_t* to) const;
 };
 
+// The maps at the cells with the highest centre scores.
+struct Peaks {
+  std::vector<int64_t> cells;
+  std::vector<float> values;  // a row for each cell
+  std::vector<double> noise;  // that rounding leaves in each channel
+};
+
 struct ReferenceFrame {
   int64_t stamp_ns;
   double world_from_ego[12];
   std::vector<double> can, ego_from_camera;  // either may be empty
   std::vector<SmallImage> images;
   std::vector<std::pair<TensorId, Sketch>> sketches;
+  Peaks peaks;  // may be empty
 };
 
 struct References {

@@ -4,6 +4,7 @@
 #include <cstdio>
 
 #include "ops/numbers.hpp"
+#include "pipeline/head_errors.hpp"
 
 namespace fastbev::detail {
 namespace {
@@ -28,6 +29,7 @@ class Verifier {
                             in_.spec(id).name.c_str());
         note(int(stage), sketch_of(id).error_against(expected), subject);
       }
+      check_heads(int(stage), reference, "in reference frame " + std::to_string(number));
     }
     if (spoiled && report_.first_different < 0) throw Failure(*spoiled);
   }
@@ -47,6 +49,7 @@ class Verifier {
       const std::string subject = "from the tile graph, its tensor " + in_.spec(outputs[i]).name;
       note(stage, sketch_of(outputs[i]).error_against(whole[i]), subject.c_str(), "its full graph");
     }
+    check_heads(stage, in_.bundle.references.frames.back(), "from the tile graph");
   }
 
   void check_decoding() {
@@ -72,6 +75,24 @@ class Verifier {
   }
 
  private:
+  // Float bundles have no allowances, so their tolerance is stricter than this already.
+  void check_heads(int stage, const ReferenceFrame& reference, const std::string& where) {
+    const DecodeSpec& decode = *in_.bundle.program.find<DecodeSpec>();
+    if (in_.bundle.precision != "int8" || decode.head == FASTBEV_HEAD_QUERIES) return;
+    const StageSpec& spec = in_.bundle.program.stages[stage];
+    for (const TensorId id : spec.written) {
+      if (id != decode.maps && id != decode.segmentation) continue;
+      std::vector<float> values(in_.spec(id).elements);
+      in_.device.transfer(values.data(), in_.tensors[id].data(), in_.spec(id).bytes());
+      in_.device.synchronize();
+      const HeadError error = head_error(in_.bundle, reference, id, values);
+      if (!is_first_fault(stage, error.share * report_.tolerance)) continue;
+      (void)std::snprintf(
+          verdict_, sizeof verdict_, "the stage %s differs from PyTorch: %s, its tensor %s %s",
+          spec.name.c_str(), where.c_str(), in_.spec(id).name.c_str(), error.text.c_str());
+    }
+  }
+
   // Numbers that are not finite fail the frame, but its tensors still show where they began.
   std::optional<Failure> replay(const ReferenceFrame& reference) {
     const OwnedRig& rig = in_.bundle.rig;
@@ -155,10 +176,15 @@ class Verifier {
     return 1 - double(paired) / greater(count, result.box_count);
   }
 
-  void note(int stage, double error, const char* subject, const char* standard = "PyTorch") {
+  bool is_first_fault(int stage, double error) {
     report_.errors[stage] = greater(report_.errors[stage], error);
-    if (error <= report_.tolerance || report_.first_different >= 0) return;
+    if (error <= report_.tolerance || report_.first_different >= 0) return false;
     report_.first_different = stage;
+    return true;
+  }
+
+  void note(int stage, double error, const char* subject, const char* standard = "PyTorch") {
+    if (!is_first_fault(stage, error)) return;
     const char* name = in_.bundle.program.stages[stage].name.c_str();
     if (std::isfinite(error)) {
       (void)std::snprintf(

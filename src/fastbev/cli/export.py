@@ -135,6 +135,7 @@ def _show(written: _Written, output: Path, target: str | None, as_json: bool) ->
                 f"{name}: {count['int8']} convolutions in INT8, {count['float16']} in float16"
                 for name, count in layers.items()
             )
+            lines.append("this is for JetPack 5.1 to 6.2: JetPack 7.2 has no DLA")
         keys |= asdict(report)
         lines.append(str(report))
     if as_json:

@@ -8,7 +8,7 @@ import torch
 from fastbev.errors import Error
 from fastbev.export.entries import Entries, rig_keys
 from fastbev.export.graphs import onnx_bytes
-from fastbev.export.references import allowances, decoded_noise, reference_frames
+from fastbev.export.references import decoded_noise, int8_reference_frames, reference_frames
 from fastbev.geometry import Rig, checks
 from fastbev.nn.checkpoint import mark
 from fastbev.nn.deploy import Deployment, deploy, float32_copy, precision_for, weights_digest
@@ -57,12 +57,12 @@ def bundle_bytes(
             examples = deployment.blanks(inputs)
             entries[f"{name}.onnx"] = onnx_bytes(module.cpu(), examples, inputs, outputs)
     if references:
-        frames = reference_frames(model, deployment, entries)
         if isinstance(model, Quantised):
-            other, jostled = deploy(model.jostled(), rig), Entries()
-            reference_frames(model, other if adapt is None else adapt(other), jostled)
-            allowed = allowances(frames, entries, jostled, TOLERANCES[precision])
-            frames = [frame | {"allowances": allowed} for frame in frames]
+            other = deploy(model.jostled(), rig)
+            other = other if adapt is None else adapt(other)
+            frames = int8_reference_frames(model, deployment, other, entries, TOLERANCES[precision])
+        else:
+            frames = reference_frames(model, deployment, entries)
         manifest["verification"] = {
             "tolerance": TOLERANCES[precision],
             "frames": frames,

@@ -24,7 +24,8 @@ _SEED, _SECONDS = 3, (4.0, 4.5)  # of the simulator's drive
 _LOWEST_CAMERA = 0.3  # metres; the simulator draws nothing from under the ground
 _CAN = np.array([0.6, -0.3, 9.8, 0.01, -0.02, 0.2, 6.0, 0.1, 0.0])
 _START_NS, _GAP_NS = 10**9, 60 * 10**9
-_MARGIN, _MOST_ALLOWED = 2.5, 18  # a tensor of zeros is still caught
+_MARGIN, MOST_ALLOWED = 2.5, 18  # a tensor of zeros is still caught
+_PEAKS = 128  # cells of a frame
 
 
 class _Frame(NamedTuple):
@@ -39,6 +40,36 @@ def reference_frames(
     model: Model, deployment: Deployment, entries: Entries
 ) -> list[dict[str, Any]]:
     """The manifest's frames. Their arrays go into `entries`."""
+    return _replayed(model, deployment, entries)[0]
+
+
+def int8_reference_frames(
+    model: Model, deployment: Deployment, jostled: Deployment, entries: Entries, tolerance: float
+) -> list[dict[str, Any]]:
+    """The same with their allowances and peaks.
+
+    An engine's last bits flip some roundings, and those flip others. `jostled` is of a model that
+    is disturbed in that way.
+    """
+    frames, maps = _replayed(model, deployment, entries)
+    _, other_maps = _replayed(model, jostled, other_entries := Entries())
+    allowed = _allowances(frames, entries, other_entries, tolerance)
+    head = next(stage["head"] for stage in deployment.stages if stage["kind"] == "decode")
+    centres = 1 if head == "shared_centres" else len(model.classes)
+    cells = np.argsort(-maps[..., :centres].max(-1), kind="stable")[:, :_PEAKS]
+    values, others = (np.take_along_axis(each, cells[..., None], 1) for each in (maps, other_maps))
+    noise = np.sqrt(np.square(others - values, dtype=np.float64).mean((0, 1))).round(4).tolist()
+    for number, frame in enumerate(frames):
+        entry = entries.add(f"peaks_{number}", values[number])
+        frame["allowances"] = allowed
+        frame["peaks"] = {"cells": cells[number].tolist(), "values": entry, "noise": noise}
+    return frames
+
+
+def _replayed(
+    model: Model, deployment: Deployment, entries: Entries
+) -> tuple[list[dict[str, Any]], NDArray[np.float32]]:
+    """The frames, and their maps as (frames, cells, channels)."""
     rig, device = deployment.rig, next(model.parameters()).device
     images, prepared = [], []
     for number, pictures in enumerate(_small_pictures(rig)):
@@ -51,6 +82,7 @@ def reference_frames(
 
     fitted = model.input_rig(rig, any_rig=True)
     described: list[dict[str, Any]] = []
+    maps = []
     before: tuple[Any, ...] = ()
     for number, frame in enumerate(_frames(model.history_seconds)):
         cameras = _nudged(fitted) if frame.other_poses else fitted
@@ -59,6 +91,7 @@ def reference_frames(
         with torch.no_grad(), true_float32():
             reference = deployment.reference(Moment(*now, *(before if frame.follows else ())))
         before = reference.history, frame.world_from_ego
+        maps.append(reference.tensors["maps"].flatten(0, -2).float().cpu().numpy())
         keys = {
             "stamp_ns": frame.stamp_ns,
             "world_from_ego": pose_numbers(frame.world_from_ego),
@@ -72,24 +105,20 @@ def reference_frames(
         if frame.other_poses:
             keys["ego_from_camera"] = [pose_numbers(c.ego_from_camera) for c in cameras]
         described.append(keys)
-    return described
+    return described, np.stack(maps)
 
 
-def allowances(
+def _allowances(
     frames: list[dict[str, Any]], entries: Entries, jostled: Entries, tolerance: float
 ) -> dict[str, float]:
-    """How many times the tolerance each tensor of an INT8 model needs.
-
-    An engine's last bits flip some roundings, and those flip others. `jostled` holds the same
-    frames from a model that was disturbed in that way.
-    """
+    """How many times the tolerance each tensor of an INT8 model needs."""
     needed: dict[str, float] = {}
     for frame in frames:
         for name, entry in frame["sketches"].items():
             pair = (np.frombuffer(each[entry], "<f4") for each in (jostled, entries))
             error = sketches.error(*(each.reshape(sketches.SIDE, -1) for each in pair))
             needed[name] = max(needed.get(name, 0), _MARGIN * error / tolerance)
-    return {name: round(min(each, _MOST_ALLOWED), 1) for name, each in needed.items() if each > 1}
+    return {name: round(min(each, MOST_ALLOWED), 1) for name, each in needed.items() if each > 1}
 
 
 def decoded_noise(deployment: Deployment, entries: Entries) -> dict[str, str]:

@@ -33,6 +33,6 @@ TARGETS = {
         Target("jetpack-6.0", (8, 6)),
         Target("jetpack-6.2", (10, 3)),
         Target("jetpack-7.2", (10, 16)),
-        Target("dla", (8, 5), dla=True),  # of any JetPack, so of the oldest
+        Target("dla", (8, 5), dla=True),  # of JetPack 5.1 to 6.2, so of the oldest; 7.2 has none
     )
 }
