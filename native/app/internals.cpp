@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #include "bundle/json.hpp"
+#include "bundle/onnx.hpp"
 #include "bundle/printable.hpp"
 #include "core/error.hpp"
 #include "core/hash.hpp"
@@ -53,6 +54,12 @@ bool has_untrained_rig(const fastbev_bundle& bundle) {
   const detail::Bundle& opened = *bundle.shared;
   return detail::guarded([&] { detail::Mounting(opened, *opened.rig.view(), false); }) ==
          FASTBEV_INVALID_ARGUMENT;
+}
+
+bool is_quantised(const fastbev_graph& graph) {
+  // The bundle has passed this check, so it cannot fail.
+  const std::string_view bytes(static_cast<const char*>(graph.onnx), graph.onnx_size);
+  return detail::checked_onnx(bytes, graph.name).quantised;
 }
 
 uint64_t digest(std::initializer_list<std::string_view> parts) {

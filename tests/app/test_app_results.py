@@ -71,8 +71,9 @@ def test_the_demo_drive_agrees_with_fastbev_run(app, run):
     assert ours[-1]["history_age"] > 0
     for mine, other in zip(ours, theirs, strict=True):
         assert list(mine) == list(other)
-        for key in ("format", "stamp_ns", "status", "message", "events", "history_age"):
+        for key in ("format", "stamp_ns", "status", "message", "warning", "events"):
             assert mine[key] == other[key]
+        assert mine["history_age"] == other["history_age"]
         # Their releases of ONNX Runtime may round to float16 at different places.
         boxes = [rows_of(line, dataset.classes) for line in (mine, other)]
         assert_partners(*boxes, 0.3, 0.05)

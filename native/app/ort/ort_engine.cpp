@@ -1,20 +1,36 @@
+#include <atomic>
+#include <cstdio>
+#include <cstring>
+
 #include "placement.hpp"
 #include "provider.hpp"
 
 namespace fastbev::app {
 namespace {
 
+// The CUDA provider frees some pinned buffers, such as an uneven Concat's, only after a run that
+// waits. A CUDA graph still needs those of the runs that it captured, which are among the first
+// few.
+constexpr uint64_t kRunsBetweenWaits = 256;
+
+// Only a warning tells that TensorRT gave up a DLA core that the device lacks.
+void print_log(void* lacks_dla, OrtLoggingLevel, const char*, const char*, const char*,
+               const char* message) {
+  (void)std::fprintf(stderr, "ONNX Runtime: %s\n", message);
+  if (std::strstr(message, "Try to use DLA core"))
+    *static_cast<std::atomic_bool*>(lacks_dla) = true;
+}
+
 // The graphs share one pool. It sleeps when idle, since libfastbev's needs the same cores next.
-Owned<OrtEnv> make_environment(bool on_host) {
+Owned<OrtEnv> make_environment(bool on_host, std::atomic_bool* lacks_dla) {
   const OrtApi& api = ort();
   const auto threads = created(api.ReleaseThreadingOptions, api.CreateThreadingOptions);
   ort_check(api.SetGlobalIntraOpNumThreads(threads.get(), on_host ? fastbev_cpu_threads() : 1));
   ort_check(api.SetGlobalInterOpNumThreads(threads.get(), 1));
   ort_check(api.SetGlobalSpinControl(threads.get(), 0));
-  // Only a warning tells that TensorRT gave up the DLA.
   const OrtLoggingLevel level = on_host ? ORT_LOGGING_LEVEL_FATAL : ORT_LOGGING_LEVEL_WARNING;
-  auto environment =
-      created(api.ReleaseEnv, api.CreateEnvWithGlobalThreadPools, level, "fastbev", threads.get());
+  auto environment = created(api.ReleaseEnv, api.CreateEnvWithCustomLoggerAndGlobalThreadPools,
+                             print_log, lacks_dla, level, "fastbev", threads.get());
   ort_check(api.DisableTelemetryEvents(environment.get()));
   return environment;
 }
@@ -66,7 +82,7 @@ class OrtEngine : public Networks {
  public:
   explicit OrtEngine(Provider provider)
       : provider_(std::move(provider)),
-        environment_(make_environment(provider_.device() == FASTBEV_HOST)) {}
+        environment_(make_environment(provider_.device() == FASTBEV_HOST, &lacks_dla_)) {}
   std::unique_ptr<Loaded> load(const fastbev_graph& graph) override;
   int32_t device() const override { return provider_.device(); }
 
@@ -76,6 +92,7 @@ class OrtEngine : public Networks {
   void record(const std::string& graph, const Placement& placement);
 
   Provider provider_;
+  std::atomic_bool lacks_dla_ = false;
   Owned<OrtEnv> environment_;
 };
 
@@ -89,18 +106,21 @@ class OrtEngine::Session : public Engine::Loaded {
     const OrtApi& api = ort();
     const auto options = created(api.ReleaseSessionOptions, api.CreateSessionOptions);
     ort_check(api.DisablePerSessionThreads(options.get()));
-    // Its own INT8 kernels saturate on processors without VNNI, so Q/DQ pairs stay as they are.
-    ort_check(api.AddSessionConfigEntry(options.get(), "session.disable_quant_qdq", "1"));
     engine.provider_.add_to(options.get(), graph);
     probe_.emplace(options.get());
     session_ = created(api.ReleaseSession, api.CreateSessionFromArray, engine.environment_.get(),
                        graph.onnx, graph.onnx_size, options.get());
+    if (engine.lacks_dla_) {
+      throw std::runtime_error(
+          "TensorRT finds no such DLA core: Orin Nano and JetPack 7.2 have none");
+    }
     ort_check(
         api.AddRunConfigEntry(running_.get(), "disable_synchronize_execution_providers", "1"));
   }
 
   void run() override {
-    ort_check(ort().Run(session_.get(), running_.get(), inputs_.names.data(), inputs_.values.data(),
+    const OrtRunOptions* options = ++runs_ % kRunsBetweenWaits == 0 ? nullptr : running_.get();
+    ort_check(ort().Run(session_.get(), options, inputs_.names.data(), inputs_.values.data(),
                         inputs_.values.size(), outputs_.names.data(), outputs_.names.size(),
                         outputs_.values.data()));
     if (!probe_) return;
@@ -111,6 +131,7 @@ class OrtEngine::Session : public Engine::Loaded {
  private:
   OrtEngine& engine_;
   std::string name_;
+  uint64_t runs_ = 0;
   Bound inputs_, outputs_;
   std::optional<PlacementProbe> probe_;
   Owned<OrtRunOptions> running_ = created(ort().ReleaseRunOptions, ort().CreateRunOptions);

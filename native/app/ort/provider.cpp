@@ -1,5 +1,7 @@
 #include "provider.hpp"
 
+#include <dlfcn.h>
+
 #include <algorithm>
 #include <cinttypes>
 #include <filesystem>
@@ -7,6 +9,7 @@
 #include "errors.hpp"
 #include "fastbev.hpp"
 #include "internals.hpp"
+#include "precision.hpp"
 
 namespace fastbev::app {
 namespace {
@@ -22,6 +25,18 @@ void configure(T* options, Update update, UpdateValue update_value,
   }
   ort_check(update(options, keys.data(), values.data(), keys.size()));
   ort_check(update_value(options, "user_compute_stream", stream));
+}
+
+// ONNX Runtime does not tell TensorRT's version, but loads the library to parse options for it.
+bool has_strong_typing(const std::map<std::string, std::string>& settings) {
+  const OrtApi& api = ort();
+  const auto options =
+      created(api.ReleaseTensorRTProviderOptions, api.CreateTensorRTProviderOptions);
+  configure(options.get(), api.UpdateTensorRTProviderOptions,
+            api.UpdateTensorRTProviderOptionsWithValue, settings, nullptr);
+  void* const older = dlopen("libnvinfer.so.8", RTLD_LAZY | RTLD_NOLOAD);
+  if (older != nullptr) dlclose(older);
+  return older == nullptr;
 }
 
 }  // namespace
@@ -45,7 +60,8 @@ Texts available_providers() {
 Provider::Provider(const Arguments& arguments, const std::string& precision)
     : name_(arguments.text("--provider", "cpu")),
       cache_(arguments.text("--engine-cache")),
-      cuda_graph_(arguments.has("--cuda-graph")) {
+      cuda_graph_(arguments.has("--cuda-graph")),
+      float16_(precision != "float32") {
   if (name_ != "tensorrt") {
     arguments.refuse({"--engine-cache", "--builder-effort", "--dla-core"},
                      "needs --provider tensorrt");
@@ -64,14 +80,12 @@ Provider::Provider(const Arguments& arguments, const std::string& precision)
   setenv("NVIDIA_TF32_OVERRIDE", "0", 1);
   if (ORT_API_VERSION >= 18) cuda_["use_tf32"] = "0";
   tensorrt_ = {{"device_id", std::to_string(device_)},
-               {"trt_fp16_enable", precision != "float32" ? "1" : "0"},
-               {"trt_int8_enable", precision == "int8" ? "1" : "0"},
                {"trt_builder_optimization_level",
                 std::to_string(arguments.whole("--builder-effort", 3, 0, 5))}};
   if (arguments.has("--dla-core")) {
     tensorrt_["trt_dla_enable"] = "1";
     tensorrt_["trt_dla_core"] = std::to_string(arguments.whole("--dla-core", 0, 0, 15));
-    if (precision == "float32") throw UsageError("--dla-core needs a float16 or int8 bundle");
+    if (!float16_) throw UsageError("--dla-core needs a float16 or int8 bundle");
   }
   const Texts available = available_providers();
   if (std::count(available.begin(), available.end(), name_) == 0) {
@@ -83,11 +97,11 @@ Provider::Provider(const Arguments& arguments, const std::string& precision)
 
 // ONNX Runtime names an engine by the graph's names alone, and would load it for other weights or
 // settings. So each combination has a folder of its own.
-std::string Provider::cache_folder(const fastbev_graph& graph) const {
+std::string Provider::cache_folder(const fastbev_graph& graph, const Settings& tensorrt) const {
   fastbev_device_info gpu{};
   check(fastbev_cuda_device_info(device_, &gpu));
   std::string settings;
-  for (const auto& [key, value] : tensorrt_) settings += key + "=" + value + ";";
+  for (const auto& [key, value] : tensorrt) settings += key + "=" + value + ";";
   const uint64_t key = digest({{static_cast<const char*>(graph.onnx), graph.onnx_size},
                                settings,
                                onnxruntime_version(),
@@ -98,14 +112,23 @@ std::string Provider::cache_folder(const fastbev_graph& graph) const {
   return folder;
 }
 
+Provider::Settings Provider::tensorrt_settings(const fastbev_graph& graph) const {
+  Settings settings =
+      tensorrt_precision({float16_, is_quantised(graph)}, has_strong_typing(tensorrt_),
+                         tensorrt_.count("trt_dla_enable") != 0);
+  settings.insert(tensorrt_.begin(), tensorrt_.end());
+  if (!cache_.empty()) {
+    const std::string folder = cache_folder(graph, settings);
+    settings.insert({{"trt_engine_cache_enable", "1"}, {"trt_engine_cache_path", folder}});
+  }
+  return settings;
+}
+
 void Provider::add_to(OrtSessionOptions* session, const fastbev_graph& graph) const {
   const OrtApi& api = ort();
+  keep_quantisation(session, name_ == "tensorrt");
   if (name_ == "tensorrt") {
-    Settings settings = tensorrt_;
-    if (!cache_.empty()) {
-      settings["trt_engine_cache_enable"] = "1";
-      settings["trt_engine_cache_path"] = cache_folder(graph);
-    }
+    const Settings settings = tensorrt_settings(graph);
     const auto options =
         created(api.ReleaseTensorRTProviderOptions, api.CreateTensorRTProviderOptions);
     configure(options.get(), api.UpdateTensorRTProviderOptions,

@@ -20,11 +20,12 @@ class Provider {
  private:
   using Settings = std::map<std::string, std::string>;
 
-  std::string cache_folder(const fastbev_graph& graph) const;
+  std::string cache_folder(const fastbev_graph& graph, const Settings& tensorrt) const;
+  Settings tensorrt_settings(const fastbev_graph& graph) const;
 
   std::string name_, cache_;
   int32_t device_ = FASTBEV_HOST;
-  bool cuda_graph_ = false;
+  bool cuda_graph_ = false, float16_ = false;
   Settings tensorrt_, cuda_;
 };
 

@@ -94,7 +94,10 @@ class Checker {
     walk(Message::kModel, bytes, 0);
     const auto graph = only(bytes, 7, kBytes);
     if (!graph) malformed("it has no graph");
-    return {real_inputs(graph->bytes), ports(graph->bytes, 12)};
+    bool quantised = false;
+    each(graph->bytes, 1, kBytes,
+         [&](const Field& node) { quantised |= bytes_of(node.bytes, 4) == "DequantizeLinear"; });
+    return {real_inputs(graph->bytes), ports(graph->bytes, 12), quantised};
   }
 
  private:

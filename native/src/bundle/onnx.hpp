@@ -16,6 +16,7 @@ struct GraphPort {
 
 struct GraphPorts {
   std::vector<GraphPort> inputs, outputs;
+  bool quantised;  // it has Q/DQ nodes
 };
 
 // Fails with FASTBEV_BAD_FORMAT, naming `entry`, unless the bytes are an ONNX model of standard

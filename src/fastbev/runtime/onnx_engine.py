@@ -1,7 +1,7 @@
 """ONNX Runtime as a pipeline's engine."""
 
 from collections.abc import Callable
-from functools import partial
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,9 @@ from fastbev.runtime.engine import Graph
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _ONLY_FATAL = 4  # other failures are raised, and need no second telling in a log
+# The CUDA provider frees some pinned buffers, such as an uneven Concat's, only after a run that
+# waits. A CUDA graph still needs those of the runs that it captured, which are among the first few.
+_RUNS_BETWEEN_WAITS = 256
 _NO_CUDA = (
     "ONNX Runtime has no working CUDA provider: install onnxruntime-gpu in place of onnxruntime, "
     "use the PyTorch engine (--checkpoint), or run on the CPU"
@@ -66,7 +69,8 @@ class OnnxEngine:
         ):
             for name, buffer in buffers.items():
                 bind(name, *place, np.dtype(buffer.dtype).type, buffer.shape, buffer.address)
-        return partial(session.run_with_iobinding, binding, options)
+        turns = cycle([options] * (_RUNS_BETWEEN_WAITS - 1) + [onnxruntime.RunOptions()])
+        return lambda: session.run_with_iobinding(binding, next(turns))
 
     def _configured(self, options: Any) -> Any:
         options.intra_op_num_threads, options.log_severity_level = self.threads, _ONLY_FATAL
