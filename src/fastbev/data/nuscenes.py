@@ -29,6 +29,7 @@ CAMERAS = (
     "CAM_BACK_LEFT",
     "CAM_BACK_RIGHT",
 )
+LIDAR_POSITION = (0.94, 0.0, 1.84)  # in the ego frame, to within 5 cm on each car
 BICYCLE_RACK = "static_object.bicycle_rack"
 
 # None marks a category that the detection benchmark leaves out.

@@ -106,5 +106,6 @@ def _manifest(
             "kind": model.config.kind,
             "weights": weights_digest(model),
             **mark(model),
+            **({"lidar_position": model.lidar_position} if model.lidar_position else {}),
         },
     }

@@ -62,6 +62,8 @@ class Model(nn.Module):
     cropping: Cropping
     history_seconds: float  # how old a history must be; 0 if the model takes none
     simulator_only: bool = False  # it has never seen a real image; its files say so
+    # Of a published BEVFormer, which works in its lidar's frame and takes `can_bus` too.
+    lidar_position: tuple[float, float, float] | None = None
     _every_camera = False
 
     def forward(
@@ -85,13 +87,13 @@ class Model(nn.Module):
         """The decoder and heads, on what the trunk's `encode` made of `forward`'s arguments."""
         raise NotImplementedError
 
-    def history_of(self, images: Tensor, calibration: Calibration) -> Tensor:
+    def history_of(self, images: Tensor, calibration: Calibration, **can_bus: Tensor) -> Tensor:
         """The `history` that a first frame leaves, with no gradient and no needless work."""
         device = images.device.type
         # Autocast would keep the weights that it casts here, which have no gradient, for `forward`.
         dtype, enabled = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
         with torch.no_grad(), torch.autocast(device, dtype, enabled, cache_enabled=False):
-            return self._first_history(images, calibration)
+            return self._first_history(images, calibration, **can_bus)
 
     def loss(self, outputs: Outputs, targets: Targets) -> dict[str, Tensor]:
         """Weighted float32 scalars by name, and their sum as "total"."""

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastbev import _native
+from fastbev.data import nuscenes
 from fastbev.errors import Error
 from fastbev.files import PathLike
 from fastbev.geometry import Camera, Footprint, Grid, Rig, checks
@@ -54,6 +55,7 @@ class Bundle:
         self.trained_rig = self._rig(manifest.get("trained_rig") or manifest["rig"])
         about = manifest.get("about")
         self.warning = str(about.get("warning") or "") if isinstance(about, dict) else ""
+        self.lidar_position = _lidar_position(manifest, self.grid)  # of a published BEVFormer
 
     @staticmethod
     def open(path: PathLike) -> Bundle:
@@ -133,6 +135,17 @@ def c_text(text: PathLike) -> bytes:
     if b"\0" in (encoded := os.fsencode(text)):
         raise Error(f"{checks.shown(text)} holds a null character")
     return encoded
+
+
+def _lidar_position(manifest: dict[str, Any], grid: Grid) -> tuple[float, ...] | None:
+    about = manifest.get("about")
+    if isinstance(about, dict) and "lidar_position" in about:
+        return tuple(checks.finite("lidar_position", about["lidar_position"], (3,)).tolist())
+    # 0.1.0 did not record it, but a published model's grid is centred on it.
+    centred = np.allclose(
+        [np.mean(grid.x), np.mean(grid.y)], nuscenes.LIDAR_POSITION[:2], atol=1e-3
+    )
+    return nuscenes.LIDAR_POSITION if centred and "can_bus" in manifest["tensors"] else None
 
 
 def _grid(stored: dict[str, Any]) -> Grid:

@@ -7,8 +7,10 @@ from typing import Any
 
 from fastbev.data import Dataset, Frame
 from fastbev.data.images import Image
+from fastbev.data.level_frame import ego_from_level, levelled
 from fastbev.errors import Error
 from fastbev.geometry import Rig, checks
+from fastbev.geometry.boxes import transform_boxes
 from fastbev.runtime.bundle import Bundle
 from fastbev.runtime.pipeline import Pipeline
 from fastbev.runtime.result import Result
@@ -62,7 +64,9 @@ class Driver:
         with checks.about(f"frame {frame.name!r}"):
             pipeline = self._ready_for(mounted, drive)
         fired = used_by(self._bundle, frame.rig)
-        poses = None if fired == mounted else {c.name: c.ego_from_camera for c in fired}
+        level = ego_from_level(frame, self._bundle.lidar_position)
+        fed = fired if level is None else used_by(self._bundle, levelled(frame, level).rig)
+        poses = None if fed == mounted else {c.name: c.ego_from_camera for c in fed}
         result, started = None, time.perf_counter()
         try:
             result = pipeline.step(
@@ -71,7 +75,10 @@ class Driver:
                 frame.stamp_ns,
                 can=frame.can_bus,
                 ego_from_camera=poses,
+                negative_quaternion=frame.negative_quaternion,
             )
+            if level is not None:
+                result = replace(result, boxes=transform_boxes(result.boxes, level).astype("f"))
             said = result.message
             if drive is None:
                 result = replace(result, events=(*result.events, "no_odometry"))

@@ -37,6 +37,8 @@ class Batch(NamedTuple):
     # For a published BEVFormer: its (B, 18) readings, and `now` and `before` as whole images.
     can_bus: Tensor | None = None
     whole: tuple[Shot, Shot | None] | None = None
+    earlier_can_bus: Tensor | None = None  # of `before`
+    ego_from_level: Tensor | None = None  # (B, 4, 4) from the frame that `whole` is posed in
 
 
 class Batches(Protocol):

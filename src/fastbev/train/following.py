@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastbev.data import Frame
+from fastbev.geometry.boxes import transform_boxes
 from fastbev.geometry.checks import Floats
 from fastbev.metrics.tally import Prediction
 from fastbev.nn.bevformer.can_bus import CanData, can_bus_vector
-from fastbev.nn.bevformer.imported import ImportedBEVFormer
 from fastbev.nn.interface import Model
 from fastbev.ops import Calibration
 
@@ -29,6 +30,8 @@ class Moment(NamedTuple):
     calibration: Calibration
     world_from_ego: Floats  # (B, 4, 4)
     can_bus: Floats | None = None  # (9,) as in a Frame, where B is 1
+    negative_quaternion: bool = False  # likewise
+    ego_from_level: Floats | None = None  # where `calibration` is in a published model's frame
 
 
 class _Earlier(NamedTuple):
@@ -58,7 +61,7 @@ def velocity_scale(age: float, seconds: float) -> float:
 
 def is_published(model: Model) -> bool:
     """Whether it is an imported BEVFormer, slimmed or not, which reads the CAN bus."""
-    return isinstance(getattr(model, "outline", model), ImportedBEVFormer)
+    return model.lidar_position is not None
 
 
 class Follower:
@@ -87,7 +90,7 @@ class Follower:
             extras["now_from_before"] = torch.tensor(motion, dtype=torch.float32, device=device)
         if is_published(model):
             poses = None if before is None else before.world_from_ego
-            extras["can_bus"] = can_bus_of(moment.world_from_ego, poses, moment.can_bus).to(device)
+            extras["can_bus"] = can_bus_of(moment, poses).to(device)
         outputs = model(moment.images, moment.calibration, **extras)
         self._drives, self._last_ns, self._earlier = moment.drives, now, kept
         if not too_close:
@@ -97,15 +100,17 @@ class Follower:
         boxes, scores, classes, marked = (each.cpu().numpy() for each in (*found, chances >= 0.5))
         if before is not None:
             boxes[..., 7:] *= velocity_scale((now - before.stamp_ns) / 1e9, model.history_seconds)
+        if moment.ego_from_level is not None:
+            boxes = transform_boxes(boxes, moment.ego_from_level).astype(boxes.dtype)
         return Prediction(boxes, scores, classes, marked, before is not None)
 
 
-def can_bus_of(world_from_ego: Floats, before: Floats | None, can_bus: Floats | None) -> Tensor:
-    """(B, 18), from the (B, 4, 4) poses of now and of the history, and a Frame's readings."""
-    known = np.zeros(9) if can_bus is None else can_bus
-    readings = CanData(known[:3], known[3:6], known[6:])
+def can_bus_of(now: Moment | Frame, before: Floats | None = None) -> Tensor:
+    """(B, 18), given the (B, 4, 4) poses of any history. A Frame is a batch of 1."""
+    known = np.zeros(9) if now.can_bus is None else now.can_bus
+    readings = CanData(known[:3], known[3:6], known[6:], -1 if now.negative_quaternion else 1)
     vectors = [
         can_bus_vector(pose, None if before is None else before[index], readings)
-        for index, pose in enumerate(world_from_ego)
+        for index, pose in enumerate(now.world_from_ego.reshape(-1, 4, 4))
     ]
     return torch.tensor(np.array(vectors), dtype=torch.float32)

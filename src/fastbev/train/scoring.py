@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fastbev import simulate
 from fastbev.data import Dataset, Frame, Labels
+from fastbev.data.level_frame import ego_from_level, levelled
 from fastbev.data.source import Source
 from fastbev.geometry import Grid, Rig, checks
 from fastbev.geometry.checks import Floats, Integers
@@ -81,10 +82,12 @@ def score(
 
 def moment_of(model: Model, frame: Frame, device: torch.device, any_rig: bool = False) -> Moment:
     model.input_rig(frame.mounted_rig, any_rig)
-    calibration = Calibration.of(model.input_rig(frame.rig, any_rig=True)).to(device)
+    level = ego_from_level(frame, model.lidar_position)
+    rig = model.input_rig(levelled(frame, level).rig, any_rig=True)
+    calibration = Calibration.of(rig).to(device)
     images = torch.from_numpy(model.prepare(frame.images, frame.rig))[None].to(device)
-    poses = frame.world_from_ego[None]
-    return Moment((frame.drive,), frame.stamp_ns, images, calibration, poses, frame.can_bus)
+    motion = frame.world_from_ego[None], frame.can_bus, frame.negative_quaternion
+    return Moment((frame.drive,), frame.stamp_ns, images, calibration, *motion, level)
 
 
 def stored_scenes(

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, get_worker_info
 from fastbev.data import UNKNOWN, Dataset, Frame, Labels
 from fastbev.data.frame import Segmentation
 from fastbev.data.images import Image
+from fastbev.data.level_frame import ego_from_level, levelled
 from fastbev.data.source import Source, renumbering
 from fastbev.errors import Error
 from fastbev.geometry import Camera, Rig, checks
@@ -23,7 +24,7 @@ from fastbev.ops import Calibration
 from fastbev.train import shots
 from fastbev.train.augmentation import ImageChange, changed_boxes, draw_new_from_old
 from fastbev.train.batches import Batch, Share, Shot
-from fastbev.train.following import can_bus_of, history_choice, is_published, velocity_scale
+from fastbev.train.following import can_bus_of, history_choice, velocity_scale
 from fastbev.train.recipe import Recipe
 from fastbev.train.replay import Tensors
 from fastbev.train.sampling import FrameOrder, repeat_factors
@@ -58,7 +59,7 @@ class DatasetBatches(torch.utils.data.Dataset[Tensors | Error]):
         self._source, self._dataset, self._recipe, self._share = source, dataset, recipe, share
         self._rig, self._age = rig or model.rig, model.history_seconds
         self._cropping, self._size = model.cropping, (self._rig[0].width, self._rig[0].height)
-        self._needs_labels, self._reads_can = needs_labels, is_published(model)
+        self._needs_labels, self._lidar_position = needs_labels, model.lidar_position
         self._points = model.grid.points()[0, ..., :2]
         self._classes = renumbering(dataset.classes, model.classes)
         # Labels that lack a class would teach that it is never there.
@@ -118,8 +119,9 @@ class DatasetBatches(torch.utils.data.Dataset[Tensors | Error]):
         before = shot("before") if self._age else None
         targets = Targets(*(draw.get(name) for name in Targets._fields))  # type: ignore[arg-type]
         motion = draw["now_from_before"], draw["has_history"]
-        optional = draw.get("labelled"), draw.get("can_bus")
-        return Batch(shot("now"), before, *motion, (targets,), *optional)
+        optional = "labelled", "can_bus", "earlier_can_bus"
+        named: dict[str, Any] = {name: draw.get(name) for name in optional}
+        return Batch(shot("now"), before, *motion, (targets,), **named)
 
     def _sample(self, place: int, images: Image) -> Arrays:
         """Fills `images`, which are now's and then any history's."""
@@ -127,6 +129,8 @@ class DatasetBatches(torch.utils.data.Dataset[Tensors | Error]):
         random = np.random.default_rng([self._recipe.seed, place, 2])
         frame = self._dataset[index]
         then, earlier = self._earlier(index, frame) or (index, frame)
+        level = ego_from_level(frame, self._lidar_position)
+        frame, earlier = levelled(frame, level), levelled(earlier, level)
         forth = draw_new_from_old(augmentation.bev, random)
         back = np.linalg.inv(forth)
         changes = [ImageChange.draw(augmentation.image, random) for _ in self._rig]
@@ -140,10 +144,11 @@ class DatasetBatches(torch.utils.data.Dataset[Tensors | Error]):
         if has_history:
             age = (frame.stamp_ns - earlier.stamp_ns) / 1e9
             sample["boxes"][:, 7:] /= velocity_scale(age, self._age)
-        if self._reads_can:
+        if self._lidar_position is not None:
             before = earlier.world_from_ego[None] if has_history else None
-            readings = can_bus_of(frame.world_from_ego[None], before, frame.can_bus)
-            sample["can_bus"] = readings[0].numpy()
+            sample["can_bus"] = can_bus_of(frame, before)[0].numpy()
+            sample["earlier_can_bus"] = can_bus_of(earlier)[0].numpy()
+            sample["ego_from_level"] = (np.eye(4) if level is None else level).astype(np.float32)
         cameras = self._cameras(frame)
         with checks.about(self._source.subject(frame.name)):
             tops = self._cropping.tops(Rig(cameras))

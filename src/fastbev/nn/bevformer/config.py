@@ -2,12 +2,12 @@
 
 from typing import Annotated, Literal
 
-import numpy as np
 from pydantic import Field, model_validator
 
 from fastbev.data import nuscenes
+from fastbev.data.level_frame import level_lidar
 from fastbev.errors import Error
-from fastbev.geometry import Grid, checks, pose
+from fastbev.geometry import Grid, checks
 from fastbev.geometry.checks import Floats
 from fastbev.geometry.limits import MAX_CAMERAS
 from fastbev.nn.preprocessing import Preprocessing
@@ -38,7 +38,7 @@ class BEVFormerConfig(Settings):
     x: tuple[float, float] = (-51.2, 51.2)
     y: tuple[float, float] = (-51.2, 51.2)
     z: tuple[float, float] = (-5.0, 3.0)
-    lidar_position: tuple[float, float, float] = (0.94, 0.0, 1.84)  # in the ego frame; nuScenes's
+    lidar_position: tuple[float, float, float] = nuscenes.LIDAR_POSITION  # in the ego frame
 
     # rev2022 shifts the current frame's samples by the ego motion, as well as the history's.
     revision: Revision = "rev2022"
@@ -80,7 +80,7 @@ class BEVFormerConfig(Settings):
     @property
     def ego_from_lidar(self) -> Floats:
         """A level lidar at `lidar_position`."""
-        return pose(self.lidar_position, np.array([[0, 1, 0], [-1, 0, 0], [0, 0, 1]]))
+        return level_lidar(self.lidar_position)
 
     def on_grid(self, grid: Grid, z: tuple[float, float] = (-3.0, 5.0)) -> "BEVFormerConfig":
         """These settings over the cells of a Grid, for training afresh. `z` is in the ego frame.

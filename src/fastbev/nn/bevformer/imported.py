@@ -40,6 +40,7 @@ class ImportedBEVFormer(Model):
         super().__init__()
         self.config = config = network.config
         self.classes, self.map_classes, self.history_seconds = config.classes, (), 0.5
+        self.lidar_position = config.lidar_position
         cameras = builtin_rig()
         self.rig = Rig(cameras.cameras[: config.cameras])
         self.cropping = Cropping(Window(cameras[0].width, cameras[0].height), self.rig, True)
@@ -125,8 +126,8 @@ class ImportedBEVFormer(Model):
             raise Error("the cameras' images differ in size: pad them, or use bevformer.Detector")
         return rig
 
-    def _first_history(self, images: Tensor, calibration: Calibration) -> Tensor:
-        return self.encode(images, calibration).history
+    def _first_history(self, images: Tensor, calibration: Calibration, **can_bus: Tensor) -> Tensor:
+        return self.encode(images, calibration, **can_bus).history
 
 
 def _can_bus(batch: int, now_from_before: Tensor | None, device: torch.device) -> Tensor:

@@ -47,8 +47,8 @@ class Int8BEVFormer(Int8Model):
     def stages(self) -> dict[str, nn.Module]:
         return {**self.trunk.stages(), "heads": self.heads}
 
-    def _first_history(self, images: Tensor, calibration: Calibration) -> Tensor:
-        history: Tensor = self.trunk.history_of(images, calibration)
+    def _first_history(self, images: Tensor, calibration: Calibration, **can_bus: Tensor) -> Tensor:
+        history: Tensor = self.trunk.history_of(images, calibration, **can_bus)
         return history
 
     def _parts(self, plain: Deployment) -> Parts:

@@ -37,7 +37,7 @@ class Int8Model(Quantised):
     def __init__(self, model: SlimHeads) -> None:
         super().__init__()
         self.config, self.rig, self.grid = model.config, model.rig, model.grid
-        self.cropping = model.cropping
+        self.cropping, self.lidar_position = model.cropping, model.lidar_position
         self.classes, self.map_classes = model.classes, model.map_classes
         self.history_seconds, self.simulator_only = model.history_seconds, model.simulator_only
         self._outline = (copy.deepcopy(model).to("meta"),)  # a tuple hides it from PyTorch

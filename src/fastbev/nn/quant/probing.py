@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fastbev.errors import Error
+from fastbev.nn.interface import Model
 from fastbev.nn.quant.model import Int8Model
 from fastbev.nn.quant.rounding import Quantiser
 from fastbev.nn.quant.units import Int8Unit
@@ -31,6 +32,12 @@ class Frames(Protocol):
     def now_from_before(self) -> Tensor: ...
     @property
     def has_history(self) -> Tensor: ...
+
+
+def readings_of(model: Model, batch: Frames, name: str = "can_bus") -> dict[str, Tensor]:
+    """The keyword for a published BEVFormer, if the batch has those readings."""
+    readings = getattr(batch, name, None)
+    return {} if model.lidar_position is None or readings is None else {"can_bus": readings}
 
 
 def probe(
@@ -57,7 +64,7 @@ def probe(
                     for unit in units:
                         tap = partial(_tapped, observe, readers)
                         hooks.enter_context(unit.register_forward_pre_hook(tap))
-                    heads = model(*batch.now, *earlier).heads
+                    heads = model(*batch.now, *earlier, **readings_of(model, batch)).heads
             weights = [unit.weight for unit in units]
             gradients = torch.autograd.grad(_shaken(heads, generator), weights, allow_unused=True)
             for unit, gradient in zip(units, gradients, strict=True):
@@ -69,7 +76,8 @@ def probe(
 def _earlier(model: Int8Model, batch: Frames) -> tuple[Tensor, ...]:
     if batch.before is None or not model.history_seconds:
         return ()
-    return model.history_of(*batch.before), batch.now_from_before, batch.has_history
+    history = model.history_of(*batch.before, **readings_of(model, batch, "earlier_can_bus"))
+    return history, batch.now_from_before, batch.has_history
 
 
 @contextmanager

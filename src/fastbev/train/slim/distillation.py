@@ -16,7 +16,7 @@ from fastbev.train.batches import Batch
 from fastbev.train.recipe import OptimiserSettings
 from fastbev.train.replay import Tensors
 from fastbev.train.slim import distillation_losses as losses
-from fastbev.train.slim.features import bev_width, cell_weights, run_on
+from fastbev.train.slim.features import bev_width, cell_weights, in_ego, run_on
 
 DISTIL = OptimiserSettings(name="muon", rate=2e-3, weight_decay=0.03, decay=0.7)
 
@@ -86,7 +86,7 @@ class Distillation(nn.Module):
             outputs, features, taught = self._outputs(batch)
         if taught is None:
             return self.student.loss(outputs, batch.targets[0])
-        found = self.teacher.decode(taught)
+        found = in_ego(self.teacher.decode(taught), batch)
         results = self._from_labels(
             outputs, batch, losses.pseudo_labels(found, _LEAST_SURE_SCORE)[0]
         )

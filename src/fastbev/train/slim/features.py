@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fastbev.geometry import Grid
 from fastbev.nn.interface import Decoded, Model, Outputs
+from fastbev.nn.quant.probing import readings_of
 from fastbev.train.batches import Batch
 from fastbev.train.following import is_published
 
@@ -15,15 +16,29 @@ _REACH = 1.0  # metres from a centre, as a standard deviation
 
 def run_on(batch: Batch, model: Model, part: Callable[..., Outputs] | None = None) -> Outputs:
     """The model, or its `encode`, on the batch's present frames, given their history."""
-    now, before, extras = batch.now, batch.before, {}
+    now, before, extras = batch.now, batch.before, readings_of(model, batch)
     if is_published(model):
         now, before = batch.whole or (now, before)
-        extras["can_bus"] = batch.can_bus
     part = part or model
     if before is None:
         return part(*now, **extras)
-    history = model.history_of(*before)
+    history = model.history_of(*before, **readings_of(model, batch, "earlier_can_bus"))
     return part(*now, history, batch.now_from_before, batch.has_history, **extras)
+
+
+def in_ego(found: Decoded, batch: Batch) -> Decoded:
+    """What a teacher found in `batch.whole`, in the frame of the student's cameras."""
+    if (change := batch.ego_from_level) is None:
+        return found
+
+    def turned(vectors: Tensor) -> Tensor:  # not a matrix product, which TF32 would round
+        size = vectors.shape[-1]
+        return (change[:, None, :size, :size] * vectors[..., None, :]).sum(-1)
+
+    centres, sizes, yaw, velocities = found.boxes.tensor_split([3, 6, 7], -1)
+    x, y = turned(torch.cat([yaw.cos(), yaw.sin()], -1)).chunk(2, -1)
+    parts = turned(centres) + change[:, None, :3, 3], sizes, y.atan2(x), turned(velocities)
+    return found._replace(boxes=torch.cat(parts, -1))
 
 
 def bev_width(model: Model) -> int:

@@ -73,5 +73,9 @@ class _WithWholeImages:
     def batch(self, draw: Tensors) -> Batch:
         own = {k.removeprefix(_WHOLE): v for k, v in draw.items() if k.startswith(_WHOLE)}
         whole = self._whole.batch(own)
-        shots = whole.now, whole.before
-        return self._fitted.batch(draw)._replace(whole=shots, can_bus=whole.can_bus)
+        return self._fitted.batch(draw)._replace(
+            whole=(whole.now, whole.before),
+            can_bus=whole.can_bus,
+            earlier_can_bus=whole.earlier_can_bus,
+            ego_from_level=own.get("ego_from_level"),
+        )
