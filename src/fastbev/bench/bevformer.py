@@ -164,7 +164,7 @@ def random_model(config: BEVFormerConfig, generator: torch.Generator) -> BEVForm
         if name.endswith(".4.weight"):
             parameter.mul_(0.1)
     for part in (model.backbone, model.neck):
-        part.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        part.to(memory_format=torch.channels_last)
     return model
 
 

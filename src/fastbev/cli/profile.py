@@ -43,7 +43,7 @@ def profile(
         raise Error("PyTorch finds no CUDA device: use --device cpu")
     dtype = torch.float16 if (device == Device.cuda if half is None else half) else torch.float32
     opened = open_model(model, untrained=True).to(where, dtype)
-    opened.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    opened.to(memory_format=torch.channels_last)
 
     def peak_bytes(call: "Call") -> int:
         def discarding() -> list[torch.Tensor]:

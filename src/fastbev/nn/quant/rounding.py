@@ -35,7 +35,7 @@ class Quantiser(nn.Module):
 
     def forward(self, maps: Tensor) -> Tensor:
         if exporting():
-            return _Exported.apply(maps, self.scale, _zeros(self.scale))  # type: ignore[no-any-return, no-untyped-call]
+            return _Exported.apply(maps, self.scale, _zeros(self.scale))  # type: ignore[no-any-return]
         if maps.requires_grad or maps.dtype == torch.bfloat16:
             # One kernel each way, which reads the scale on the device. It multiplies by the
             # scale's reciprocal, so a near tie may fall otherwise than in an engine.
@@ -47,7 +47,7 @@ class Quantiser(nn.Module):
 
 def exported_weight(integers: Tensor, scales: Tensor) -> Tensor:
     """INT8 weights (O, I, h, w) and a scale for each output, while a graph is being traced."""
-    return _Exported.apply(integers, scales, _zeros(scales))  # type: ignore[no-any-return, no-untyped-call]
+    return _Exported.apply(integers, scales, _zeros(scales))  # type: ignore[no-any-return]
 
 
 def _zeros(scales: Tensor) -> Tensor:

@@ -66,7 +66,7 @@ class Distillation(nn.Module):
         self.adapter = nn.Conv2d(width, taught, 1, bias=False, device=device)
         same_features = width == taught and not shared_trunk
         (nn.init.dirac_ if same_features else nn.init.zeros_)(self.adapter.weight)
-        self.adapter.to(memory_format=torch.channels_last).requires_grad_(trust > 0)  # type: ignore[call-overload]
+        self.adapter.to(memory_format=torch.channels_last).requires_grad_(trust > 0)
         self.train()
 
     @property
