@@ -14,6 +14,7 @@ from calibration.made_files import INFO, TAPE, D, chain_camera, write
 from fastbev import Error, Pinhole, pose
 from fastbev.calibration import import_rig
 from fastbev.calibration.ground_points import read_points
+from fastbev.calibration.importing import read_calibration
 from fastbev.data import open_dataset
 
 K = np.array([[500.0, 0, 320], [0, 510, 240], [0, 0, 1]])
@@ -173,3 +174,10 @@ def test_an_info_file_gives_its_classes_and_an_import_needs_none(header):
     assert len(dataset.classes) == 10
     assert [dataset.classes[index] for index in dataset[0].labels.classes] == ["bus"]
     assert import_rig(info_file(header, label=7), size=(640, 480)).names == ("front",)
+
+
+@pytest.mark.parametrize(("k1", "noted"), [(-3.000001, False), (-2.9, True)])
+def test_a_lens_that_ends_inside_its_image_is_noted(k1, noted):
+    text = INFO.replace("cols: 5", "cols: 8").replace(str(list(D)), str([k1, 0, 0, 0, 0, -3, 0, 0]))
+    notes = read_calibration(write("a.yaml", text), {"pose": TAPE}).notes
+    assert any("a pole inside the image" in note for note in notes) == noted

@@ -19,13 +19,15 @@ from fastbev.data.images import READ_SUFFIXES, image_size
 from fastbev.data.recordings.stream import Progress
 from fastbev.errors import Error
 from fastbev.files import PathLike
-from fastbev.geometry import Camera, Footprint, Rig
+from fastbev.geometry import Camera, Footprint, Pinhole, Rig
 from fastbev.geometry.limits import MAX_CAMERAS
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 Files = PathLike | Sequence[PathLike]
+
+_NOTABLE_SHARE = 0.002
 
 
 class Imported(NamedTuple):
@@ -74,12 +76,29 @@ def read_calibration(files: Files, options: Options, progress: Progress | None =
     footprint = answers.take("footprint") or _footprint(read, answers)
     answers.finish()
     rig = Rig((_camera(name, optics[name], cameras[name], placer) for name in cameras), footprint)
+    for camera in rig:
+        if share := _share_without_rays(camera):
+            answers.note(
+                f"{camera.name}: its distortion folds back or has a pole inside the image, so "
+                f"{share:.1%} of the pixels are unseen: calibrate it with fewer coefficients"
+            )
     for finding in geometry_findings(rig):
         gist = finding.problem.partition(". ")[0]  # `rig check` gives the rest
         answers.note(f"check {listed(finding.cameras or ['the rig'])}: {gist}")
     companions = [path for _, contents in read for path in contents.companions]
     damage = next((contents.damage for _, contents in read if contents.damage), None)
     return Imported(rig, answers.notes, paths + companions, damage)
+
+
+def _share_without_rays(camera: Camera) -> float:
+    """Of a pinhole's pixels. Other lenses are expected to end short of the corners."""
+    lens = camera.lens
+    if not isinstance(lens, Pinhole) or lens.fov_deg or not any(lens.distortion):
+        return 0.0
+    left, top, right, bottom = camera.window
+    pixels = np.meshgrid(np.linspace(left, right, 64), np.linspace(top, bottom, 48))
+    share = float((~lens.rays(np.stack(pixels, axis=-1))[1]).mean())
+    return share if share >= _NOTABLE_SHARE else 0.0
 
 
 def _name_and_path(argument: PathLike) -> tuple[str, Path]:
