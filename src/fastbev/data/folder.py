@@ -66,7 +66,7 @@ class Folder:
         entry, subject = schema.frame(line.text), self._subject(line)
         with checks.about(subject):
             rig = self._rigs[entry.rig].map(lambda c: self._posed(c, entry.images[c.name], line))
-            lidar = entry.lidar and self._lidar(entry.lidar, line)
+            lidar = self._lidar(entry.lidar, line) if entry.lidar else None
             mount = entry.ego_from_lidar or (entry.lidar and entry.lidar.ego_from_lidar)
             ego_from_lidar = mount.matrix("ego_from_lidar") if mount else None
         w, *_ = entry.world_from_ego.quaternion_wxyz or [0]

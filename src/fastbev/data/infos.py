@@ -155,7 +155,7 @@ class Infos:
 def _class_names(header: Record) -> dict[int, str]:
     """By index. The converter lists every category that it leaves out too, with the index -1."""
     if "categories" not in header:
-        return dict(enumerate(header.get("classes", header.get("CLASSES", ()))))
+        return dict(enumerate(header.get("classes") or header.get("CLASSES") or ()))
     return {index: name for name, index in header["categories"].items() if index >= 0}
 
 

@@ -28,7 +28,7 @@ class _Table(dict[str, Record]):
         self, path: Path, keep: Callable[[Record], bool] | None = None, skipped: bool = False
     ) -> None:
         self.name = path.name
-        change = keep and (lambda record: record if keep(record) else None)
+        change = (lambda record: record if keep(record) else None) if keep else None
         records = [] if skipped else read_json(path, change)
         with reading(str(path)):
             super().__init__((record["token"], record) for record in records if record is not None)

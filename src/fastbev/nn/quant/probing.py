@@ -76,7 +76,8 @@ def probe(
 def _earlier(model: Int8Model, batch: Frames) -> tuple[Tensor, ...]:
     if batch.before is None or not model.history_seconds:
         return ()
-    history = model.history_of(*batch.before, **readings_of(model, batch, "earlier_can_bus"))
+    images, calibration = batch.before
+    history = model.history_of(images, calibration, **readings_of(model, batch, "earlier_can_bus"))
     return history, batch.now_from_before, batch.has_history
 
 

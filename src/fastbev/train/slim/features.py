@@ -22,7 +22,8 @@ def run_on(batch: Batch, model: Model, part: Callable[..., Outputs] | None = Non
     part = part or model
     if before is None:
         return part(*now, **extras)
-    history = model.history_of(*before, **readings_of(model, batch, "earlier_can_bus"))
+    readings = readings_of(model, batch, "earlier_can_bus")
+    history = model.history_of(before.images, before.calibration, **readings)
     return part(*now, history, batch.now_from_before, batch.has_history, **extras)
 
 
