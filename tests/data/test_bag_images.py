@@ -2,9 +2,13 @@ import cv2
 import numpy as np
 import pytest
 from made_bags import START, camera_info, compressed, image, needs_rosbags, noise, write_bag
+from rigs import flatbed_camera
 
+from fastbev import Camera, Fisheye, Pinhole, Rig, pose
 from fastbev.data.bags import image_streams, preferred
 from fastbev.data.bags.topics import camera_names
+from fastbev.data.images import as_image
+from fastbev.data.recordings import open_recording
 from fastbev.errors import Error
 
 pytestmark = needs_rosbags
@@ -60,6 +64,55 @@ def test_both_orders_of_yuv(tmp_path, encoding, red):
 def test_compressed_images_are_passed_on_undecoded(tmp_path, ending, format_):
     data = cv2.imencode(ending, RGB)[1].tobytes()
     assert first_shot(tmp_path, compressed(data, format_), "mcap").load() == data
+
+
+ORANGE = np.full((8, 8, 3), (200, 120, 30), np.uint8)
+MOSAIC = np.tile(np.uint8([(120, 200), (30, 120)]), (4, 4))
+
+
+@pytest.mark.parametrize(
+    ("format_", "stored", "shown"),
+    [
+        ("rgb8; png compressed bgr8", ORANGE[..., ::-1], ORANGE),
+        ("rgb8; png compressed rgb8", ORANGE, ORANGE),
+        ("bgr8; png compressed ", ORANGE, ORANGE),
+        ("rgb16; png compressed rgb16", ORANGE * np.uint16(257), ORANGE),
+        ("bayer_grbg8; png compressed ", MOSAIC, ORANGE),
+        ("bayer_grbg16; png compressed bayer_grbg16", MOSAIC * np.uint16(257), ORANGE),
+        ("bayer_grbg8; png compressed bgr8", ORANGE[..., ::-1], ORANGE),
+        ("bayer_grbg8; png compressed ", ORANGE[..., ::-1], ORANGE),
+        ("bayer_grbg8; png compressed mono8", MOSAIC, np.dstack([MOSAIC] * 3)),
+    ],
+)
+def test_a_compressed_image_s_format_gives_its_colours(tmp_path, format_, stored, shown):
+    entry = compressed(cv2.imencode(".png", stored)[1].tobytes(), format_)
+    image = as_image(first_shot(tmp_path, entry).load(), "it", flatbed_camera(8, 8))
+    assert np.array_equal(image, shown)
+
+
+RAW, RECTIFIED = Pinhole(50, 52, 31, 24, (-0.2, 0.05, 0.001, -0.002)), Pinhole(40, 41, 30, 23)
+
+
+@pytest.mark.parametrize(
+    ("topic", "lens", "with_info", "refused"),
+    [
+        ("image_rect_color", RAW, True, True),
+        ("image_rect_color", Pinhole(50, 52, 31, 24), True, True),
+        ("image_rect_color", Fisheye(30, 30, 31, 24), False, True),
+        ("image_raw", RECTIFIED, True, True),
+        ("image_rect_color", RECTIFIED, True, False),
+        ("image_rect_color", Pinhole(40.3, 41, 30, 23, (0.004,)), False, False),
+        ("image_raw", RAW, True, False),
+    ],
+)
+def test_a_lens_must_be_that_of_its_topic(tmp_path, topic, lens, with_info, refused):
+    entries = [image(noise(0), topic=f"/front/{topic}"), *[camera_info()] * with_info]
+    rig, bag = Rig([Camera("front", 64, 48, lens, pose())]), write_bag(tmp_path, entries)
+    if refused:
+        with pytest.raises(Error, match=f"/front/{topic} holds .* but camera 'front' has a lens"):
+            open_recording(rig, bag)
+    else:
+        assert np.array_equal(open_recording(rig, bag).moment().images["front"], noise(0))
 
 
 @pytest.mark.parametrize(

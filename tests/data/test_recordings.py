@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from made_recordings import MS, RIG, UNIX, flat, number_of, write_film, write_sequence
 
-from fastbev import Error, pose
+from fastbev import Error, Rig, pose
 from fastbev.data.recordings import open_recording, read_moment
 from fastbev.data.recordings.odometry import Trajectory
 from fastbev.data.recordings.pairing import pair
@@ -276,6 +276,35 @@ def test_a_dark_start_is_not_brightened_if_it_was_widened_from_8_bits(stored, sh
     recording = open_recording(RIG, ".", fps=10)
     assert [moment.images[FRONT].max() for moment in recording.moments()] == shown
     assert bool(recording.notes) == (stored[1] == 200 * 16)
+
+
+@pytest.mark.parametrize("dark", [2, 100])
+def test_a_camera_s_depth_holds_for_the_whole_recording(dark):
+    levels = [201] * dark + [301, 4001, 1001]
+    os.mkdir(FRONT)
+    for number, level in enumerate(levels):
+        cv2.imwrite(f"{FRONT}/{number}.png", np.full((48, 64), level, np.uint16))
+    recording = open_recording(Rig([RIG[FRONT]]), ".", fps=10)
+    assert [m.images[FRONT].max() for m in recording.moments()] == [v >> 4 for v in levels]
+
+
+@pytest.mark.parametrize(
+    ("names", "tenths"),
+    [
+        ("0 1 2 13 14", [0, 1, 2, 13, 14]),
+        ("10 15 20 35 40", [0, 1, 2, 5, 6]),
+        ("5000 5033 5067 5200 5233", [0, 1, 2, 6, 7]),
+        ("a1_8 a1_9 a1_12 a2_0 a2_1", [0, 1, 4, 5, 6]),
+        ("20260501_105958 20260501_105959 20260501_110000 20260501_110003", [0, 10, 20, 50]),
+        ("2026-05-01T10-59-59.800 2026-05-01T10-59-59.900 2026-05-01T11-00-00.000", [0, 1, 2]),
+        ("20260501_105958_001 20260501_105958_002 20260501_105958_005", [0, 1, 4]),
+    ],
+)
+def test_a_hole_in_every_camera_keeps_its_time(names, tenths):
+    for camera in RIG.names:
+        write_sequence(Path(camera), range(len(tenths)), lambda n: f"{names.split()[n]}.png")
+    stamps = [moment.stamp_ns for moment in open_recording(RIG, ".").moments()]
+    assert [(stamp - stamps[0]) / 1e8 for stamp in stamps] == pytest.approx(tenths, abs=0.1)
 
 
 def test_a_much_slower_camera_is_named():

@@ -189,13 +189,13 @@ def test_a_mask_drawn_in_transparency_alone_is_refused(load, path):
         load(TEXT + "    mask: m.png\n")
 
 
-def test_a_mask_is_not_turned_by_exif(load, path):
+def test_a_mask_is_turned_by_exif_as_its_images_are(load, path):
     visible = np.tile(np.arange(16) < 8, (9, 1))
     plain = cv2.imencode(".jpg", visible * np.uint8(255))[1].tobytes()
     upside_down = b"Exif\0\0MM\0*" + struct.pack(">IHHHIHHI", 8, 1, 0x112, 3, 1, 3, 0, 0)
     segment = b"\xff\xe1" + struct.pack(">H", len(upside_down) + 2) + upside_down
     (path.parent / "m.jpg").write_bytes(plain[:2] + segment + plain[2:])
-    assert np.array_equal(load(TEXT + "    mask: m.jpg\n")[0].mask, visible)
+    assert np.array_equal(load(TEXT + "    mask: m.jpg\n")[0].mask, visible[::-1, ::-1])
 
 
 def test_a_mask_of_another_size_is_named(load, path):

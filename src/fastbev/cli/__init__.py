@@ -1,8 +1,8 @@
 """The `fastbev` command."""
 
 import io
-import os
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -74,7 +74,7 @@ def _options(
 def main(arguments: Sequence[str] | None = None) -> None:
     # OpenCV would print its own lines about a damaged image before ours.
     getattr(cv2.utils, "logging", cv2).setLogLevel(0)  # it moved between releases
-    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # and so would FFmpeg
+    warnings.filterwarnings("ignore", module=r"PIL\.")  # and so would Pillow, of damaged EXIF
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a path need not fit the terminal
     try:

@@ -1,7 +1,5 @@
 """Reading and writing RGB images, and label images."""
 
-import struct
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastbev import files
-from fastbev.data import image_headers
+from fastbev.data import display, image_files
 from fastbev.errors import Error
 from fastbev.geometry import Camera
 
@@ -23,9 +21,6 @@ MAX_BYTES_PER_PIXEL = 8  # uncompressed 16-bit RGBA
 MAX_METADATA_BYTES = 16 << 20
 MAX_UNSIZED_BYTES = 256 << 20  # of a file whose camera is not known yet
 
-# By EXIF orientation, the steps through the rows and columns of the transposed image.
-_TURNS = {5: (1, 1), 6: (1, -1), 7: (-1, -1), 8: (-1, 1)}
-_PNG_GREY, _PNG_PALETTE = 0, 3
 _SENSOR_BITS = 8, 10, 12, 16  # not 14, which a dim 16-bit image would pass for
 _WIDENING_FACTORS = 256, 257  # by which programs turn 8 bits into 16
 
@@ -39,8 +34,8 @@ class WrongSize(UnsuitableImage):
     size: tuple[int, int]  # the image's width and height
 
 
-def read_image(path: Path, camera: Camera, bits: int | None = None) -> Image:
-    """A camera's (H, W, 3) RGB image. It is turned as EXIF says only if it fits no other way.
+def read_image(path: files.PathLike, camera: Camera, bits: int | None = None) -> Image:
+    """A camera's (H, W, 3) RGB image, as a viewer shows it.
 
     `bits` is how many a 16-bit file uses. Without it, one that seems to use fewer is refused.
     """
@@ -48,15 +43,15 @@ def read_image(path: Path, camera: Camera, bits: int | None = None) -> Image:
 
 
 def image_size(path: Path) -> tuple[int, int]:
-    """Width and height as stored."""
+    """Width and height, as a viewer shows it."""
     return declared_size(path, files.read_bytes(path, MAX_UNSIZED_BYTES))
 
 
 def declared_size(subject: object, data: bytes) -> tuple[int, int]:
-    return image_headers.read_header(data, subject)[:2]
+    return image_files.read_header(data, subject).shown_size
 
 
-def image_bytes(path: Path, camera: Camera) -> bytes:
+def image_bytes(path: files.PathLike, camera: Camera) -> bytes:
     limit = camera.width * camera.height * MAX_BYTES_PER_PIXEL + MAX_METADATA_BYTES
     return files.read_bytes(path, limit)
 
@@ -84,13 +79,13 @@ def as_image(
 
 
 def as_rgb(content: bytes | NDArray[Any], subject: object, camera: Camera) -> NDArray[Any]:
-    """(H, W, 3) of 8 or 16 bits, as stored."""
+    """(H, W, 3) of 8 or 16 bits."""
     if isinstance(content, bytes):
-        flags = cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION
-        stored = _decode(content, subject, camera, flags)
+        header = _header(content, subject, camera)
+        stored = image_files.decode(content, header, subject)
         if stored.dtype not in (np.uint8, np.uint16):
             raise UnsuitableImage(f"{subject} holds {stored.dtype}: save it with 8 or 16 bits")
-        return cv2.cvtColor(stored, cv2.COLOR_BGR2RGB)
+        return _upright(stored, header, camera)
     check_size(subject, camera, content.shape[1], len(content))
     pixels = np.atleast_3d(content)
     rgb = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., :1].repeat(3, axis=2)
@@ -100,7 +95,7 @@ def as_rgb(content: bytes | NDArray[Any], subject: object, camera: Camera) -> ND
 def bits_used(pixels: NDArray[Any], known: int = 0) -> int:
     """Sensors of 10 or 12 bits are often saved in 16 without scaling, and no header says so.
 
-    `known` is what the camera's earlier images used. It stays 0 while they are all black.
+    `known` is what the camera's other images used. It stays 0 while they are all black.
     """
     needed = int(pixels.max()).bit_length()
     if needed <= known:
@@ -111,16 +106,15 @@ def bits_used(pixels: NDArray[Any], known: int = 0) -> int:
 
 
 def top_eight_bits(pixels: NDArray[Any], bits: int) -> Image:
-    return np.asarray(pixels >> bits - 8, np.uint8)
+    return np.asarray(np.minimum(pixels >> bits - 8, 255), np.uint8)
 
 
 def as_labels(content: bytes | NDArray[Any], subject: object, camera: Camera) -> Image:
     """(H, W) class numbers: grey levels as they are, or a palette's indices."""
     if isinstance(content, bytes):
-        if image_headers.read_header(content, subject).lossy:
+        if (header := _header(content, subject, camera)).lossy:
             raise UnsuitableImage(f"{subject} is lossy, which changes labels: save them as PNG")
-        data, step = _with_plain_levels(content)
-        content = _decode(data, subject, camera, cv2.IMREAD_UNCHANGED) // step
+        content = _upright(image_files.decode_levels(content, header, subject), header, camera)
     check_size(subject, camera, content.shape[1], len(content))
     channels = np.atleast_3d(content)
     labels = channels[..., 0]
@@ -154,9 +148,9 @@ def check_size(subject: object, camera: Camera, width: int, height: int) -> None
         raise error
 
 
-def write_image(path: Path, image: Image) -> None:
+def write_image(path: files.PathLike, image: Image) -> None:
     """Writes an RGB or (H, W) image whole or not at all, in the format that the suffix says."""
-    check_image_name(path)
+    check_image_name(path := Path(path))
     try:
         stored = image if image.ndim == 2 else cv2.cvtColor(image, cv2.COLOR_RGB2BGR)
         encoded, data = cv2.imencode(path.suffix, stored)
@@ -167,34 +161,24 @@ def write_image(path: Path, image: Image) -> None:
     files.write_atomically(path, data.tobytes())
 
 
-def _decode(data: bytes, subject: object, camera: Camera, flags: int) -> NDArray[Any]:
-    width, height, orientation, _ = image_headers.read_header(data, subject)
-    turned = orientation in _TURNS and camera.width == height != width == camera.height
-    if not turned:
-        check_size(subject, camera, width, height)
-    try:
-        image = cv2.imdecode(np.frombuffer(image_headers.as_stored(data), np.uint8), flags)
-    except cv2.error:
-        image = None
-    if image is None or image.shape[:2] != (height, width):
-        raise image_headers.unreadable(subject)
-    if not turned:
-        return image
-    rows, columns = _TURNS[orientation]
-    return np.ascontiguousarray(image.swapaxes(0, 1)[::rows, ::columns])
+def orientation_for(
+    subject: object, camera: Camera, width: int, height: int, orientation: int
+) -> int:
+    """The one that the file asks for, or none if the camera was calibrated on the stored sides."""
+    shown = display.turned_size(width, height, orientation)
+    if shown != (camera.width, camera.height) == (width, height):
+        return 1
+    check_size(subject, camera, *shown)
+    return orientation
 
 
-def _with_plain_levels(data: bytes) -> tuple[bytes, int]:
-    """A PNG that decodes to its stored numbers times a step. OpenCV cannot give the indices."""
-    if not data.startswith(image_headers.PNG):
-        return data, 1
-    depth, colours = struct.unpack_from("BB", data, 24)
-    if colours == _PNG_GREY and depth in (1, 2, 4):
-        return data, 255 // (2**depth - 1)
-    for kind, start, end in image_headers.png_chunks(data):
-        if kind == b"PLTE" and colours == _PNG_PALETTE:
-            greys = np.arange(2 ** min(depth, 8), dtype=np.uint8).repeat(3).tobytes()
-            chunk = struct.pack(">I", len(greys)) + kind + greys
-            chunk += struct.pack(">I", zlib.crc32(kind + greys))
-            return data[: start - 8] + chunk + data[end + 4 :], 1
-    return data, 1
+def _header(data: bytes, subject: object, camera: Camera) -> image_files.Header:
+    """An image of the wrong size is refused here, before it is decoded."""
+    header = image_files.read_header(data, subject)
+    orientation_for(subject, camera, header.width, header.height, header.orientation)
+    return header
+
+
+def _upright(stored: NDArray[Any], header: image_files.Header, camera: Camera) -> NDArray[Any]:
+    fits = header.shown_size == (camera.width, camera.height)
+    return display.turned(stored, header.orientation if fits else 1)

@@ -4,7 +4,9 @@ import itertools
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
+from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
@@ -13,40 +15,50 @@ from fastbev import files
 from fastbev.data.images import Image, write_image
 from fastbev.errors import Error
 
-SUFFIXES = (".mp4", ".mov", ".avi", ".mkv")
+_FORMATS = {".mp4": "mp4", ".mov": "mov", ".avi": "avi", ".mkv": "matroska"}
+SUFFIXES = tuple(_FORMATS)
 MAX_PAUSE_NS = 10**10  # a longer one is cut out of a video
 _MAX_RATE = 600  # MPEG-4 counts time in 16 bits
+# OpenCV converts by BT.601, and players would take a large video that does not say so for BT.709.
+_COLOURS = {"colorspace": "smpte170m", "color_range": "tv"}
+_ENCODERS = {
+    "libx264": {"preset": "ultrafast", "crf": "23", **_COLOURS},
+    "mpeg4": {"qmin": "3", "qmax": "3", **_COLOURS},
+}
 
 
 def write_video(path: Path, pictures: Iterable[Image], rate: float) -> Image:
-    """MPEG-4, which every build of OpenCV can write. The file is whole or absent.
+    """H.264, which browsers play, or MPEG-4 if PyAV was built without. The file is whole or absent.
 
     Pictures are written as they come, at the size of the first. The last is returned.
     """
-    with files.replacing(path, path.suffix.lower()) as partial:
-        if os.fsencode(partial).decode(errors="replace") != str(partial):  # OpenCV would crash
-            raise Error(f"cannot write {path}: a video's folder needs a name in UTF-8")
-        rest = iter(pictures)
-        first = next(rest)
-        size = first.shape[1], first.shape[0]
-        # The encoder would crop an odd side.
-        stored = np.zeros((size[1] + size[1] % 2, size[0] + size[0] % 2, 3), np.uint8)
-        codec, rate = cv2.VideoWriter.fourcc(*"mp4v"), min(max(round(rate, 2), 0.01), _MAX_RATE)
-        writer = cv2.VideoWriter(str(partial), cv2.CAP_FFMPEG, codec, rate, stored.shape[1::-1])
-        if not writer.isOpened():
-            raise Error(f"cannot write {path}: this OpenCV cannot encode it as MPEG-4")
-        count = 0
+    import av  # which is slow to import
+
+    rest = iter(pictures)
+    first = next(rest)
+    height, width = first.shape[:2]
+    stored = np.zeros((height + height % 2, width + width % 2, 3), np.uint8)  # as 4:2:0 needs
+    kind = _FORMATS[path.suffix.lower()]
+    options = {"movflags": "+faststart"} if kind in ("mp4", "mov") else {}
+    codec = "libx264" if "libx264" in av.codecs_available else "mpeg4"
+    pace = Fraction(min(max(rate, 0.01), _MAX_RATE)).limit_denominator(100)
+    with files.replacing(path) as partial:
         try:
-            for picture in itertools.chain([first], rest):
-                sized = picture if picture.shape == first.shape else cv2.resize(picture, size)
-                cv2.cvtColor(sized, cv2.COLOR_RGB2BGR, stored[: size[1], : size[0]])
-                writer.write(stored)
-                count += 1
-        finally:
-            writer.release()
-        # The writer says nothing of a full disk.
-        if cv2.VideoCapture(str(partial)).get(cv2.CAP_PROP_FRAME_COUNT) != count:
-            raise Error(f"cannot write {path}: the video came out short, as on a full disk")
+            with av.open(f"file:{partial}", "w", kind, container_options=options) as container:
+                stream: Any = container.add_stream(codec, pace, _ENCODERS[codec])
+                stream.height, stream.width, stream.thread_count = *stored.shape[:2], 1
+                for number, picture in enumerate(itertools.chain([first], rest)):
+                    same = picture.shape == first.shape
+                    stored[:height, :width] = (
+                        picture if same else cv2.resize(picture, (width, height))
+                    )
+                    planes = cv2.cvtColor(stored, cv2.COLOR_RGB2YUV_I420)
+                    frame = av.VideoFrame.from_ndarray(planes, "yuv420p")
+                    frame.pts = number
+                    container.mux(stream.encode(frame))
+                container.mux(stream.encode())
+        except av.FFmpegError as error:
+            raise Error(f"cannot write {path}: {error.strerror}") from None
     return picture
 
 

@@ -1,5 +1,7 @@
 """A camera's mask as a picture, the way that people paint one. docs/rig-file.md has the rules."""
 
+import io
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +17,13 @@ MAX_FILE_BYTES = 256 << 20
 _DARK = 0.25  # of the brightest value
 
 
-def read(path: Path) -> Bools:
-    """True where the world is visible."""
+def read(path: Path, size: tuple[int, int] | None = None) -> Bools:
+    """True where the world is visible. `size` is the camera's width and height."""
     import cv2
 
     data = np.frombuffer(files.read_bytes(path, MAX_FILE_BYTES), np.uint8)
     try:
-        image = cv2.imdecode(data, cv2.IMREAD_UNCHANGED)  # like the images, never turned by EXIF
+        image = cv2.imdecode(data, cv2.IMREAD_UNCHANGED)
     except cv2.error:
         image = None
     if image is None:
@@ -37,13 +39,25 @@ def read(path: Path) -> Bools:
     visible = _visible(brightness)
     if visible is None or (visible.all() and np.ptp(color, axis=(0, 1)).any()):
         raise Error(f"the mask {path} has no clearly hidden part: paint that part pure black")
-    return visible
+    shown = _as_shown(visible, data.tobytes())
+    return visible if shown.shape[::-1] != size == visible.shape[::-1] else shown
 
 
 def encode(mask: Bools) -> bytes:
     import cv2
 
     return cv2.imencode(".png", mask.astype(np.uint8) * 255)[1].tobytes()
+
+
+def _as_shown(visible: Bools, data: bytes) -> Bools:
+    """Turned by EXIF, as the camera's images are. OpenCV has done that for a TIFF."""
+    from PIL import ExifTags, Image, ImageOps
+
+    picture, key = Image.fromarray(visible), ExifTags.Base.Orientation
+    with suppress(Exception):  # damaged metadata counts as none
+        tags = Image.open(io.BytesIO(data), formats=("JPEG", "PNG", "WEBP")).getexif()
+        picture.getexif()[key] = tags[key]
+    return np.array(ImageOps.exif_transpose(picture), np.uint8) > 0
 
 
 def _visible(brightness: NDArray[Any]) -> Bools | None:

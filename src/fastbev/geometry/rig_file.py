@@ -65,7 +65,7 @@ def _camera(name: str, entry: rig_schema.CameraEntry, folder: Path) -> Camera:
         if entry.ego_from_camera is not None:
             values["ego_from_camera"] = _pose(entry.ego_from_camera)
         if entry.mask is not None:
-            values["mask"] = mask_file.read(folder / entry.mask)
+            values["mask"] = mask_file.read(folder / entry.mask, (entry.width, entry.height))
     return Camera(name, **values)
 
 

@@ -4,6 +4,7 @@ from fastbev.data.bags.calibration import BagCalibration, BagCamera, read_calibr
 from fastbev.data.bags.motion import odometry
 from fastbev.data.bags.parts import is_bag
 from fastbev.data.bags.pictures import image_streams
+from fastbev.data.bags.rectification import require_lens_of
 from fastbev.data.bags.sweeps import lidar_sweeps
 from fastbev.data.bags.topics import preferred
 
@@ -16,4 +17,5 @@ __all__ = [
     "odometry",
     "preferred",
     "read_calibration",
+    "require_lens_of",
 ]

@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from fastbev.data import images
+from fastbev.data import image_files, images
 from fastbev.data.bags import messages
 from fastbev.data.bags.bag import Bag, open_bag
 from fastbev.data.bags.container import Topic
@@ -43,6 +43,7 @@ _RAW: dict[str, tuple[int, int, int | None]] = {
 _DEPTH = ("16uc1", "32fc1")
 _OTHER_IMAGES = ("Image", "CompressedVideo", "FFMPEGPacket", "theora_image_transport/Packet")
 _JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG"
+_MAX_PIXELS = 1 << 26  # of a compressed image that is decoded before its camera is known
 
 
 def image_streams(path: Path, progress: Progress | None = None) -> dict[str, Stream]:
@@ -103,7 +104,31 @@ def _content(topic: Topic, message: Any) -> Content:
     _check_encoding(topic, message)
     if topic.kind == messages.IMAGE:
         return _pixels(message)
-    return bytes(message.data)
+    return _unpacked(bytes(message.data), message.format.lower())
+
+
+def _unpacked(data: bytes, format_: str) -> Content:
+    """image_transport writes `ENCODING; jpeg compressed STORED`, with STORED empty if unchanged.
+
+    A file that shows right as it is waits to be decoded until its size has been checked.
+    """
+    original, _, packing = (part.strip() for part in format_.partition(";"))
+    _, said, stored = (part.strip() for part in packing.partition("compressed"))
+    # Its oldest releases gave OpenCV every colour image as RGB, and did not say so.
+    swapped = stored.startswith("rgb") or (said and not stored and original[:3] in ("rgb", "bgr"))
+    mosaic = _BAYER.get((stored or original).removeprefix("bayer_")[:4])
+    if not swapped and mosaic is None:
+        return data
+    header = image_files.read_header(data, "it")
+    if header.width * header.height > _MAX_PIXELS:
+        raise Error(f"it is {header.width} x {header.height} pixels, over {_MAX_PIXELS} in all")
+    pixels = image_files.decode(data, header, "it")
+    if mosaic is None:
+        return pixels[..., ::-1]
+    grey = np.ascontiguousarray(pixels[..., 0])
+    if min(grey.shape) < 2 or not np.array_equal(grey, pixels[..., 2]):
+        return pixels  # its driver has made it a colour image already
+    return cv2.cvtColor(grey, mosaic)
 
 
 def _shots(bag: Bag, topic: Topic) -> Iterator[Shot]:
@@ -142,14 +167,12 @@ def _check_encoding(topic: Topic, message: Any) -> None:
             )
         return
     named = message.format.lower()
-    pictured = any(word in named for word in ("jpeg", "jpg", "png"))
+    pictured = any(word in named for word in ("jpeg", "jpg", "png", "tiff", "webp"))
     if not pictured and not bytes(message.data[:4]).startswith((_JPEG, _PNG)):
         raise Error(
-            f"the format {checks.shown(message.format)} is not read, expected JPEG or PNG: "
+            f"the format {checks.shown(message.format)} is not read, expected JPEG, PNG or TIFF: "
             "export H.264 and other video as one file for each camera"
         )
-    if named.startswith("bayer"):
-        raise Error(f"the format {checks.shown(message.format)} is a compressed Bayer mosaic")
 
 
 def _pixels(message: Any) -> NDArray[Any]:

@@ -7,13 +7,12 @@ from functools import partial
 from pathlib import Path
 
 from fastbev.data import bags
-from fastbev.data.image_headers import read_header
-from fastbev.data.images import image_bytes
+from fastbev.data.image_files import read_header
+from fastbev.data.images import image_bytes, orientation_for
 from fastbev.data.recordings.recording import Moment, Recording
 from fastbev.data.recordings.sequences import sequence_streams, still_stream
 from fastbev.data.recordings.sources import Sources, find_sources
 from fastbev.data.recordings.stream import Poses, Progress, Sweep
-from fastbev.data.recordings.videos import video_stream
 from fastbev.errors import Error
 from fastbev.files import PathLike
 from fastbev.geometry import Rig
@@ -36,8 +35,9 @@ def open_recording(
 ) -> Recording:
     """Stills, image sequences, videos, a bag or a data set. See docs/recordings.md.
 
-    A source is a path, NAME=PATH or NAME=TOPIC. `fps` times images that have only numbers, and
-    `tolerance` is in seconds. `ignored` files count only when they are given by NAME=PATH.
+    A source is a path, NAME=PATH or NAME=TOPIC, and a video's may end in @SECONDS. `fps` times
+    images that have only numbers, and `tolerance` is in seconds. `ignored` files count only when
+    they are given by NAME=PATH.
     """
     if fps is not None and not FPS_LIMITS[0] <= fps <= FPS_LIMITS[1]:
         raise Error(f"fps is {fps:g}, expected {FPS_LIMITS[0]:g} to {FPS_LIMITS[1]:g}")
@@ -49,11 +49,15 @@ def open_recording(
     period_ns = round(1e9 / (fps or DEFAULT_FPS))
     streams, numbered = sequence_streams(found.sequences, rig, period_ns)
     streams |= found.topics | {n: still_stream(path, rig[n]) for n, path in found.stills.items()}
-    notes = _ignored_rotations(found, rig)
-    for name, path in found.videos.items():
-        streams[name], degrees = video_stream(path, rig[name], labels)
-        if degrees:
-            notes.append(f"{path} is turned by {degrees} degrees, as its metadata asks")
+    notes = _orientations(found, rig)
+    if found.videos:
+        from fastbev.data.recordings.videos import video_streams  # PyAV is slow to import
+
+        films, said = video_streams(found.videos, found.starts_ns, rig, labels)
+        streams, notes = streams | films, notes + said
+    if found.archive is not None and bags.is_bag(found.archive):
+        for name, stream in found.topics.items():
+            bags.require_lens_of(found.archive, stream.name, rig[name])
     if numbered and fps is None and not prefer_stills:
         notes.append(f"the images have no stamps, so {DEFAULT_FPS:g} a second is taken: see --fps")
     if fps is not None and not numbered and not found.stills:
@@ -94,13 +98,17 @@ def _sweeps(found: Sources, rig: Rig, topic: str | None) -> list[Sweep]:
     return bags.lidar_sweeps(found.archive, rig, cameras, topic)
 
 
-def _ignored_rotations(found: Sources, rig: Rig) -> list[str]:
-    """Where the size cannot tell whether the calibration is of the stored or the turned image."""
+def _orientations(found: Sources, rig: Rig) -> list[str]:
+    """For those who calibrated on pixels that a program left as they were stored."""
     notes = []
     for name, path in (found.stills | {n: p[0] for n, p in found.sequences.items()}).items():
         with suppress(Error):  # reading it will say so
             camera = rig[name]
             header = read_header(image_bytes(path, camera) if path.is_file() else b"", path)
-            if header.orientation != 1 and header[:2] == (camera.width, camera.height):
-                notes.append(f"{path} has an EXIF rotation, which is ignored: it is read as stored")
+            if header.orientation != 1:
+                used = orientation_for(
+                    path, camera, header.width, header.height, header.orientation
+                )
+                fate = "applied" if used != 1 else "ignored, since the rig has the stored size"
+                notes.append(f"{path} has an EXIF orientation, which is {fate}")
     return notes

@@ -30,6 +30,7 @@ from fastbev.geometry import Rig
 MAX_PROBLEMS = 20  # that are kept to be shown
 _PROBED_SHOTS = 32
 _SEARCHED_MOMENTS = 100  # for one that has every camera
+_SATURATED = 0.98
 _MUCH_SLOWER = 1.4
 _LONGEST_LAG_NS = 5 * 10**8  # between cameras; a longer one is hardly a driver's delay
 _LEAST_CLOCK_OFFSET_NS = 10**10
@@ -65,8 +66,7 @@ class Recording:
         self._sweeps = sweeps
         self._streams = {name: streams[name] for name in rig.names}
         self._convert = as_labels if labels else as_rgb
-        self._bits: dict[str, int] = {}  # the most that each camera has used of 16
-        self._deep: set[str] = set()  # the cameras that have had 16 bits
+        self._bits: dict[str, int] = {}  # that each camera uses of 16
         self._tolerance_ns = tolerance_ns
         self._lock = threading.Lock()
         self._start_counting()
@@ -151,7 +151,7 @@ class Recording:
                 loaded = zip(paired, pool.map(self._load, paired, paired.values()), strict=True)
                 images = {name: image for name, image in loaded if image is not None}
                 stamps = {name: paired[name].stamp_ns for name in images}
-                paths = {n: p for n in images if (p := paired[n].path) and n not in self._deep}
+                paths = {n: p for n in images if (p := paired[n].path) and n not in self._bits}
                 yield Moment(stamp, images, stamps, self.inputs, paths)
                 made, empty = made + 1, empty and not images
                 if made == frames:
@@ -186,7 +186,6 @@ class Recording:
             with self._timed():
                 image = self._convert(shot.load(), shot.name, self.rig[name])
                 if image.itemsize == 2:
-                    self._deep.add(name)
                     image = top_eight_bits(image, self._bits_of(name, image))
         except Error as error:
             if self.still or (isinstance(error, UnsuitableImage) and name not in self._suitable):
@@ -197,17 +196,33 @@ class Recording:
         return image
 
     def _bits_of(self, name: str, pixels: NDArray[Any]) -> int:
-        """It never falls, so that a dark stretch stays dark."""
-        said = "camera {!r} uses only {} of its 16 bits, so it is brightened".format
-        used = bits_used(pixels, before := self._bits.get(name, 0))
-        with self._lock:
-            if used > before:
-                self._bits[name] = used
-                if said(name, before) in self.notes:
-                    self.notes.remove(said(name, before))
-                if used < 16:
-                    self.notes.append(said(name, used))
-        return used or 16
+        """One depth for the whole recording, so that its brightness never jumps."""
+        if name not in self._bits:
+            self._bits[name] = bits = self._depth(name, pixels)
+            if bits < 16:
+                self.notes.append(
+                    f"camera {name!r} uses only {bits} of its 16 bits, so it is brightened"
+                )
+        return self._bits[name]
+
+    def _depth(self, name: str, first: NDArray[Any]) -> int:
+        """From images spread over the recording, and from all of them if those are dark."""
+        shots: list[Shot] = []
+        with suppress(Error):  # it is reported when the moments get that far
+            shots.extend(self._streams[name].shots())
+        stride, bits, brightest = max(len(shots) // _PROBED_SHOTS, 1), 0, 0
+        for offset in range(stride):
+            for shot in shots[offset::stride]:
+                with suppress(Error):
+                    pixels = as_rgb(shot.load(), shot.name, self.rig[name])
+                    if pixels.itemsize == 2:
+                        bits, brightest = bits_used(pixels, bits), max(brightest, int(pixels.max()))
+                if bits == 16:
+                    return bits
+            # A sensor that is exposed at all has some pixels at the top of its range.
+            if bits and brightest >= _SATURATED * 2**bits:
+                break
+        return bits_used(first, bits) or 16
 
     @contextmanager
     def _timed(self) -> Iterator[None]:

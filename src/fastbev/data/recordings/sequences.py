@@ -1,8 +1,11 @@
 """Image files as streams: by the stamps in their names, or else by their numbers."""
 
+import itertools
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime, timezone
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +17,9 @@ from fastbev.geometry import Camera, Rig
 
 # Unix time from 2001 on: in milli-, micro- or nanoseconds, or in seconds with any fraction.
 _UNIX = re.compile(r"(?<!\d)([1-3]\d{9})(?:((?:\d{3}){1,3})|\.(\d+)|[_-](\d{1,9}))?(?!\d)")
+_CALENDAR = re.compile(
+    r"(?<!\d)(20\d\d)\D?(\d\d)\D?(\d\d)\D?(\d\d)\D?(\d\d)\D?(\d\d)(?:\D?((?:\d{3}){1,3}))?(?!\d)"
+)
 _SECONDS = re.compile(r"(?:\D*[_ -])?(\d{1,9})\.(\d+)\D*")
 _SHORTEST_PERIOD_NS = 1_500_000  # faster than any camera: "cam_1.0002" is a number, not seconds
 
@@ -24,16 +30,16 @@ def sequence_streams(
     files: Mapping[str, Sequence[Path]], rig: Rig, period_ns: int
 ) -> tuple[dict[str, Stream], bool]:
     """Each camera's stream, and whether any has numbers only, which are `period_ns` apart."""
-    stamped = {name: found for name, paths in files.items() if (found := _by_stamp(paths))}
+    stamped = {n: found for n, p in files.items() if (found := _by_calendar(p) or _by_stamp(p))}
     numbered = {name: _by_number(paths) for name, paths in files.items() if name not in stamped}
     _require_common_numbers(numbered)
-    ranks = {number: i for i, number in enumerate(sorted(set().union(*numbered.values())))}
+    places = _places(sorted(set().union(*numbered.values())))
     streams = {
         name: _stream(timed, rig[name], typical_period(sorted(timed)))
         for name, timed in stamped.items()
     }
     for name, paths in numbered.items():
-        timed = {ranks[number] * period_ns: path for number, path in paths.items()}
+        timed = {round(places[number] * period_ns): path for number, path in paths.items()}
         streams[name] = _stream(timed, rig[name], period_ns)
     return streams, bool(numbered)
 
@@ -72,6 +78,37 @@ def _by_stamp(paths: Sequence[Path]) -> dict[int, Path]:
     timed = {int(s + f): path for s, f, path in zip(seconds, fractions, paths, strict=True)}
     period = typical_period(sorted(timed)) or _SHORTEST_PERIOD_NS
     return timed if len(timed) == len(paths) and (unix or period >= _SHORTEST_PERIOD_NS) else {}
+
+
+def _by_calendar(paths: Sequence[Path]) -> dict[int, Path]:
+    """Empty unless every name holds a date and time of its own, which is taken for UTC."""
+    timed = {}
+    for path in paths:
+        if (found := _CALENDAR.search(path.stem)) is None:
+            return {}
+        year, month, day, hour, minute, second = map(int, found.groups()[:6])
+        try:
+            time = datetime(year, month, day, hour, minute, second, tzinfo=timezone.utc)
+        except ValueError:
+            return {}
+        timed[int(time.timestamp()) * 10**9 + int((found[7] or "").ljust(9, "0"))] = path
+    fractions = [stamp % 10**9 for stamp in sorted(timed)]
+    # What looks like a fraction may count images: then it mostly rises by one in its last digit.
+    counted = (typical_period(sorted(timed)) or 0) < _SHORTEST_PERIOD_NS
+    counted |= 0 < (typical_period(fractions) or 0) < _SHORTEST_PERIOD_NS
+    return timed if len(timed) == len(paths) and not counted else {}
+
+
+def _places(numbers: Sequence[Number]) -> dict[Number, float]:
+    """In periods from the first. A hole in the count is time that passed, and a new take is not."""
+    steps = [b[-1] - a[-1] if a[:-1] == b[:-1] else None for a, b in itertools.pairwise(numbers)]
+    known = [step for step in steps if step] or [1]
+    # Every fifth image has the step 5, and names that count milliseconds have no exact one.
+    usual = min(known)
+    if math.gcd(*known) != usual:
+        usual = typical_period([0, *itertools.accumulate(known)]) or usual
+    periods = (1 if step is None else step / usual for step in steps)
+    return dict(zip(numbers, itertools.accumulate(periods, initial=0.0), strict=False))
 
 
 def _by_number(paths: Sequence[Path]) -> dict[Number, Path]:

@@ -1,25 +1,33 @@
 """Finding each camera's source among the files, folders, videos and topics that a user names."""
 
 import os
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from pathlib import Path
 
 from fastbev.data import bags, matching
 from fastbev.data.images import READ_SUFFIXES
-from fastbev.data.recordings import videos
 from fastbev.data.recordings.datasets import dataset_streams, images_root, is_dataset
 from fastbev.data.recordings.stream import Progress, Stream
 from fastbev.errors import Error
 
+VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".ts", ".mts", ".m2ts", ".mpg")
+# These hold no stamps, or could be cut short unnoticed.
+UNREAD_SUFFIXES = (".h264", ".264", ".h265", ".265", ".hevc", ".mjpeg", ".mjpg", ".flv", ".wmv")
+
+_WITH_START = re.compile(r"(.+)@(\d{1,10}(?:\.\d*)?|\.\d+)")
+
 
 @dataclass
 class Sources:
-    """Each camera is in just one of the mappings."""
+    """Each camera has just one source."""
 
     stills: dict[str, Path] = field(default_factory=dict)
     sequences: dict[str, list[Path]] = field(default_factory=dict)
     videos: dict[str, Path] = field(default_factory=dict)
+    starts_ns: dict[str, int] = field(default_factory=dict)  # of videos given as FILE@SECONDS
     topics: dict[str, Stream] = field(default_factory=dict)
     archive: Path | None = None  # the bag or data set that holds the topics
 
@@ -44,6 +52,7 @@ def find_sources(
     progress: Progress | None = None,
 ) -> Sources:
     """Where a folder holds both stills and a recording, `still` chooses the stills."""
+    arguments, starts = _without_starts(arguments)
     named, given = matching.sort_arguments(names, arguments)
     archives = [path for path in given if _is_archive(path, names, still)]
     if archives and len(given) > 1:
@@ -56,8 +65,12 @@ def find_sources(
         sources.add(name, path)
     if wanted := [name for name in names if name not in named]:
         _find_files(sources, names, wanted, given, [*ignored, *named.values()], still)
+    for name, path in sources.videos.items():
+        for argument, start in starts.items():
+            if path == Path(argument.removeprefix(f"{name}=")):
+                sources.starts_ns[name] = start
     for path in sources.stills.values():
-        if path.suffix.lower() in videos.UNREAD_SUFFIXES:
+        if path.suffix.lower() in UNREAD_SUFFIXES:
             raise Error(f"{path} is a kind of video that is not read: repack it as .mp4 or .mkv")
     skipped = set(map(os.path.abspath, ignored))
     for name, paths in sources.sequences.items():
@@ -68,6 +81,16 @@ def find_sources(
             raise Error(f"{path}: no such file or folder")
         raise Error(f"camera {name!r} has the one image {path}, but {moving[0]!r} has a recording")
     return sources
+
+
+def _without_starts(arguments: Sequence[str]) -> tuple[list[str], dict[str, int]]:
+    plain, starts = [], {}
+    for argument in arguments:
+        found = _WITH_START.fullmatch(argument)
+        if found and _is_video(Path(found[1])) and not os.path.exists(argument):
+            starts[argument := found[1]] = int(Decimal(found[2]) * 10**9)
+        plain.append(argument)
+    return plain, starts
 
 
 def _find_files(
@@ -154,7 +177,7 @@ def _is_archive(path: Path, names: Sequence[str], still: bool) -> bool:
 
 
 def _is_video(path: Path) -> bool:
-    return path.suffix.lower() in videos.SUFFIXES
+    return path.suffix.lower() in VIDEO_SUFFIXES
 
 
 def _images_folder(folder: Path) -> Path | None:

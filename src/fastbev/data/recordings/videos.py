@@ -1,120 +1,165 @@
-"""A video file as a stream."""
+"""Video files as streams, upright, in SDR, and on one clock."""
 
-import contextlib
+import itertools
 import math
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-import cv2
 import numpy as np
+from av.video.reformatter import VideoReformatter
+from numpy.typing import NDArray
 
-from fastbev.data.images import UnsuitableImage, check_size
-from fastbev.data.recordings import containers
+from fastbev.data import display
+from fastbev.data.images import UnsuitableImage, orientation_for
+from fastbev.data.recordings import video_starts
 from fastbev.data.recordings.pairing import typical_period
 from fastbev.data.recordings.stream import Shot, Stream
+from fastbev.data.recordings.video_file import AVI, NoIndex, VideoFile, open_video
 from fastbev.errors import Error
-from fastbev.geometry import Camera
+from fastbev.geometry import Camera, Rig
 
-SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".ts", ".mts", ".m2ts", ".mpg")
-# These hold no stamps, or could be cut short unnoticed.
-UNREAD_SUFFIXES = (".h264", ".264", ".h265", ".265", ".hevc", ".mjpeg", ".mjpg", ".flv", ".wmv")
-
-_TURNS = {90: cv2.ROTATE_90_CLOCKWISE, 180: cv2.ROTATE_180, 270: cv2.ROTATE_90_COUNTERCLOCKWISE}
-_LOSSLESS = (b"ffv1", b"png ", b"mpng")
+_LOSSLESS = ("ffv1", "png")
 _PROBED_FRAMES = 12
-_RETRIES = 64  # a damaged frame fails just as the end does, but the frames after it do not
-_LONGEST_DELAY = 4  # frames
-_UNKNOWN_PERIOD_NS = 40_000_000
+# By the signs of a, b, c and d in a display matrix, which takes (x, y) to (ax + cy, bx + dy).
+_ORIENTATIONS = {
+    (1, 0, 0, 1): (1, ""),
+    (-1, 0, 0, 1): (2, "mirrored"),
+    (-1, 0, 0, -1): (3, "turned by 180 degrees"),
+    (1, 0, 0, -1): (4, "flipped"),
+    (0, 1, 1, 0): (5, "turned and mirrored"),
+    (0, 1, -1, 0): (6, "turned by 90 degrees"),
+    (0, -1, -1, 0): (7, "turned and mirrored"),
+    (0, -1, 1, 0): (8, "turned by 270 degrees"),
+}
 
 
-def video_stream(path: Path, camera: Camera, labels: bool = False) -> tuple[Stream, int]:
-    """Its frames from time 0, and the degrees by which they are turned, as its metadata asks."""
-    with _opened(path) as (capture, container):
-        if not capture.isOpened():
-            if not container.cut:
-                raise Error(f"{path} is not a readable video: it is damaged, or of another format")
-            return Stream(str(path), 0, partial(_nothing, path)), 0
-        degrees = _degrees(capture, path, camera)
-        codec = (int(capture.get(cv2.CAP_PROP_FOURCC)) % 2**32).to_bytes(4, "little")
-        if labels and codec.lower() not in _LOSSLESS:
+@dataclass(frozen=True)
+class _Film:
+    """What opening a video shows."""
+
+    path: Path
+    count: int
+    period_ns: int
+    cut: bool
+    start: video_starts.Start
+    orientation: int
+    stretched_width: int | None  # where its pixels are not square
+    labels: bool
+
+
+def video_streams(
+    paths: Mapping[str, Path], starts_ns: Mapping[str, int], rig: Rig, labels: bool
+) -> tuple[dict[str, Stream], list[str]]:
+    """Each camera's stream, and notes. `starts_ns` has those that the user stated."""
+    streams, films, notes = {}, {}, list[str]()
+    for name, path in paths.items():
+        try:
+            films[name] = _probe(path, rig[name], labels, notes)
+        except NoIndex as error:
+            streams[name] = Stream(str(path), 0, partial(_nothing, error))
+    begins = starts_ns or video_starts.aligned({n: f.start for n, f in films.items()}, notes)
+    for name, film in films.items():
+        shots = partial(_shots, film, begins.get(name, 0))
+        damage = f"{film.path} is truncated" if film.cut else None
+        streams[name] = Stream(str(film.path), film.count, shots, film.period_ns, damage=damage)
+    return streams, notes
+
+
+def _probe(path: Path, camera: Camera, labels: bool, notes: list[str]) -> _Film:
+    with open_video(path) as video:
+        codec, declared = video.codec, round(video.period * 1e9)
+        if labels and codec.name not in _LOSSLESS:
             raise UnsuitableImage(f"{path} is lossy, which changes labels: use FFV1 or PNG files")
-        count, rate = capture.get(cv2.CAP_PROP_FRAME_COUNT), capture.get(cv2.CAP_PROP_FPS)
-        declared = round(1e9 / rate) if 1e-3 < rate < 1e6 else _UNKNOWN_PERIOD_NS
-        stamps = [_stamp(capture) for _ in range(_PROBED_FRAMES) if capture.grab()]
+        frames = video.frames()
+        first, from_the_start = next(frames, None), not video.damaged
+        probed = itertools.islice(itertools.chain([first], frames), _PROBED_FRAMES)
+        stamps = [stamp for frame in probed if (stamp := _own_stamp(video, frame)) is not None]
+        start = video_starts.Start.of(path, video)
+        if video.format == AVI and stamps:  # the decoder's delay shows in its counts
+            start = replace(start, first_ns=stamps[0] if from_the_start else start.delay_ns)
+        orientation, stretched = 1, None
+        if first is not None:
+            asked, words = _asked_orientation(first, path)
+            width = round(first.width * (video.stream.sample_aspect_ratio or 1))
+            calibrated = sorted((camera.width, camera.height))
+            if width != first.width and sorted((width, first.height)) == calibrated and not labels:
+                stretched = width
+            size = stretched or first.width, first.height
+            if (orientation := orientation_for(path, camera, *size, asked)) != 1:
+                notes.append(f"{path} is {words}, as its metadata asks")
+        count = video.stream.frames or round(start.length_ns / declared)
+    with open_video(path) as video:
+        cut = video.is_cut()
     measured = typical_period(stamps) or declared
     # The declared rate is exact where stamps are rounded, but only a mean where the rate varies.
     period = declared if math.isclose(declared, measured, rel_tol=0.03) else measured
-    count = int(count) if 0 < count < 2**31 else 0
-    seconds = min(count * declared / 1e9, math.inf if (s := container.seconds) is None else s)
-    # AVI stores no stamps, so the decoder's delay shows in them.
-    delay = stamps[0] if stamps and stamps[0] <= _LONGEST_DELAY * period else 0
-    shots = partial(_shots, path, degrees, period, delay, count, seconds)
-    damage = f"{path} is truncated" if container.cut else None
-    return Stream(str(path), count, shots, period, damage=damage), degrees
+    return _Film(path, count, period, cut, start, orientation, stretched, labels)
 
 
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[tuple[cv2.VideoCapture, containers.Container]]:
-    if not path.is_file():
-        raise Error(f"cannot read {path}: there is no such file")
-    with open(path, "rb") as file:
-        # FFmpeg would take some names for addresses or patterns, and OpenCV needs them in UTF-8.
-        name = f"/dev/fd/{file.fileno()}"
-        capture = cv2.VideoCapture(name, cv2.CAP_FFMPEG, [cv2.CAP_PROP_N_THREADS, 1])
-        try:
-            capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 0)
-            yield capture, containers.inspect(file)
-        finally:
-            capture.release()
+def _asked_orientation(frame: Any, path: Path) -> tuple[int, str]:
+    if (stored := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return 1, ""
+    matrix = np.frombuffer(bytes(stored), np.int32)[[0, 1, 3, 4]].astype(float)
+    if not matrix.any():
+        return 1, ""
+    a, b, c, d = (np.sign(matrix) * (abs(matrix) > 0.01 * abs(matrix).max())).astype(int).tolist()
+    if (a, b, c, d) not in _ORIENTATIONS:
+        raise Error(f"{path} asks to be turned by an angle that is no multiple of 90 degrees")
+    return _ORIENTATIONS[a, b, c, d]
 
 
-def _degrees(capture: cv2.VideoCapture, path: Path, camera: Camera) -> int:
-    """As a player turns it, unless only the stored frames have the calibrated size."""
-    width = int(capture.get(cv2.CAP_PROP_FRAME_WIDTH))
-    height = int(capture.get(cv2.CAP_PROP_FRAME_HEIGHT))
-    degrees = round(capture.get(cv2.CAP_PROP_ORIENTATION_META)) % 360
-    if degrees in (90, 270) and (height, width) == (camera.width, camera.height):
-        return degrees
-    check_size(path, camera, width, height)
-    return 180 if degrees == 180 else 0
+def _own_stamp(video: VideoFile, frame: Any) -> int | None:
+    """AVI stores only the order of decoding."""
+    ticks = frame and (frame.dts if video.format == AVI or frame.pts is None else frame.pts)
+    return None if ticks is None else round(Fraction(ticks * 10**9) * video.stream.time_base)
 
 
-def _stamp(capture: cv2.VideoCapture) -> int:
-    return round(capture.get(cv2.CAP_PROP_POS_MSEC) * 1e6)
-
-
-def _nothing(path: Path) -> Iterator[Shot]:
+def _nothing(error: Error) -> Iterator[Shot]:
     yield from ()
-    raise Error(f"{path} is truncated before its index, so none of it can be read")
+    raise error
 
 
-def _shots(
-    path: Path, degrees: int, period_ns: int, delay_ns: int, count: int, seconds: float
-) -> Iterator[Shot]:
-    held: Shot | None = None  # the last frame before a fault may be half decoded
-    stamp, read = -period_ns, 0
-    damaged = spoilt = False
-    with _opened(path) as (capture, container):
-        while (failures := next((n for n in range(_RETRIES) if capture.grab()), None)) is not None:
-            stamp = own if (own := _stamp(capture) - delay_ns) > stamp else stamp + period_ns
-            if failures:
-                held, damaged, spoilt = None, True, True
-            # Until a key frame, each is built on the one that was lost.
-            spoilt = spoilt and capture.get(cv2.CAP_PROP_FRAME_TYPE) != ord("I")
-            if spoilt or not (decoded := capture.retrieve())[0]:
-                continue
-            if held is not None:
-                yield held
-                read += 1
-            frame = cv2.cvtColor(decoded[1], cv2.COLOR_BGR2RGB, decoded[1])
-            frame = cv2.rotate(frame, _TURNS[degrees]) if degrees else frame
-            held = Shot(stamp, f"{path} at {stamp / 1e9:.3f} s", partial(np.asarray, frame))
-    if container.cut:
-        raise Error(f"{path} is truncated at {max(stamp, 0) / 1e9:.2f} s: {read} frames were read")
-    early = read + 1 < count and (stamp + 3 * period_ns) / 1e9 + container.overhang < seconds
-    if held is not None and not early:
-        yield held
-        read += 1
-    if damaged or early or not read:
-        raise Error(f"{path} is damaged: {read} of its {count} frames were read")
+def _shots(film: _Film, begin_ns: int) -> Iterator[Shot]:
+    path, shift, stamp, read = film.path, begin_ns - film.start.first_ns, None, 0
+    pixels = partial(_pixels, film, VideoReformatter(), threading.Lock())
+    with open_video(path) as video:
+        for read, frame in enumerate(video.frames(), 1):  # noqa: B007
+            steady = begin_ns if stamp is None else stamp + film.period_ns
+            if (own := _own_stamp(video, frame)) is None:
+                own = steady - shift
+            elif stamp is not None and own + shift <= stamp:  # as where two files were joined
+                shift = steady - own
+            stamp = own + shift
+            yield Shot(stamp, f"{path} at {(stamp - begin_ns) / 1e9:.3f} s", partial(pixels, frame))
+        damaged, cut = video.damaged, film.cut or video.ended_early
+    if cut:
+        seconds = 0 if stamp is None else (stamp - begin_ns) / 1e9
+        raise Error(f"{path} is truncated at {seconds:.2f} s: {read} frames were read")
+    if damaged or not read:
+        raise Error(f"{path} is damaged: {read} of its {max(film.count, read)} frames were read")
+
+
+def _pixels(
+    film: _Film, reformatter: VideoReformatter, lock: threading.Lock, frame: Any
+) -> NDArray[Any]:
+    with lock:  # converting changes the frame's tags for a moment
+        transfer, primaries = frame.color_trc, frame.color_primaries
+        hdr = transfer in display.HDR_TRANSFERS and not film.labels
+        if film.labels and frame.format.name in ("gray", "gray16le", "gray16be"):
+            pixels = frame.to_ndarray()
+        else:
+            pixels = reformatter.reformat(
+                frame,
+                film.stretched_width,
+                format="rgb48le" if hdr else "rgb24",
+                src_color_range=frame.color_range,
+                threads=1,
+            ).to_ndarray()
+    if hdr:
+        pixels = display.tone_mapped(pixels, transfer, primaries)
+    return display.turned(pixels, film.orientation)
