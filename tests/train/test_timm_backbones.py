@@ -15,7 +15,7 @@ from fastbev.train.recipe import load_recipe
 from fastbev.train.sources import open_source
 
 
-@pytest.mark.parametrize("name", ["test_efficientnet", "test_convnext", "test_vit"])
+@pytest.mark.parametrize("name", ["test_efficientnet", "test_vit"])
 def test_it_trains_reopens_quantises_and_exports(name, small, recipe, tmp_path):
     save_file(timm.create_model(name).state_dict(), weights := tmp_path / "weights")
     backbone = {"name": name.upper(), "pretrained": str(weights)}

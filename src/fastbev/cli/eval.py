@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -8,11 +8,11 @@ import typer
 
 from fastbev.cli import options
 from fastbev.cli.engines import engine_for
-from fastbev.data import open_dataset
+from fastbev.data import Dataset, open_dataset
 from fastbev.data.folder_schema import HEADER
 from fastbev.data.source import Source, is_rendered
 from fastbev.errors import Error
-from fastbev.geometry import Rig
+from fastbev.geometry import Rig, checks
 from fastbev.metrics import report
 from fastbev.metrics.labels import score_labels
 from fastbev.metrics.tally import Scored
@@ -48,6 +48,14 @@ def eval_(
     classes: Annotated[
         list[str] | None, typer.Option("--class", help="Score only this class. May be repeated.")
     ] = None,
+    renames: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--rename",
+            metavar="OLD=NEW",
+            help="Call a class of DATA as the model does. Repeatable.",
+        ),
+    ] = None,
     blank: Annotated[bool, typer.Option("--blank", help="Show the model flat grey.")] = False,
     any_rig: options.AnyRigOption = False,
     compiled: Annotated[
@@ -71,7 +79,13 @@ def eval_(
         raise Error("--resamples is 1, expected 0 or at least 2")
     if plot:
         _check_plot(plot, data, root)
-    where = {"path": data, "root": root, "version": version, "drives": tuple(drives or ()) or None}
+    where: dict[str, Any] = {
+        "path": data,
+        "root": root,
+        "version": version,
+        "drives": tuple(drives or ()) or None,
+    }
+    where["rename"] = _new_names(renames or ())
     if (Path(model_name) / HEADER).is_file():
         if blank or any_rig or checkpoint or is_rendered(data):
             raise Error(
@@ -106,16 +120,30 @@ def eval_(
         plot_precision_recall(scored.evaluation.scores(), plot, title)
 
 
+def _new_names(pairs: Sequence[str]) -> dict[str, str]:
+    names: dict[str, str] = {}
+    for pair in pairs:
+        old, equals, new = (part.strip() for part in pair.partition("="))
+        if not (old and equals and new) or names.setdefault(old, new) != new:
+            raise Error(f"--rename is {checks.shown(pair)}, expected OLD=NEW, once for each class")
+    return names
+
+
+def _stored(where: dict[str, Any]) -> tuple[Source, Dataset]:
+    dataset = open_dataset(**{key: value for key, value in where.items() if key != "rename"})
+    return Source.of(where["path"], dataset).renamed(where["rename"]), dataset
+
+
 def _has_other_cameras(where: dict[str, Any]) -> bool:
     """The demo's bundle takes six cameras, but its checkpoint takes any number."""
     if is_rendered(where["path"]):
         return False
-    given, wanted = open_dataset(**where)[0].rig.names, Bundle.open("demo").rig.names
+    given, wanted = _stored(where)[1][0].rig.names, Bundle.open("demo").rig.names
     return len(given) != len(wanted) and not set(wanted) <= set(given)
 
 
 def _of_labels(name: str, where: dict[str, Any]) -> _Job:
-    labels, source = open_dataset(name), Source.of(where["path"], open_dataset(**where))
+    labels, source = open_dataset(name), _stored(where)[0]
 
     def score(blank: bool, any_rig: bool, **choices: Any) -> Scored:
         return score_labels(labels, source, **choices)
@@ -129,8 +157,7 @@ def _of_bundle(
     bundle, engine = Bundle.open(name), engine_for(name, device, checkpoint)
     simulator_only = bundle.warning == report.SIMULATOR_ONLY
     if not is_rendered(where["path"]):
-        dataset = open_dataset(**where)
-        source = Source.of(where["path"], dataset)
+        source, dataset = _stored(where)
         score = partial(score_stored, bundle, source, device.value, engine=engine)
         return _Job(score, source, len(dataset), simulator_only)
     from fastbev.train.bundle_scoring import score_bundle  # imports torch

@@ -36,7 +36,8 @@ AnyRigOption = Annotated[
 RootOption = Annotated[str | None, typer.Option(metavar="DIR", help="Where the images are.")]
 VersionOption = Annotated[str | None, typer.Option(help="The tables, such as v1.0-mini.")]
 DrivesOption = Annotated[
-    list[str] | None, typer.Option("--drive", help="Use only this drive. May be repeated.")
+    list[str] | None,
+    typer.Option("--drive", help="Use only this drive, or nuScenes split. Repeatable."),
 ]
 
 

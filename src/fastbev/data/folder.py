@@ -181,6 +181,8 @@ class Folder:
 
 
 def _index_of(name: str, names: tuple[str, ...], key: str) -> int:
+    if name in names:
+        return names.index(name)
     wanted, *known = (unicodedata.normalize("NFC", each) for each in (name, *names))
     if wanted not in known:
         raise Error(f"unknown class {checks.shown(name)}: {schema.HEADER} has {key} {list(names)}")

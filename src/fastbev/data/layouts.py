@@ -8,6 +8,7 @@ from fastbev.data.folder_schema import HEADER
 from fastbev.data.frame import Dataset
 from fastbev.data.infos import IMAGE_SIZE, Infos
 from fastbev.data.selection import Selection
+from fastbev.data.splits import scenes_of
 from fastbev.data.tables import Tables
 from fastbev.errors import Error
 from fastbev.files import PathLike
@@ -89,7 +90,11 @@ def _source(path: Path, version: str | None) -> Path:
 def _frames_of(wanted: Sequence[str] | None, drives: Sequence[str]) -> list[int] | None:
     if wanted is None:
         return None
-    chosen, known = set(wanted), sorted(set(drives))
-    if unknown := sorted(chosen.difference(known)):
-        raise Error(f"it has no drive {unknown[0]!r}: its drives are {checks.shown(known)}")
+    chosen, known = set(), sorted(set(drives))
+    for name in wanted:
+        split = scenes_of(name)
+        if not (found := {name} if name in known else split.intersection(known)):
+            lacking = f"scene of nuScenes's split {name}" if split else f"drive {name!r}"
+            raise Error(f"it has no {lacking}: its drives are {checks.shown(known)}")
+        chosen |= found
     return [index for index, drive in enumerate(drives) if drive in chosen]

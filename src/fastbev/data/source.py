@@ -1,7 +1,8 @@
 """Data under the name that a user gave it, and relating its classes to a model's."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import unicodedata
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,10 @@ SIMULATOR = "simulator"
 
 @dataclass(frozen=True)
 class Source:
-    """Stored or replayed frames, or with no `dataset`, the simulator's endless drives."""
+    """Stored or replayed frames, or with no `dataset`, the simulator's endless drives.
+
+    `classes` are indexed as the data's are. Once they are renamed, several may share a name.
+    """
 
     name: str
     dataset: Dataset | None
@@ -28,6 +32,20 @@ class Source:
     def of(name: str, dataset: Dataset) -> "Source":
         return Source(name, dataset, is_simulated(dataset), dataset.classes, dataset.map_classes)
 
+    def renamed(self, names: Mapping[str, str]) -> "Source":
+        """With new names for some of the classes and map classes."""
+        old, new = list(names), list(names.values())
+        require_among(old, self.classes + self.map_classes, self.name)
+        if not all(name.strip() for name in new):
+            raise Error("a class cannot be renamed to nothing")
+        classes, layers = (
+            tuple(new[i] if i >= 0 else n for n, i in zip(own, renumbering(own, old), strict=False))
+            for own in (self.classes, self.map_classes)
+        )
+        if len(set(layers)) < len(layers):
+            raise Error(f"two map classes of {self.name} would have one name: {', '.join(layers)}")
+        return replace(self, classes=classes, map_classes=layers)
+
     def subject(self, frame_name: str) -> str:
         return f"{self.name}: frame {frame_name!r}"
 
@@ -38,12 +56,33 @@ def is_rendered(path: str) -> bool:
 
 
 def renumbering(old: Sequence[str], new: Sequence[str]) -> Integers:
-    """Indexed by a place in `old`, its place in `new` or -1. An index of -1 gives -1."""
-    return np.array([new.index(name) if name in new else -1 for name in old] + [-1], np.int64)
+    """Indexed by a place in `old`, its place in `new` or -1. An index of -1 gives -1.
+
+    Names match in any letter case, but an exact match comes first.
+    """
+    folded = [_folded(name) for name in new]
+    places = [
+        new.index(name) if name in new else folded.index(own) if own in folded else -1
+        for name, own in zip(old, map(_folded, old), strict=True)
+    ]
+    return np.array([*places, -1], np.int64)
 
 
-def require_among(wanted: Sequence[str], known: Sequence[str], owner: str) -> None:
+def among(wanted: Sequence[str], known: Sequence[str]) -> list[str]:
+    """Those of `wanted` that `known` has, in any letter case."""
+    places = renumbering(wanted, known)
+    return [name for name, place in zip(wanted, places, strict=False) if place >= 0]
+
+
+def require_among(
+    wanted: Sequence[str], known: Sequence[str], owner: str, advice: str = ""
+) -> None:
+    found = among(wanted, known)
     for name in wanted:
-        if name not in known:
-            listed = ", ".join(known) or "none"
-            raise Error(f"{owner} has no class {checks.shown(name)}: it has {listed}")
+        if name not in found:
+            listed = ", ".join(dict.fromkeys(known)) or "none"
+            raise Error(f"{owner} has no class {checks.shown(name)}: it has {listed}{advice}")
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()

@@ -40,3 +40,7 @@ RULES = {
     "cone": _CONE,
     "barrier": Rule(30.0, without=("velocity", "attribute"), yaw_period=math.pi),
 }
+
+
+def rule_of(name: str) -> Rule:
+    return RULES.get(name.lower(), Rule())

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fastbev.data import UNKNOWN, Frame, Labels
 from fastbev.data.frame import Segmentation
-from fastbev.data.source import Source, renumbering, require_among
+from fastbev.data.source import Source, among, renumbering, require_among
 from fastbev.errors import Error
 from fastbev.geometry import Grid, checks
 from fastbev.geometry.checks import Floats, Integers
@@ -58,15 +58,17 @@ class Tally:
     def __init__(self, model: Predictor, source: Source, classes: Sequence[str] = ()) -> None:
         require_among(classes, model.classes, "the model")
         require_among(classes, source.classes, source.name)
-        scored = [n for n in source.classes if n in (classes or model.classes)]
-        layers = [name for name in model.map_classes if name in source.map_classes]
+        # In the data's order, and as the model spells them.
+        known = (model.classes[i] for i in renumbering(source.classes, model.classes) if i >= 0)
+        scored = among(list(dict.fromkeys(known)), classes or model.classes)
+        layers = among(model.map_classes, source.map_classes)
         self.evaluation = Evaluation(scored, layers)
         self._anything_labelled, self._with_history, self._source = False, 0, source.name
         self._grid, self._names, self._chosen = model.grid, source.classes, bool(classes)
         self._from_model = renumbering(model.classes, scored)
         self._from_data = renumbering(source.classes, scored)
         self._model_layers = [model.map_classes.index(name) for name in layers]
-        self._data_layers = [source.map_classes.index(name) for name in layers]
+        self._data_layers = renumbering(layers, source.map_classes)[:-1].tolist()
 
     def add(self, prediction: Prediction, truths: Iterable[Truth]) -> None:
         for index, truth in enumerate(truths):
@@ -98,7 +100,10 @@ class Tally:
             return labels
         if (classes < 0).any() and not self._chosen:
             name = self._names[labels.classes[classes.argmin()]]
-            raise Error(f"the model does not know the class {name!r}: choose some with --class")
+            raise Error(
+                f"the model does not know the class {name!r}: choose some with --class, "
+                "or give it one of the model's names with --rename"
+            )
         rows = np.flatnonzero(classes >= 0)
         attributes = labels.attributes and tuple(labels.attributes[row] for row in rows)
         kept = labels.boxes[rows], classes[rows], labels.observed[rows]
@@ -108,6 +113,6 @@ class Tally:
 def stored_truth(model: Predictor, source: Source, index: int, frame: Frame) -> Truth:
     """Of the frame at that index of the source's data set."""
     maps = {}
-    if source.dataset is not None and set(model.map_classes) & set(source.map_classes):
+    if source.dataset is not None and among(model.map_classes, source.map_classes):
         maps[model.grid] = source.dataset.segmentation(index, model.grid.points()[0, ..., :2])
     return Truth(source.subject(frame.name), frame.drive, frame.world_from_ego, frame.labels, maps)

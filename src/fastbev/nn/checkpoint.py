@@ -61,7 +61,8 @@ def save_model(model: nn.Module, path: PathLike) -> None:
         check(lambda: type(plain)(config, *custom), weights)
     version = FORMAT if plain is model else INT8_FORMAT
     header = json.dumps({"format": version, "config": config.model_dump(mode="json")})
-    write_atomically(path, safetensors.torch.save(weights, {_METADATA_KEY: header} | mark(model)))
+    data = safetensors.torch.save(weights, {_METADATA_KEY: header} | mark(model))
+    write_atomically(path, _in_one_order(data))
 
 
 def mark(model: nn.Module) -> dict[str, str]:
@@ -94,6 +95,15 @@ def load_model(path: PathLike, backbone: nn.Module | None = None) -> nn.Module:
     if isinstance(model, Model):
         model.simulator_only = metadata.get(WARNING_KEY) == SIMULATOR_ONLY
     return model
+
+
+def _in_one_order(data: bytes) -> bytes:
+    """safetensors writes metadata in a random order, and equal models should be equal files."""
+    size = int.from_bytes(data[:8], "little")
+    header = json.loads(data[8 : 8 + size])
+    header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode().ljust(size)
+    return b"".join([len(text).to_bytes(8, "little"), text, memoryview(data)[8 + size :]])
 
 
 def _has_custom_backbone(config: Settings) -> bool:

@@ -12,7 +12,7 @@ from fastbev import files
 from fastbev.data import nuscenes
 from fastbev.errors import Error
 from fastbev.geometry.boxes import transform_boxes
-from fastbev.metrics.rules import MAX_DETECTIONS, MOVING, RULES, Rule
+from fastbev.metrics.rules import MAX_DETECTIONS, MOVING, rule_of
 from fastbev.runtime.bundle import Bundle
 from fastbev.runtime.driving import Step
 
@@ -95,7 +95,7 @@ def _entries(step: Step, names: list[str]) -> list[dict[str, Any]]:
     entries = []
     for box, score, label in zip(boxes, result.scores.tolist(), result.labels, strict=False):
         *centre, length, width, height, yaw, vx, vy = box
-        rule = RULES.get(names[label], Rule())
+        rule = rule_of(names[label])
         attribute = rule.standing_and_moving[math.hypot(vx, vy) > MOVING]
         entries.append(
             {

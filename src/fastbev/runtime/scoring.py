@@ -29,7 +29,7 @@ def score_stored(
 ) -> Scored:
     """The options are those of `train.scoring.score`, and then of `Pipeline.load`.
 
-    A frame that is not whole is an error.
+    A frame that is degraded, other than by a dropped camera, is an error.
     """
     if source.dataset is None:
         raise Error(f"{source.name} has no stored frames: use train.bundle_scoring.score_bundle")
@@ -37,7 +37,10 @@ def score_stored(
     driver = Driver(bundle, blank, device=device, engine=engine, any_rig=any_rig, **options)
     for index, step in enumerate(driver.along(source.dataset, frames)):
         truth = stored_truth(bundle, source, index, step.frame)
-        if step.result is None or step.message:
+        # A camera that the data says was dropped is no fault, but an unreadable image is.
+        missing = set(step.frame.rig.names) - set(step.frame.images)
+        dropped = missing and missing.isdisjoint(source.dataset[index].images)
+        if step.result is None or (step.message and not dropped):
             raise Error(f"{truth.subject}: {step.message}")
         tally.add(prediction_of(step.result), [truth])
         if progress:

@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 
 from fastbev import simulate
-from fastbev.data.source import renumbering
+from fastbev.data.source import Source, renumbering, require_among
 from fastbev.geometry import Grid
 from fastbev.nn.interface import Model, Targets
 from fastbev.ops import Calibration
 from fastbev.train.augmentation import changed_boxes, draw_new_from_old
 from fastbev.train.recipe import BevAugmentation, Recipe
 from fastbev.train.replay import Tensors
+from fastbev.train.sources import SIMULATED_DRIVES
 
 
 class Shot(NamedTuple):
@@ -65,13 +66,15 @@ class SimulatorBatches:
         device: torch.device,
         share: Share,
         grids: Sequence[Grid],
+        source: Source = SIMULATED_DRIVES,
     ) -> None:
         self._recipe, self._share, self._age = recipe, share, model.history_seconds
         compiled = recipe.machine.compiles("simulator", device) and recipe.machine.compile_backend
         self._simulator = simulate.Simulator(model.rig, device, compile=compiled)
         self._calibration = Calibration.of(model.rig).to(device)
-        self._classes = torch.tensor(renumbering(simulate.CLASSES, model.classes), device=device)
-        layers = [simulate.MAP_CLASSES.index(name) for name in model.map_classes]
+        self._classes = torch.tensor(renumbering(source.classes, model.classes), device=device)
+        require_among(model.map_classes, source.map_classes, f"the map of {source.name}")
+        layers = renumbering(model.map_classes, source.map_classes)[:-1]
         self._layers = torch.tensor(layers, dtype=torch.int64, device=device)
         self._points = [
             torch.tensor(grid.points()[0, ..., :2], dtype=torch.float32, device=device)

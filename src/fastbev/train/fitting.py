@@ -10,11 +10,10 @@ from lightning.fabric import Fabric
 
 from fastbev import files
 from fastbev.data import Dataset
-from fastbev.data.source import Source, require_among
+from fastbev.data.source import Source, among, require_among
 from fastbev.errors import Error
 from fastbev.geometry import builtin_rig, checks
 from fastbev.metrics import report
-from fastbev.metrics.tally import Tally
 from fastbev.nn.config import ModelConfig
 from fastbev.nn.interface import Model
 from fastbev.nn.models import build_model, open_model
@@ -22,6 +21,7 @@ from fastbev.nn.presets import config_from
 from fastbev.nn.timm_backbones import TimmBackbone
 from fastbev.train import provenance
 from fastbev.train.batches import Batches, Share, SimulatorBatches
+from fastbev.train.histories import has_histories, too_slow, without_history
 from fastbev.train.launching import launcher
 from fastbev.train.loop import STATE, Loop, Outcome, alone_in
 from fastbev.train.objective import Objective
@@ -34,6 +34,7 @@ from fastbev.train.state import saved_settings
 from fastbev.train.stored_batches import DatasetBatches
 
 MODEL, SCORES = "model.safetensors", "scores.json"
+_RENAME = ". data.rename gives them the model's names"
 
 
 def fit(
@@ -57,15 +58,22 @@ def fit(
     source = _training_source(recipe, data, torch.device(device))
     torch.manual_seed(recipe.seed)
     model = starting_model(recipe, source, resuming=Path(folder, STATE).exists())
-    if predates_crops(saved_settings(Path(folder, STATE))):
+    saved = saved_settings(Path(folder, STATE))
+    if predates_crops(saved):
         model = build_model(model.config.updated({"input": {"crop": "bottom"}}), pretrained=False)
+    untaught = _why_no_history(model, recipe, source)
+    if untaught and not saved.get("built", {}).get("history_seconds"):
+        model = without_history(model)  # else only its file loses it, so that the state still fits
     if isinstance(backbone := model.get_submodule("backbone"), TimmBackbone):
         rehearse(backbone)
     held_back = None if validation is None else given_source("validation", validation)
     _claim(Path(folder))
     with alone_in(Path(folder)) if fabric.is_global_zero else contextlib.nullcontext():
         fabric.launch()
-        return _Run(recipe, Path(folder), fabric, source, held_back, model).train()
+        run = _Run(recipe, Path(folder), fabric, source, held_back, model, not untaught)
+        if untaught:
+            run.console.print(f"{untaught}, so the model takes none", markup=False, soft_wrap=True)
+        return run.train()
 
 
 def _training_source(recipe: Recipe, data: Dataset | None, device: torch.device) -> Source:
@@ -76,6 +84,15 @@ def _training_source(recipe: Recipe, data: Dataset | None, device: torch.device)
     if is_traffic_log(recipe.data):
         raise Error(f"to train on {recipe.data.path}, first write it out with `fastbev simulate`")
     return open_source(recipe.data, builtin_rig(), device)
+
+
+def _why_no_history(model: Model, recipe: Recipe, source: Source) -> str | None:
+    if not (seconds := model.history_seconds):
+        return None
+    if recipe.augmentation.without_history == 1:
+        return "augmentation.without_history gives no frame a history"
+    slow = source.dataset is not None and not has_histories(source.dataset, seconds)
+    return too_slow(source.name, seconds) if slow else None
 
 
 def starting_model(recipe: Recipe, source: Source, resuming: bool) -> Model:
@@ -97,11 +114,21 @@ def starting_model(recipe: Recipe, source: Source, resuming: bool) -> Model:
         return moved
     settings = {"preset": recipe.model} if isinstance(recipe.model, str) else recipe.model
     if source.dataset is not None:
-        names = {"classes": source.classes, "map_classes": source.map_classes}
+        names = {"classes": tuple(dict.fromkeys(source.classes)), "map_classes": source.map_classes}
         settings = names | {"rig": source.dataset[0].mounted_rig} | settings
     with checks.about("model"):
         config = config_from(settings)
     model = build_model(config, pretrained=not resuming)
+    if source.dataset is not None:
+        frame = source.dataset[0]
+        try:
+            model.input_rig(frame.mounted_rig)
+        except Error as error:
+            problem = str(error).partition(". Weights")[0]  # whose advice is for a trained model
+            raise Error(
+                f"{source.subject(frame.name)}: {problem}. Leave model.rig out, and the data "
+                "gives the rig"
+            ) from None
     if recipe.borrow and not resuming:
         _borrow(model, recipe.borrow)
     return model
@@ -119,10 +146,10 @@ def _borrow(model: Model, borrowing: Borrowing) -> None:
 def batches_for(
     model: Model, source: Source, recipe: Recipe, device: torch.device, share: Share
 ) -> Batches:
-    require_among(model.classes, source.classes, source.name)
-    require_among(model.map_classes, source.map_classes, f"the map of {source.name}")
+    require_among(model.classes, source.classes, source.name, _RENAME)
+    require_among(model.map_classes, source.map_classes, f"the map of {source.name}", _RENAME)
     if source.dataset is None:
-        return SimulatorBatches(model, recipe, device, share, [model.grid])
+        return SimulatorBatches(model, recipe, device, share, [model.grid], source)
     return DatasetBatches(model, source, source.dataset, recipe, share)
 
 
@@ -145,15 +172,18 @@ class _Run(Loop):
         source: Source,
         held_back: Source | None,
         model: Model,
+        keeps_history: bool,
     ) -> None:
+        self._keeps_history = keeps_history
         self.model, device = model, fabric.device
         share = Share(fabric.global_rank, fabric.world_size)
         batches = batches_for(model, source, recipe, device, share)
         if held_back is None and recipe.validation:
             held_back = open_source(recipe.validation, model.rig, device)
         self.validation = held_back
-        if self.validation:
-            Tally(model, self.validation)  # so that a mistake shows now, not at the end
+        if held_back and held_back.classes and not among(model.classes, held_back.classes):
+            advice = ". validation.rename gives them the model's names"  # now, not at the end
+            require_among(model.classes, held_back.classes, held_back.name, advice)
         origin = recipe.borrow.model if recipe.borrow else recipe.start_from
         self.simulator_only = source.simulated and (
             not origin or provenance.knows_only_the_simulator(origin)
@@ -166,7 +196,8 @@ class _Run(Loop):
         return as_now(saved, self.settings, type(self.model.config))
 
     def _keep(self) -> None:
-        provenance.save_trained(self.model, self.folder / MODEL, self.simulator_only)
+        model = self.model if self._keeps_history else without_history(self.model)
+        provenance.save_trained(model, self.folder / MODEL, self.simulator_only)
 
     def _validate(self) -> None:
         if not (self.validation and self.fabric.is_global_zero):
@@ -178,14 +209,14 @@ class _Run(Loop):
             self.validation,
             self.fabric.device,
             frames=frames,
-            classes=[name for name in self.model.classes if name in self.validation.classes],
+            classes=among(self.model.classes, self.validation.classes),
             any_rig=True,
             compiled=Compiled.as_in(self.recipe, self.model, self.fabric.device),
         )
         self.model.train()
         scores = scored.evaluation.scores()
         figures = {f"validation/{name}": value for name, value in scores.figures().items()}
-        self.logger.log_metrics(figures, self.position.steps)
+        self.events.add(figures, self.position.steps)
         self.scores = report.as_dict(scored, self.validation, self.simulator_only)
         files.write_atomically(self.folder / SCORES, json.dumps(self.scores, indent=2).encode())
         line = report.one_line(scores, self.validation.simulated)

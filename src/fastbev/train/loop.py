@@ -7,23 +7,24 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 from lightning.fabric import Fabric
-from lightning.fabric.loggers.tensorboard import TensorBoardLogger
 from rich.console import Console
 from torch import nn
 
 from fastbev.errors import Error
 from fastbev.train.batches import Batches
+from fastbev.train.events import Events
 from fastbev.train.optimiser import Optimiser, rate_at
 from fastbev.train.recipe import Recipe
 from fastbev.train.replay import Replay, Tensors
 from fastbev.train.state import Position, restore_state, save_state
+from fastbev.train.workers import naming_killed_workers
 
 STATE, LOCK = "state.safetensors", ".lock"
 _PRINT_SECONDS = 5.0
@@ -47,7 +48,11 @@ def alone_in(folder: Path) -> Iterator[None]:
     refusal = Error(f"another run is training in {folder}: stop it, or change -o")
     if (place := folder.resolve()) in _HELD:
         raise refusal
-    with open(folder / LOCK, "ab") as file:
+    try:
+        file = open(folder / LOCK, "ab")  # noqa: SIM115
+    except OSError as error:
+        raise Error(f"cannot write {folder / LOCK}: {error.strerror}") from None
+    with file:
         try:
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
@@ -119,7 +124,7 @@ class Loop:
         several = fabric.world_size > 1
         self.objective = fabric.strategy.setup_module(objective) if several else objective
         self.replay = Replay(self._step, device, machine.cuda_graph and not several)
-        self.logger = TensorBoardLogger(folder, "", "", default_hp_metric=False)
+        self.events = Events(folder if fabric.is_global_zero else None)
         self.console = Console(file=sys.stderr, quiet=not fabric.is_global_zero, highlight=False)
         self.losses: dict[str, float] = {}
         self.scores: dict[str, Any] | None = None
@@ -136,8 +141,16 @@ class Loop:
 
     def train(self) -> Outcome:
         gc.collect()  # an earlier run's CUDA graph cannot be freed during a capture
-        with _tuning(self.recipe.machine.tune_convolutions), _stop_on_signal() as stop:
-            return self._train(stop)
+        with (
+            _tuning(self.recipe.machine.tune_convolutions),
+            _stop_on_signal() as stop,
+            naming_killed_workers(),
+            contextlib.closing(self._draws()) as draws,  # which ends any workers
+        ):
+            return self._train(draws, stop)
+
+    def _draws(self) -> Generator[Tensors, None, None]:
+        yield from self.batches.draws(self.position.steps)
 
     def _as_now(self, saved: dict[str, Any]) -> dict[str, Any]:
         """A saved state's settings, as this release would write them from where the files are."""
@@ -149,11 +162,10 @@ class Loop:
     def _validate(self) -> None:
         """Called `recipe.validations` times."""
 
-    def _train(self, stop: threading.Event) -> Outcome:
+    def _train(self, draws: Iterator[Tensors], stop: threading.Event) -> Outcome:
         recipe, position = self.recipe, self.position
         if position.steps:
             self.console.print(f"resuming at step {position.steps}")
-        draws = self.batches.draws(position.steps)
         saved_at = printed_at = position.seconds
         validated, stopping = int(self.progress * recipe.validations), False
         while self.progress < 1 and not stopping:
@@ -195,7 +207,6 @@ class Loop:
             self._keep()
         if self.progress == 1:
             self._validate()
-        self.logger.finalize("success")
         self.fabric.barrier()
         return Outcome(
             self.progress == 1,
@@ -242,9 +253,11 @@ class Loop:
             )
         self.losses = {k.removeprefix("loss/"): v for k, v in values.items() if "loss/" in k}
         values["rate"] = rate_at(self.recipe.optimiser, self.progress)
-        self.logger.log_metrics(
-            values | {"frames_per_second": self.speed or 0}, self.position.steps
-        )
+        try:
+            self.events.add(values | {"frames_per_second": self.speed or 0}, self.position.steps)
+        except Error:
+            self._save()  # there may be room for it yet
+            raise
 
     def _print(self) -> None:
         losses = " ".join(f"{name} {value:.3f}" for name, value in self.losses.items())

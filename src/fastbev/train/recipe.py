@@ -29,6 +29,7 @@ class DataSettings(Settings):
     version: str | None = None
     drives: tuple[str, ...] | None = None
     maps: dict[str, str] | None = None
+    rename: dict[str, str] | None = None  # the data's classes, to the model's names for them
 
 
 class ImageAugmentation(Settings):

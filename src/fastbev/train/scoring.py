@@ -19,6 +19,7 @@ from fastbev.nn.interface import Model
 from fastbev.ops import Calibration
 from fastbev.train.following import Follower, Moment
 from fastbev.train.recipe import Recipe
+from fastbev.train.shots import without
 
 SIMULATED_FRAMES = 2000
 _FRAME_SECONDS = 0.5  # for a model that takes no history
@@ -84,8 +85,11 @@ def moment_of(model: Model, frame: Frame, device: torch.device, any_rig: bool = 
     model.input_rig(frame.mounted_rig, any_rig)
     level = ego_from_level(frame, model.lidar_position)
     rig = model.input_rig(levelled(frame, level).rig, any_rig=True)
-    calibration = Calibration.of(rig).to(device)
-    images = torch.from_numpy(model.prepare(frame.images, frame.rig))[None].to(device)
+    dropped = [frame.rig[name] for name in rig.names if name not in frame.images]
+    black = {c.name: np.zeros((c.height, c.width, 3), np.uint8) for c in dropped}
+    given = {name: black[name] if name in black else frame.images[name] for name in rig.names}
+    calibration = without(Calibration.of(rig), np.isin(rig.names, list(black))).to(device)
+    images = torch.from_numpy(model.prepare(given, frame.rig))[None].to(device)
     motion = frame.world_from_ego[None], frame.can_bus, frame.negative_quaternion
     return Moment((frame.drive,), frame.stamp_ns, images, calibration, *motion, level)
 

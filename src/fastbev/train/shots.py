@@ -39,7 +39,8 @@ def warped_calibration(
 
     A turned image needs `masked`, since a camera's window is upright.
     """
-    bare = Calibration.of(Rig(c if c.mask is None else replace(c, mask=None) for c in cameras))
+    unmasked = Rig(c if c.mask is None else replace(c, mask=None) for c in cameras)
+    bare = without(Calibration.of(unmasked), ~present)
     assert bare.intrinsics is not None
     assert bare.optics is not None
     linear, shift = input_from_images[:, :2, :2], input_from_images[:, :2, 2:]
@@ -47,19 +48,19 @@ def warped_calibration(
     intrinsics[..., 2:] += shift
     corners = linear @ optics[:, WINDOW][:, [[0, 2, 0, 2], [1, 1, 3, 3]]] + shift
     edges = np.stack([corners.min(2), corners.max(2)], 1).clip(-0.5, np.subtract(size, 0.5))
-    optics[:, WINDOW], optics[:, _IMAGE_SIZE] = edges.reshape(-1, 4), size
-    arrays = {"intrinsics": intrinsics.astype(np.float32), "optics": without(optics, ~present)}
+    optics[present, WINDOW], optics[:, _IMAGE_SIZE] = edges.reshape(-1, 4)[present], size
+    arrays = {"intrinsics": intrinsics.astype(np.float32), "optics": optics}
     if masked:
         pairs = zip(cameras, input_from_images, strict=True)
         arrays["masks"] = np.stack([_mask(camera, matrix, size) for camera, matrix in pairs])
     return arrays
 
 
-def without(optics: NDArray[np.float32], dropped: Bools) -> NDArray[np.float32]:
-    """Optics (..., N, 17) in which the dropped (N,) cameras have an empty window."""
-    result = optics.copy()
-    result[..., dropped, WINDOW] = -0.5
-    return result
+def without(calibration: Calibration, dropped: Bools) -> Calibration:
+    """Of NumPy arrays. The dropped (N,) cameras get an empty window, and so see nothing."""
+    optics = np.array(calibration.optics)
+    optics[..., dropped, WINDOW] = -0.5
+    return replace(calibration, optics=optics)
 
 
 def lost_with(cameras: Sequence[Camera], present: Bools, points: Floats) -> Bools:

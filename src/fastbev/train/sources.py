@@ -19,10 +19,14 @@ def is_traffic_log(settings: DataSettings) -> bool:
 
 def open_source(settings: DataSettings, rig: Rig, device: torch.device) -> Source:
     """`rig` and `device` are for replaying a traffic log."""
+    return _opened(settings, rig, device).renamed(settings.rename or {})
+
+
+def _opened(settings: DataSettings, rig: Rig, device: torch.device) -> Source:
     path = settings.path
     if is_rendered(path):
-        if settings != DataSettings(path=path):
-            raise Error(f"{path} is rendered as it is read, so it takes only a path")
+        if settings != DataSettings(path=path, rename=settings.rename):
+            raise Error(f"{path} is rendered as it is read, so it takes only a path and rename")
         return (
             SIMULATED_DRIVES if path == SIMULATOR else Source.of(path, _replayed(path, rig, device))
         )

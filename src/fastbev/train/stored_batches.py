@@ -1,14 +1,13 @@
 """Training batches from a data set, read and augmented on the host."""
 
-import signal
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import DataLoader, get_worker_info
 
 from fastbev.data import UNKNOWN, Dataset, Frame, Labels
 from fastbev.data.frame import Segmentation
@@ -24,20 +23,18 @@ from fastbev.ops import Calibration
 from fastbev.train import shots
 from fastbev.train.augmentation import ImageChange, changed_boxes, draw_new_from_old
 from fastbev.train.batches import Batch, Share, Shot
-from fastbev.train.following import can_bus_of, history_choice, velocity_scale
+from fastbev.train.following import can_bus_of, velocity_scale
+from fastbev.train.histories import Histories
 from fastbev.train.recipe import Recipe
 from fastbev.train.replay import Tensors
 from fastbev.train.sampling import FrameOrder, repeat_factors
 from fastbev.train.stored_images import StoredImages
+from fastbev.train.workers import from_workers, shared
 
 Arrays = dict[str, NDArray[Any]]
 
 _CALIBRATION_ARRAYS = "matrices", "intrinsics", "optics", "masks"
 _NO_OBJECTS = Labels(np.zeros((0, 9)), np.zeros(0, np.int64), np.zeros(0, bool))
-_SMALL_SHM = (
-    "/dev/shm has no room for the workers' batches: enlarge it (docker run --shm-size=8g), "
-    "or lower machine.workers (0 needs none)"
-)
 
 
 class DatasetBatches(torch.utils.data.Dataset[Tensors | Error]):
@@ -61,33 +58,25 @@ class DatasetBatches(torch.utils.data.Dataset[Tensors | Error]):
         self._cropping, self._size = model.cropping, (self._rig[0].width, self._rig[0].height)
         self._needs_labels, self._lidar_position = needs_labels, model.lidar_position
         self._points = model.grid.points()[0, ..., :2]
-        self._classes = renumbering(dataset.classes, model.classes)
+        self._classes = renumbering(source.classes, model.classes)
         # Labels that lack a class would teach that it is never there.
         self._has_classes = set(range(len(model.classes))) <= set(self._classes.tolist())
-        self._layers = renumbering(model.map_classes, dataset.map_classes)[:-1]
+        self._layers = renumbering(model.map_classes, source.map_classes)[:-1]
         self._calibration = Calibration.of(self._rig)
         weights = repeat_factors(dataset, self._classes, recipe.balance) if recipe.balance else None
+        self._histories = Histories(dataset, self._age)
         self._order = FrameOrder(len(dataset), recipe.seed, weights)
         zoom, room = max(recipe.augmentation.image.zoom), recipe.machine.cache_megabytes << 20
         self._images = StoredImages(dataset[0], len(dataset), self._size[0], zoom, room)
 
     def draws(self, first_step: int) -> Iterator[Tensors]:
         steps, workers = range(first_step, 2**62), self._recipe.machine.workers
-        draws: Iterator[Tensors | Error] = map(self.__getitem__, steps)
-        # Forked workers share the cache, and take a data set that cannot be pickled.
-        forked: Any = {"multiprocessing_context": "fork", "worker_init_fn": _ignore_stops}
-        try:
-            if workers:
-                draws = iter(DataLoader(self, None, sampler=steps, num_workers=workers, **forked))
-        except OSError as error:  # even the queues' semaphores live in /dev/shm
-            raise Error(f"cannot start the workers ({error.strerror}). {_SMALL_SHM}") from None
-        try:
+        here = nullcontext(map(self.__getitem__, steps))
+        with from_workers(self, steps, workers) if workers else here as draws:
             for draw in draws:
                 if isinstance(draw, Error):
                     raise draw
                 yield draw
-        finally:
-            del draws  # which ends the workers, though a traceback may keep this frame
 
     def __getitem__(self, step: int) -> Tensors | Error:
         size, (width, height) = self._recipe.batch, self._size
@@ -102,14 +91,7 @@ class DatasetBatches(torch.utils.data.Dataset[Tensors | Error]):
             return Error(f"{self._source.name}: give masks to the rigs of all frames, or of none")
         arrays = {name: np.stack([sample[name] for sample in samples]) for name in samples[0]}
         arrays |= {f"{when}.images": each for when, each in zip(times, images, strict=True)}
-        draw = {name: torch.from_numpy(array) for name, array in arrays.items()}
-        try:
-            # Left to the queue's own thread, a failure would leave the trainer waiting for ever.
-            for tensor in draw.values() if get_worker_info() else ():
-                tensor.share_memory_()  # type: ignore[no-untyped-call]
-        except RuntimeError:
-            return Error(_SMALL_SHM)
-        return draw
+        return shared({name: torch.from_numpy(array) for name, array in arrays.items()})
 
     def batch(self, draw: Tensors) -> Batch:
         def shot(when: str) -> Shot:
@@ -128,7 +110,7 @@ class DatasetBatches(torch.utils.data.Dataset[Tensors | Error]):
         augmentation, index = self._recipe.augmentation, self._order[place]
         random = np.random.default_rng([self._recipe.seed, place, 2])
         frame = self._dataset[index]
-        then, earlier = self._earlier(index, frame) or (index, frame)
+        then, earlier = self._histories.earlier(index, frame) or (index, frame)
         level = ego_from_level(frame, self._lidar_position)
         frame, earlier = levelled(frame, level), levelled(earlier, level)
         forth = draw_new_from_old(augmentation.bev, random)
@@ -158,17 +140,6 @@ class DatasetBatches(torch.utils.data.Dataset[Tensors | Error]):
         elif self._age:  # the model ignores it, but BatchNorm's statistics do not
             taken["before"], images[1] = taken["now"], images[0]
         return sample | {f"{when}.{k}": v for when, shot in taken.items() for k, v in shot.items()}
-
-    def _earlier(self, index: int, frame: Frame) -> tuple[int, Frame] | None:
-        candidates: list[Frame] = []
-        for other in map(self._dataset.__getitem__, range(index - 1, -1, -1) if self._age else ()):
-            if other.drive != frame.drive:
-                break
-            candidates.append(other)
-            if frame.stamp_ns - other.stamp_ns >= self._age * 1e9:
-                break
-        chosen = history_choice([each.stamp_ns for each in candidates], frame.stamp_ns, self._age)
-        return None if chosen is None else (index - 1 - chosen, candidates[chosen])
 
     def _labels(self, index: int, frame: Frame, new_from_old: Floats, points: Floats) -> Arrays:
         """`points` are the grid's cells in the frame's own ego frame."""
@@ -246,9 +217,3 @@ class DatasetBatches(torch.utils.data.Dataset[Tensors | Error]):
         poses = new_from_old[:3] @ np.array([camera.ego_from_camera for camera in cameras])
         arrays = shots.warped_calibration(cameras, maps, self._size, present, masked)
         return arrays | {"matrices": poses.astype(np.float32)}
-
-
-def _ignore_stops(worker: int) -> None:
-    """A scheduler signals every process of a job. The trainer saves, and then ends its workers."""
-    for number in signal.SIGINT, signal.SIGTERM:
-        signal.signal(number, signal.SIG_IGN)

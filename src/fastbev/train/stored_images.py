@@ -1,6 +1,7 @@
 """Reading a data set's images at little more than the size at which a model needs them."""
 
 import contextlib
+import functools
 import io
 import math
 import mmap
@@ -23,7 +24,7 @@ _REDUCTIONS = {
     4: cv2.IMREAD_REDUCED_COLOR_4,
     2: cv2.IMREAD_REDUCED_COLOR_2,
 }
-_JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
+_JPEG_START, _JPEG_SCAN, _JPEG_END = b"\xff\xd8", b"\xff\xda", b"\xff\xd9"
 
 
 class StoredImages:
@@ -90,14 +91,20 @@ def _reduced_jpeg(path: Path, camera: Camera, factor: int) -> Image | None:
         data = image_bytes(path, camera)
         if not (data.startswith(_JPEG_START) and data.rstrip(b"\0").endswith(_JPEG_END)):
             return None
-        with PIL.Image.open(io.BytesIO(data)) as header:
-            upright = header.getexif().get(PIL.ExifTags.Base.Orientation, 1) == 1
-            if not upright or header.mode != "RGB" or header.size != (camera.width, camera.height):
-                return None
+        # A camera's files mostly begin alike, and parsing that takes a tenth of the decoding.
+        if _upright_size(data[: data.rfind(_JPEG_SCAN) + 16]) != (camera.width, camera.height):
+            return None
         flags = _REDUCTIONS[factor] | cv2.IMREAD_IGNORE_ORIENTATION
         if (image := cv2.imdecode(np.frombuffer(data, np.uint8), flags)) is not None:
             return np.asarray(cv2.cvtColor(image, cv2.COLOR_BGR2RGB, image), np.uint8)
     return None
+
+
+@functools.lru_cache(32)
+def _upright_size(header: bytes) -> tuple[int, int] | None:
+    with PIL.Image.open(io.BytesIO(header)) as image:
+        upright = image.getexif().get(PIL.ExifTags.Base.Orientation, 1) == 1
+        return image.size if upright and image.mode == "RGB" else None
 
 
 def _shared(size: int) -> Image:

@@ -8,7 +8,7 @@ import numpy as np
 
 from fastbev.data import UNKNOWN, Labels
 from fastbev.data.frame import Segmentation
-from fastbev.data.source import Source
+from fastbev.data.source import Source, among
 from fastbev.geometry import Grid
 from fastbev.metrics import Evaluation, Scores
 from fastbev.metrics.bootstrap import CONFIDENCE, Interval
@@ -33,8 +33,8 @@ class Teaching(NamedTuple):
 def unlabelled_figures(teacher: Predictor, source: Source, found: Sequence[Found]) -> list[str]:
     """Those that the held-back frames have no truth for."""
     truths = [truth for _, some in found for truth in some]
-    layers = [i for i, name in enumerate(source.map_classes) if name in teacher.map_classes]
-    wanted = [i for i, name in enumerate(source.classes) if name in teacher.classes]
+    layers = [i for i, name in enumerate(source.map_classes) if among([name], teacher.map_classes)]
+    wanted = [i for i, name in enumerate(source.classes) if among([name], teacher.classes)]
     boxes = any(t.labels is not None and np.isin(t.labels.classes, wanted).any() for t in truths)
     maps = any((each[layers] != UNKNOWN).any() for t in truths for each in t.maps.values())
     return ["mAP"] * (not boxes) + ["IoU"] * bool(teacher.map_classes and not maps)
@@ -51,7 +51,7 @@ def accuracy(
     taught = teaching.figures if teaching else ()
     result: Accuracy = {}
     if labelled := [name for name in FIGURES if name not in taught]:
-        tally = Tally(model, source, [name for name in model.classes if name in source.classes])
+        tally = Tally(model, source, among(model.classes, source.classes))
         for prediction, truths in found:
             unscored = (truth._replace(labels=None) for truth in truths)
             tally.add(prediction, truths if "mAP" in labelled else unscored)

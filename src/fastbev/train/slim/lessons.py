@@ -1,11 +1,12 @@
 """Batches for a student and its teacher, which need no labels."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from fastbev import simulate
+from fastbev.data.source import among
 from fastbev.errors import Error
 from fastbev.geometry import Rig
 from fastbev.nn.interface import Model
@@ -28,9 +29,9 @@ class Lessons:
     def labelled(self, model: Model) -> bool:
         """Whether any frame says where all the classes of the model are."""
         source = self._part.source
-        known = set(model.classes) <= set(source.classes)
+        known = _has_all(source.classes, model.classes)
         if source.dataset is None:
-            return known and set(model.map_classes) <= set(source.map_classes)
+            return known and _has_all(source.map_classes, model.map_classes)
         return known and self._part.has_boxes
 
     def batches(self, student: Model, teacher: Model, recipe: Recipe) -> Batches:
@@ -51,12 +52,16 @@ class Lessons:
         if is_published(model) and recipe.augmentation.bev != BevAugmentation():
             raise Error("a published BEVFormer cannot follow augmentation.bev: leave it out")
         if source.dataset is None or self._rig is None:
-            if not set(model.map_classes) <= set(simulate.MAP_CLASSES):
+            if not _has_all(source.map_classes, model.map_classes):
                 names = ", ".join(simulate.MAP_CLASSES)
                 raise Error(f"the simulator's map has only {names}: slim this model on recordings")
-            return SimulatorBatches(model, recipe, self._device, Share(), [model.grid])
+            return SimulatorBatches(model, recipe, self._device, Share(), [model.grid], source)
         rig = model.input_rig(self._rig, any_rig=True)
         return DatasetBatches(model, source, source.dataset, recipe, Share(), False, rig)
+
+
+def _has_all(known: Sequence[str], wanted: Sequence[str]) -> bool:
+    return len(among(wanted, known)) == len(wanted)
 
 
 class _WithWholeImages:

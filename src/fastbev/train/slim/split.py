@@ -17,6 +17,7 @@ from fastbev.data.source import Source
 from fastbev.errors import Error
 from fastbev.geometry import Rig, checks
 from fastbev.nn.interface import Model
+from fastbev.train.histories import has_histories, too_slow
 from fastbev.train.recipe import DataSettings
 from fastbev.train.slim.settings import SlimSettings
 from fastbev.train.sources import is_traffic_log, open_source
@@ -72,7 +73,9 @@ class Part:
         """The same wherever the data is kept."""
         if self.source.dataset is None:
             return self.source.name
-        digest = hashlib.sha256(json.dumps(self.entries).encode()).hexdigest()
+        classes = self.source.classes
+        renamed = () if classes == getattr(self.source.dataset, "classes", classes) else classes
+        digest = hashlib.sha256(json.dumps([*self.entries, *renamed]).encode()).hexdigest()
         return f"{len(self.entries)} frames, {digest[:12]}"
 
 
@@ -106,6 +109,12 @@ def split(
             )
         training, held_back = whole.chosen(early), whole.chosen(late)
     rigs = [_checked_rig(teacher, part.source, settings.any_rig) for part in (training, held_back)]
+    dataset, seconds = training.source.dataset, teacher.history_seconds
+    if dataset is not None and seconds and not has_histories(dataset, seconds):
+        raise Error(
+            f"{too_slow(training.source.name, seconds)}, and a student would never learn to use "
+            "one: give frames that are closer together"
+        )
     limited = held_back.chosen(range(min(len(held_back.entries), settings.frames)))
     return Split(training, limited, rigs[0])
 
