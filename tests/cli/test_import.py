@@ -141,7 +141,7 @@ def test_files_that_are_no_checkpoint_are_refused(refusal):
 
 def test_the_checkpoint_is_not_overwritten(refusal):
     file = write({"weight": torch.ones(3)})
-    assert "the checkpoint itself" in refusal("import", file, "-o", f"./{file}")
+    assert "is the input" in refusal("import", file, "-o", f"./{file}")
 
 
 def test_a_pytorch_that_cannot_read_safely_is_refused(refusal, monkeypatch):

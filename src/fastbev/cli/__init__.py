@@ -1,6 +1,7 @@
 """The `fastbev` command."""
 
 import io
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -71,6 +72,16 @@ def _options(
     pass
 
 
+def _flush_results() -> None:
+    """At exit, a full disk would give Python's own lines and status."""
+    try:
+        sys.stdout.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for what it still holds
+        if not isinstance(error, BrokenPipeError):
+            raise Error(f"cannot write the standard output: {error.strerror}") from None
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     # OpenCV would print its own lines about a damaged image before ours.
     getattr(cv2.utils, "logging", cv2).setLogLevel(0)  # it moved between releases
@@ -78,7 +89,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a path need not fit the terminal
     try:
-        app(arguments, prog_name="fastbev")
+        try:
+            app(arguments, prog_name="fastbev")
+        finally:
+            _flush_results()
     except (Error, OSError) as error:
         print(f"fastbev: {error}", file=sys.stderr)
         sys.exit(2)

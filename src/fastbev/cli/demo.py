@@ -7,6 +7,7 @@ import typer
 from fastbev import data, files
 from fastbev.cli.engines import engine_for
 from fastbev.cli.options import Device, DeviceOption, progress_bar
+from fastbev.cli.streaming import unwinding_when_killed
 from fastbev.data.video import write_video
 from fastbev.errors import Error
 from fastbev.geometry import Grid
@@ -19,6 +20,7 @@ _SIGNATURE = "Written by fastbev demo.\n"
 _SHOWN = Grid((-32, 32), (-32, 32), 2 / 3)  # less than the model sees, so that people show
 
 
+@unwinding_when_killed()
 def demo(
     folder: Annotated[
         Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")
@@ -57,7 +59,8 @@ def _claim(folder: Path, caption: str) -> None:
             if (folder / name).exists():
                 raise Error(f"{folder / name} is not from this demo: remove it, or change -o")
     try:
-        (folder / FRAME).mkdir(parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
+        files.write_atomically(note, f"{_SIGNATURE}{caption}\n".encode())  # first, to own the rest
+        (folder / FRAME).mkdir(exist_ok=True)
     except OSError as error:
         raise Error(f"cannot make the folder {folder}: {error.strerror}") from None
-    files.write_atomically(note, f"{_SIGNATURE}{caption}\n".encode())

@@ -6,10 +6,12 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
+from fastbev import files
 from fastbev.cli import options
 from fastbev.cli.engines import engine_for
 from fastbev.data import Dataset, open_dataset
 from fastbev.data.folder_schema import HEADER
+from fastbev.data.inputs import dataset_files
 from fastbev.data.source import Source, is_rendered
 from fastbev.errors import Error
 from fastbev.geometry import Rig, checks
@@ -78,7 +80,11 @@ def eval_(
     if resamples == 1:
         raise Error("--resamples is 1, expected 0 or at least 2")
     if plot:
-        _check_plot(plot, data, root)
+        _check_plot(plot)
+        files.protect_inputs(plot, {model_name, checkpoint} - {"demo"})
+        files.protect_inputs(
+            plot, [data] if is_rendered(data) else dataset_files(data, root, version)
+        )
     where: dict[str, Any] = {
         "path": data,
         "root": root,
@@ -191,7 +197,7 @@ def _opened(
     return source, frames, {"compiled": scoring.Compiled() if compiled else None}
 
 
-def _check_plot(path: Path, data: str, root: str | None) -> None:
+def _check_plot(path: Path) -> None:
     """Before the scoring, which is slow."""
     if find_spec("matplotlib") is None:
         raise Error("--plot needs Matplotlib: pip install matplotlib")
@@ -199,4 +205,4 @@ def _check_plot(path: Path, data: str, root: str | None) -> None:
 
     if path.suffix[1:].lower() not in FORMATS:
         raise Error(f"{path} is not the name of a plot: end it in .png, .svg or .pdf")
-    options.check_output(path, data, root)
+    options.require_folder_of(path)

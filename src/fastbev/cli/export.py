@@ -7,8 +7,10 @@ from typing import Annotated, NamedTuple
 import typer
 
 from fastbev.cli.options import JsonOption, print_json, require_folder_of
+from fastbev.cli.streaming import unwinding_when_killed
 from fastbev.cli.verify import as_text
 from fastbev.errors import Error
+from fastbev.files import protect_inputs
 from fastbev.geometry import Rig
 from fastbev.runtime import Bundle
 
@@ -26,6 +28,7 @@ class _Written(NamedTuple):
     warning: Mapping[str, str]
 
 
+@unwinding_when_killed()
 def export(
     model_name: Annotated[
         str,
@@ -61,11 +64,7 @@ def export(
     from fastbev.export.lint import Target, Unfit  # imports torch
     from fastbev.nn.models import DEMO_MODEL
 
-    for source in filter(
-        None, (DEMO_MODEL if model_name == "demo" else Path(model_name), rig_file)
-    ):
-        if output.exists() and source.exists() and output.samefile(source):
-            raise Error(f"the output {output} is the input {source} itself: choose another name")
+    protect_inputs(output, [DEMO_MODEL if model_name == "demo" else model_name, rig_file])
     if onnx != (output.suffix.lower() == ".onnx"):
         raise Error(f"the output is {output}, expected a name in .bev, or in .onnx with --onnx")
     require_folder_of(output)

@@ -5,7 +5,8 @@ from typing import Annotated
 import typer
 
 from fastbev.cli.options import JsonOption, print_json
-from fastbev.errors import Error
+from fastbev.cli.streaming import unwinding_when_killed
+from fastbev.files import protect_inputs
 
 
 class Revision(str, Enum):
@@ -13,6 +14,7 @@ class Revision(str, Enum):
     rev2023 = "rev2023"
 
 
+@unwinding_when_killed()
 def import_(
     checkpoint: Annotated[Path, typer.Argument(help="A .pth of BEVFormer tiny, small or base.")],
     output: Annotated[
@@ -28,8 +30,7 @@ def import_(
     from fastbev.nn.bevformer.official import import_checkpoint  # imports torch
     from fastbev.nn.checkpoint import save_model
 
-    if output.exists() and checkpoint.exists() and output.samefile(checkpoint):
-        raise Error(f"the output {output} is the checkpoint itself: choose another name")
+    protect_inputs(output, [checkpoint])
     imported = import_checkpoint(checkpoint, revision.value)
     save_model(imported.model, output)
     config = imported.model.config

@@ -50,20 +50,6 @@ def require_folder_of(path: Path) -> None:
         raise Error(f"cannot write {path}: there is no folder {path.parent}")
 
 
-def check_output(path: Path, data: str, root: str | None) -> None:
-    """Refuses, before slow work, a file that cannot be written or that may be an input."""
-    require_folder_of(path)
-    for name in filter(None, (data, root)):
-        folder = Path(name).resolve()
-        named_file = folder.suffix.lower() in (".pkl", ".pickle", ".yaml")
-        if named_file or (folder / "sample.json").exists():
-            folder = folder.parent  # where the images of an info file, a header or tables are
-        if path.exists() and path.resolve().is_relative_to(folder):
-            raise Error(
-                f"{path} exists, and may be part of the data in {folder}: choose another name"
-            )
-
-
 @contextmanager
 def progress_bar(label: str, total: int) -> Iterator[Callable[[int], None]]:
     """Gives a function that advances it. It shows only on a terminal."""

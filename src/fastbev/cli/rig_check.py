@@ -12,7 +12,7 @@ from fastbev.calibration import check_pictures
 from fastbev.calibration.check import RigCheck, check_rig
 from fastbev.calibration.findings import Finding
 from fastbev.cli.options import JsonOption, print_json
-from fastbev.cli.streaming import finish, scanning_bar
+from fastbev.cli.streaming import finish, scanning_bar, unwinding_when_killed
 from fastbev.data.images import Image, WrongSize
 from fastbev.data.recordings import open_recording
 from fastbev.errors import Error
@@ -26,6 +26,7 @@ _SIGNATURE = b'{\n  "command": "fastbev rig check",'
 _PICTURE = re.compile(r"(coverage|seams|grid-\d+(-[\w-]+)?)\.png")
 
 
+@unwinding_when_killed()
 def command(
     rig_path: Annotated[Path, typer.Argument(metavar="RIG", help="The rig file.")],
     images: Annotated[
@@ -44,10 +45,8 @@ def command(
     rig = Rig(cameras, footprint)
     earlier = _earlier_pictures(folder)
     frames, inputs, notes = _read(rig, images, at, [folder, *masks]) if images else (None, (), [])
-    ours = {path.resolve() for path in (*earlier, folder / REPORT)}
-    for path in (rig_path, *masks, *inputs):
-        if path.resolve() in ours:
-            raise Error(f"{path} is one of the inputs: choose another folder with -o")
+    for path in (*earlier, folder / REPORT):
+        files.protect_inputs(path, [rig_path, *masks, *filter(Path.is_file, inputs)])
     check = check_rig(rig, frames)
     report = _write(check, folder, earlier)
     if as_json:
@@ -87,6 +86,7 @@ def _earlier_pictures(folder: Path) -> list[Path]:
     """Pictures named after cameras must not land among the user's images, to be taken for them."""
     if folder.exists() and not folder.is_dir():
         raise Error(f"{folder} is not a folder: choose another with -o")
+    files.remove_leftovers(folder)
     report = folder / REPORT
     if report.is_file():
         with open(report, "rb") as file:

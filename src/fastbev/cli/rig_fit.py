@@ -5,7 +5,7 @@ import typer
 
 from fastbev.cli.options import JsonOption, print_json, require_folder_of
 from fastbev.cli.rig_output import require_rig_output
-from fastbev.cli.streaming import finish, scanning_bar
+from fastbev.cli.streaming import finish, scanning_bar, unwinding_when_killed
 from fastbev.data.images import Image
 from fastbev.errors import Error
 from fastbev.geometry import Rig
@@ -20,6 +20,7 @@ class _Seen(NamedTuple):
     problems: list[str]  # damage that was met on the way
 
 
+@unwinding_when_killed()
 def command(
     rig_path: Annotated[Path, typer.Argument(metavar="RIG", help="The rig file to start from.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The rig file to write.")],

@@ -10,7 +10,7 @@ from typer.core import TyperCommand
 
 from fastbev.cli.options import JsonOption, print_json, require_folder_of
 from fastbev.cli.rig_output import require_rig_output
-from fastbev.cli.streaming import scanning_bar
+from fastbev.cli.streaming import scanning_bar, unwinding_when_killed
 from fastbev.errors import Error
 
 if TYPE_CHECKING:
@@ -91,6 +91,7 @@ def _option(name: str, text: str, metavar: str | None = None) -> Any:
     return typer.Option(name, metavar=metavar or _FORMS[name], help=text)
 
 
+@unwinding_when_killed()
 def command(
     files: Annotated[list[str], typer.Argument(help="Calibrations, bags, images or NAME=FILE.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The rig file to write.")],

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from fastbev import files
 from fastbev.cli import options, streaming
 from fastbev.cli.engines import engine_for
 from fastbev.cli.run_sources import (
@@ -15,6 +16,7 @@ from fastbev.cli.run_sources import (
     refuse_recording_options,
 )
 from fastbev.data import is_simulated
+from fastbev.data.inputs import dataset_files
 from fastbev.data.video import write_video
 from fastbev.errors import Error
 from fastbev.runtime import Bundle, records, showing
@@ -66,16 +68,14 @@ def run(
     if with_map and kind != ".jsonl":
         raise Error("--map is for JSON Lines: end the output's name in .jsonl")
     options.require_folder_of(output)
-    for model in filter(None, (bundle_name, checkpoint)):
-        if output.resolve() == Path(model).resolve():
-            raise Error(f"{output} is the model: choose another name")
+    files.protect_inputs(output, {bundle_name, checkpoint} - {"demo"})
     bundle = Bundle.open(bundle_name)
     source: RecordedFrames | StoredFrames
     if (dataset := dataset_among(data, bundle.rig.names, root, version, drives)) is None:
         source = RecordedFrames(bundle, data, output, rig, odometry, standing, fps, tolerance)
     else:
         refuse_recording_options(data[0], rig, odometry, standing, fps, tolerance)
-        options.check_output(output, data[0], root)
+        files.protect_inputs(output, dataset_files(data[0], root, version))
         source = StoredFrames(dataset)
     simulated = dataset is not None and is_simulated(dataset)
     engine = engine_for(bundle_name, device, checkpoint)

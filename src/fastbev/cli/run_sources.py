@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fastbev import files
 from fastbev.cli import streaming
 from fastbev.data import Dataset, Frame, open_dataset, video
 from fastbev.data.drives import drive_of
@@ -82,7 +83,7 @@ class RecordedFrames:
             recording = open_recording(
                 rig, sources, fps=fps, tolerance=tolerance, ignored=masks, progress=progress
             )
-        streaming.require_no_input(output, [*recording.inputs, *filter(None, [rig_path])])
+        files.protect_inputs(output, [*recording.inputs, *masks, rig_path])
         if rig_path is None:
             recording.notes.append("the cameras are taken to be the bundle's: see --rig")
         self._drive = drive_of(recording, odometry=odometry, standing=standing)

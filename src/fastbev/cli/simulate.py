@@ -7,11 +7,13 @@ from rich.progress import Progress
 
 from fastbev import data
 from fastbev.cli.options import Device, DeviceOption, JsonOption, print_json
+from fastbev.cli.streaming import unwinding_when_killed
 from fastbev.geometry import Camera, Rig, builtin_rig
 
 BUILTIN_WIDTH = 704
 
 
+@unwinding_when_killed()
 def simulate(
     folder: Annotated[
         Path, typer.Option("--output", "-o", metavar="DIR", help="A new or empty folder to write.")

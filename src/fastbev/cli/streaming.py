@@ -1,12 +1,10 @@
 """What the commands that stream a recording share."""
 
-import os
 import signal
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -14,7 +12,6 @@ import typer
 from fastbev.cli import options
 from fastbev.data.recordings import Recording
 from fastbev.data.recordings.stream import Progress
-from fastbev.errors import Error
 
 DataArgument = Annotated[
     list[str],
@@ -33,16 +30,6 @@ ToleranceOption = Annotated[
     float | None,
     typer.Option(metavar="SECONDS", help="How far an image may be from its frame's time."),
 ]
-
-
-def require_no_input(output: Path, inputs: Iterable[Path]) -> None:
-    if not os.path.exists(output):
-        return
-    target = Path(os.path.realpath(output))
-    for path in inputs:
-        if target.is_relative_to(os.path.realpath(path)):
-            verb = f"is in {path}, and may be" if path.is_dir() else "is"
-            raise Error(f"{output} {verb} one of the inputs: choose another output")
 
 
 def recording_report(recording: Recording) -> dict[str, Any]:

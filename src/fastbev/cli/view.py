@@ -7,10 +7,11 @@ from typing import Annotated, Any
 
 import typer
 
-from fastbev import data, draw
+from fastbev import data, draw, files
 from fastbev.cli import options, streaming
 from fastbev.data import images, video
 from fastbev.data.images import Image
+from fastbev.data.inputs import dataset_files
 from fastbev.data.recordings import Moment, Recording, open_recording
 from fastbev.data.recordings.threads import ahead
 from fastbev.errors import Error
@@ -66,7 +67,9 @@ def view(
             prefer_stills=single,
             progress=progress,
         )
-    streaming.require_no_input(output, [*recording.inputs, *masks, rig_path])
+    files.protect_inputs(output, [*recording.inputs, *masks, rig_path])
+    if recording.dataset is not None:
+        files.protect_inputs(output, dataset_files(recording.dataset))
     views = TopViews(rig, grid, labels, device.value)
     extent = f"x {grid.x[0]:g} to {grid.x[1]:g} m, y {grid.y[0]:g} to {grid.y[1]:g} m"
     if not views.surround.seen.any():

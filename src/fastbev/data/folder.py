@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import unicodedata
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +19,7 @@ from fastbev.data.images import as_rgb, bits_used, image_bytes, top_eight_bits
 from fastbev.data.lidar import LidarFile, check_sweep_name
 from fastbev.data.reading import MAX_FILE_BYTES
 from fastbev.errors import Error
-from fastbev.geometry import Camera, Grid, Pinhole, Rig, checks, plain_yaml
+from fastbev.geometry import Camera, Grid, Pinhole, Rig, checks, plain_yaml, rig_file
 from fastbev.geometry.checks import Floats
 
 
@@ -27,6 +28,7 @@ class _Line(NamedTuple):
     stamp_ns: int
     number: int
     name: str
+    rig: str
     world_from_ego: Floats
     text: str  # parsed again on use, because its objects take many times the memory
 
@@ -113,6 +115,17 @@ class Folder:
             result[self.map_classes.index(name)] = np.where(known, grey >= 192, np.uint8(UNKNOWN))
         return result
 
+    def rig_key(self, index: int) -> str:
+        return self._lines[index].rig
+
+    def named_files(self) -> Iterator[Path]:
+        yield from (self._path / name for name in (schema.HEADER, schema.FRAMES, *self._rigs))
+        for name in self._rigs:
+            yield from rig_file.read(self._path / name)[2]
+        for entry in (schema.frame(line.text) for line in self._lines):
+            sensed = [each.file for each in (*entry.images.values(), entry.lidar) if each]
+            yield from (self._path / name for name in (*sensed, *entry.maps.values()))
+
     def _subject(self, line: _Line) -> str:
         return f"{self._path / schema.FRAMES}: line {line.number}: frame {line.name!r}"
 
@@ -132,7 +145,7 @@ class Folder:
                 if entry.lidar:
                     check_sweep_name(Path(entry.lidar.file), entry.lidar.floats)
                 world_from_ego = entry.world_from_ego.matrix("world_from_ego")
-        return _Line(entry.drive, entry.stamp_ns, number, name, world_from_ego, text)
+        return _Line(entry.drive, entry.stamp_ns, number, name, entry.rig, world_from_ego, text)
 
     def _posed(self, camera: Camera, image: schema.ImageEntry | None, line: _Line) -> Camera:
         if image is None:

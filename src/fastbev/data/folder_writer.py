@@ -1,11 +1,9 @@
 """Writing the plain folder, frame by frame or from a whole data set."""
 
-import contextlib
 import json
 import os
 import re
-import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -85,7 +83,7 @@ class FolderWriter:
 
     def add(self, frame: Frame, segmentation: ArrayLike | None = None) -> None:
         """`segmentation` is (S, Y, X) of 0, 1 or 255. A refused frame leaves the rest intact."""
-        with checks.about(frame_subject(self.path, frame.name)), _writing(self.path):
+        with checks.about(frame_subject(self.path, frame.name)), files.writing(self.path):
             stamp_ns = int(frame.stamp_ns)
             if stamp_ns <= self._last_stamps.get(frame.drive, -1):
                 raise Error("its stamp_ns is negative, or not after that of the drive's last frame")
@@ -217,7 +215,7 @@ def write_folder(
     """
     path = Path(path)
     _make_empty_folder(path)
-    with _writing(path), tempfile.TemporaryDirectory(".partial", "writing-", path) as partial:
+    with files.writing(path), files.scratch_folder(path) as partial:
         writer = FolderWriter(
             partial,
             dataset.classes,
@@ -236,7 +234,7 @@ def write_folder(
             if progress:
                 progress(index + 1)
         # The header goes last, because it is what makes the folder a data set.
-        for entry in sorted(Path(partial).iterdir(), key=lambda e: e.name == schema.HEADER):
+        for entry in sorted(partial.iterdir(), key=lambda e: e.name == schema.HEADER):
             entry.rename(path / entry.name)
 
 
@@ -262,17 +260,10 @@ def join_folders(path: Path, parts: Sequence[Path]) -> None:
     files.write_atomically(path / schema.HEADER, (parts[0] / schema.HEADER).read_bytes())
 
 
-@contextlib.contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise Error(f"cannot write to {path}: {error.strerror or error}") from None
-
-
 def _make_empty_folder(path: Path) -> None:
-    with _writing(path):
+    with files.writing(path):
         path.mkdir(parents=True, exist_ok=True)
+        files.remove_leftovers(path)
         if entry := next(path.iterdir(), None):
             raise Error(f"{path} is not empty (it has {entry.name!r}): choose a new folder")
 

@@ -1,6 +1,6 @@
 """mmdet3d's info files: the older layout (`infos`) and that of version 1.1 (`data_list`)."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
@@ -121,6 +121,17 @@ class Infos:
     def segmentation(self, index: int, points_in_ego: ArrayLike) -> Segmentation:
         world_from_ego = self._entries[index].world_from_ego
         return self._maps.segmentation(self.drives[index], world_from_ego, points_in_ego)
+
+    def rig_key(self, index: int) -> Hashable:
+        entry = self._entries[index]
+        return frozenset(
+            (
+                name,
+                shot.lens,
+                (shot.lidar_from_camera if shot.mount is None else shot.mount).tobytes(),
+            )
+            for name, shot in entry.shots.items()
+        )
 
     def _entry(self, index: int, record: Record) -> _Entry:
         name = record.get("token", index) if isinstance(record, dict) else index

@@ -1,6 +1,6 @@
 """Part of a data set: some of its frames, classes and map classes."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -42,6 +42,10 @@ class Selection:
         classes = self._renumbered[labels.classes]
         kept = np.flatnonzero(classes >= 0)
         return replace(frame, labels=replace(labels.subset(kept), classes=classes[kept]))
+
+    def rig_key(self, index: int) -> Hashable:
+        key = getattr(self._dataset, "rig_key", None)
+        return key and key(self._frames[index])
 
     def segmentation(self, index: int, points_in_ego: ArrayLike) -> Segmentation:
         return self._dataset.segmentation(self._frames[index], points_in_ego)[self._layers]

@@ -2,7 +2,7 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -121,6 +121,11 @@ class Tables:
         drive, _, token = self._frames[index]
         with reading(frame_subject(self._folder, token)):
             return self._maps.segmentation(drive, self._world_from_ego(token), points_in_ego)
+
+    def rig_key(self, index: int) -> Hashable:
+        keys = "calibrated_sensor_token", "width", "height"
+        captures = self._captures.get(self._frames[index][2], [])
+        return frozenset(tuple(str(capture.get(key)) for key in keys) for capture in captures)
 
     def _sensor(self, capture: Record) -> Record:
         return self._sensors[self._calibrations[capture["calibrated_sensor_token"]]["sensor_token"]]

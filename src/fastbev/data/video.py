@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 from pathlib import Path
@@ -88,8 +87,8 @@ def write_images(folder: Path, pictures: Iterable[tuple[str, Image]]) -> None:
     target = Path(os.path.realpath(folder))
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise Error(f"{folder} is there already: choose a new or empty folder")
-    with tempfile.TemporaryDirectory(".tmp", ".", target.parent) as scratch:
-        (partial := Path(scratch, "images")).mkdir()
+    with files.writing(folder), files.scratch_folder(target.parent) as scratch:
+        (partial := scratch / "images").mkdir()
         for name, picture in pictures:
             try:
                 write_image(partial / name, picture)

@@ -10,7 +10,7 @@ from fastbev.export.entries import GRAPH, Entries
 from fastbev.export.lint import Report, Target, lint
 from fastbev.export.qdq import with_float_weights
 from fastbev.export.references import MOST_ALLOWED
-from fastbev.files import PathLike, write_atomically
+from fastbev.files import PathLike, protect_inputs, write_atomically
 from fastbev.runtime import Bundle, Verification
 
 _MARGIN = 1.5  # for a DLA, which also rounds the weights again
@@ -81,8 +81,7 @@ def convert_bundle(source: PathLike, path: PathLike, target: str) -> Verificatio
     """Writes an existing bundle, with any reuse, in the target's form, if that still verifies."""
     if Path(path).suffix.lower() != ".bev":
         raise Error(f"cannot write {path}: a bundle's name ends in .bev")
-    if Path(path).exists() and Path(path).samefile(source):
-        raise Error(f"the output {path} is the input {source} itself: choose another name")
+    protect_inputs(path, [source])
     Bundle.open(source)  # whose errors name the file
     data = bundle_for(Path(source).read_bytes(), target)
     if not (found := Bundle.from_bytes(data).verify()).ok:

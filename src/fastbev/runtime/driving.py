@@ -7,6 +7,7 @@ from typing import Any
 
 from fastbev.data import Dataset, Frame
 from fastbev.data.images import Image
+from fastbev.data.inputs import frames_with_new_rigs
 from fastbev.data.level_frame import ego_from_level, levelled
 from fastbev.errors import Error
 from fastbev.geometry import Rig, checks
@@ -43,9 +44,15 @@ class Driver:
         self._drive: str | None = None
 
     def along(self, dataset: Dataset, frames: int | None = None) -> Iterator[Step]:
-        """An image that cannot be read degrades its frame. A refused rig raises."""
+        """An image that cannot be read degrades its frame. A refused rig raises at once."""
         count = min(len(dataset), frames or len(dataset))
-        return self.through((dataset[index], True) for index in range(count))
+        try:
+            for frame in frames_with_new_rigs(dataset, count):
+                with checks.about(f"frame {frame.name!r}"):
+                    self._ready_for(used_by(self._bundle, frame.mounted_rig), None)
+            yield from self.through((dataset[index], True) for index in range(count))
+        finally:
+            self._close()
 
     def through(self, frames: Iterable[tuple[Frame, bool]]) -> Iterator[Step]:
         """Frames, each with whether its pose is known. If not, it has no history and is none."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fastbev import simulate
 from fastbev.data import Dataset, Frame, Labels
+from fastbev.data.inputs import frames_with_new_rigs
 from fastbev.data.level_frame import ego_from_level, levelled
 from fastbev.data.source import Source
 from fastbev.geometry import Grid, Rig, checks
@@ -102,7 +103,11 @@ def stored_scenes(
     frames: int | None,
     any_rig: bool,
 ) -> Iterator[Scene]:
-    for index in range(min(len(dataset), frames or len(dataset))):
+    count = min(len(dataset), frames or len(dataset))
+    for frame in frames_with_new_rigs(dataset, count):
+        with checks.about(source.subject(frame.name)):
+            model.input_rig(frame.mounted_rig, any_rig)
+    for index in range(count):
         frame = dataset[index]
         with checks.about(source.subject(frame.name)):  # a missing image already names its frame
             model.input_rig(frame.mounted_rig, any_rig)

@@ -5,7 +5,7 @@ copied to a temporary file, so that reading poses does not unpack every image ag
 """
 
 import contextlib
-import shutil
+import errno
 import struct
 import tempfile
 import weakref
@@ -16,6 +16,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
+from fastbev import files
 from fastbev.data.bags import messages, parts
 from fastbev.data.bags.container import Broken, Container, Message, Place, Topic
 from fastbev.data.recordings.stream import Progress
@@ -38,13 +39,14 @@ class Bag:
         self.lags: dict[Topic, int] = {}  # from an image's stamp to its recording, at the least
         self._containers: list[Container] = []
         self._indexes: dict[Topic, bytearray] = {}
-        self._scratch = Path(tempfile.mkdtemp(prefix="fastbev-"))
-        weakref.finalize(self, shutil.rmtree, self._scratch, ignore_errors=True)
+        kept, place = contextlib.ExitStack(), Path(tempfile.gettempdir())
+        self._scratch = kept.enter_context(files.scratch_folder(place))
+        weakref.finalize(self, kept.close)
         found = parts.list_parts(path) if path.is_dir() else [path]
         if not found:
             raise Error(f"{path} holds no .bag, .mcap or .db3 file")
         self._progress, self._part_count = progress, len(found)
-        with open(self._scratch / "small", "wb") as small:
+        with files.writing(f"in {place} (TMPDIR)"), open(self._scratch / "small", "wb") as small:
             faults = [fault for part in found if (fault := self._scan(part, small))]
         fault = faults[0] if faults else parts.folder_damage(path, found)
         if fault and not self.topics:
@@ -92,6 +94,8 @@ class Bag:
                 self._note(message, small)
                 self._passed(container.share_before(message.place))
         except (Error, OSError) as error:
+            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
             cause = getattr(error, "strerror", None) or error
             raise Error(f"cannot read {part}: {cause}") from None
         self._containers.append(container)

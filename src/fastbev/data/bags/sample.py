@@ -36,9 +36,9 @@ def write_sample(path: Path, frames: int) -> None:
     if path.exists():
         raise Error(f"{path} exists: remove it, or choose another name")
     store, connections = messages.typestore("ros1"), {}
-    with files.replacing(path) as partial:
-        partial.unlink()  # the writer insists on making the file
-        with Writer(partial) as writer:
+    # The writer insists on making the file.
+    with files.writing(path), files.scratch_folder(path.parent) as scratch:
+        with Writer(partial := scratch / "sample.bag") as writer:
             for topic, kind, time, fields in _entries(sample_scene.true_rig(), frames):
                 if topic not in connections:
                     connections[topic] = writer.add_connection(
@@ -48,6 +48,7 @@ def write_sample(path: Path, frames: int) -> None:
                         latching=int(topic == "/tf_static"),
                     )
                 writer.write(connections[topic], time, composing.serialize("ros1", kind, fields))
+        partial.rename(path)
 
 
 def _entries(rig: Rig, frames: int) -> Iterator[Entry]:

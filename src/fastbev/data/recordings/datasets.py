@@ -32,12 +32,6 @@ def is_dataset(path: Path, cameras: Sequence[str] = ()) -> bool:
     return True
 
 
-def images_root(path: Path) -> Path:
-    """What holds the images of a data set or a bag."""
-    beside = is_dataset(path) if path.is_file() else (path / "sample.json").exists()
-    return path.absolute().parent if beside else path
-
-
 def dataset_streams(path: Path) -> dict[str, Stream]:
     dataset = open_dataset(path)
     return {

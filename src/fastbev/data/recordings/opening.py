@@ -55,7 +55,8 @@ def open_recording(
 
         films, said = video_streams(found.videos, found.starts_ns, rig, labels)
         streams, notes = streams | films, notes + said
-    if found.archive is not None and bags.is_bag(found.archive):
+    in_a_bag = found.archive is not None and bags.is_bag(found.archive)
+    if found.archive is not None and in_a_bag:
         for name, stream in found.topics.items():
             bags.require_lens_of(found.archive, stream.name, rig[name])
     if numbered and fps is None and not prefer_stills:
@@ -66,6 +67,7 @@ def open_recording(
         rig,
         streams,
         inputs=found.paths,
+        dataset=None if in_a_bag else found.archive,
         notes=notes,
         still=bool(found.stills),
         labels=labels,

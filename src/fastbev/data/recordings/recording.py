@@ -54,6 +54,7 @@ class Recording:
         streams: Mapping[str, Stream],
         *,
         inputs: tuple[Path, ...],
+        dataset: Path | None,
         notes: list[str],
         still: bool,
         labels: bool,
@@ -63,7 +64,7 @@ class Recording:
         sweeps: Callable[[str | None], Sequence[Sweep]],
     ) -> None:
         self.rig, self.inputs, self.notes, self.still, self.poses = rig, inputs, notes, still, poses
-        self._sweeps = sweeps
+        self.dataset, self._sweeps = dataset, sweeps  # the former, if it plays a data set
         self._streams = {name: streams[name] for name in rig.names}
         self._convert = as_labels if labels else as_rgb
         self._bits: dict[str, int] = {}  # that each camera uses of 16

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from fastbev.data import bags, matching
 from fastbev.data.images import READ_SUFFIXES
-from fastbev.data.recordings.datasets import dataset_streams, images_root, is_dataset
+from fastbev.data.inputs import images_root
+from fastbev.data.recordings.datasets import dataset_streams, is_dataset
 from fastbev.data.recordings.stream import Progress, Stream
 from fastbev.errors import Error
 
@@ -40,7 +41,9 @@ class Sources:
     @property
     def paths(self) -> tuple[Path, ...]:
         frames = (path for paths in self.sequences.values() for path in paths)
-        archives = [images_root(self.archive)] if self.archive else []
+        archives = [self.archive] if self.archive else []
+        if self.archive and not bags.is_bag(self.archive):
+            archives = [images_root(self.archive)]
         return (*self.stills.values(), *frames, *self.videos.values(), *archives)
 
 
