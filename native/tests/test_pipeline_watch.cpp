@@ -35,7 +35,7 @@ Pose ahead(double metres) { return {1, 0, 0, metres, 0, 1, 0, 0, 0, 0, 1, 0}; }
 
 }  // namespace
 
-TEST(a_black_camera_on_the_host_is_a_lost_one) {
+HOST_TEST(a_black_camera_on_the_host_is_a_lost_one) {
   for (const Toy& toy : {lifting_toy(), query_toy()}) {
     Drive drive(toy), losing(toy);
     drive.follow(0, 6);
@@ -69,11 +69,24 @@ TEST(a_black_camera_on_the_device_degrades_its_first_frame_and_is_then_left_out)
 
   EXPECT(drive.step(second) == without_left(losing, 0.1));
   const Outcome mended = drive.step(Shot(toy.scene, 0.2));
-  mended.expect(FASTBEV_DEGRADED, FASTBEV_EVENT_CAMERA_LOST, "left out");
-  EXPECT(mended == without_left(losing, 0.2));
+  if (device() == FASTBEV_HOST) {
+    mended.expect(FASTBEV_OK, 0);
+  } else {
+    mended.expect(FASTBEV_DEGRADED, FASTBEV_EVENT_CAMERA_LOST, "left out");
+    EXPECT(mended == without_left(losing, 0.2));
+  }
   // No frame that lacked the camera is a history for those that have it.
   for (const Outcome& later : drive.follow(3, 6)) {
     EXPECT(later.result.cameras == kAll && later.result.history_age == 0);
+  }
+}
+
+TEST(a_camera_whose_images_are_on_the_host_is_used_again_at_once) {
+  Drive drive(lifting_toy());
+  for (int i = 0; i < 3; ++i) {
+    Shot shot(drive.toy.scene, 0.1 * i, Memory::kPinned);
+    if (i < 2) blacken(shot, 1);
+    EXPECT(drive.step(shot).result.cameras == (i < 2 ? kWithoutLeft : kAll));
   }
 }
 

@@ -58,7 +58,7 @@ def test_a_signal_leaves_a_whole_line_for_every_frame_begun(app, recorded):
     poses.write_text(poses.read_text() * 10_000)
     for name in RIG.names:
         (app.folder / f"{name}.raw").unlink()
-        (app.folder / f"{name}.raw").symlink_to("/dev/zero")
+        (app.folder / f"{name}.raw").symlink_to("/dev/urandom")
     process = app.start(*recorded, "--map")
     first = process.stdout.readline()
     process.terminate()

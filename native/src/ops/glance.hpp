@@ -26,11 +26,16 @@ struct GlancedRows {
   int32_t pitch, width, count, pixel_bytes;
 
   // Any stretch of indices is spread evenly over the rows, by the R2 sequence.
-  FASTBEV_INLINE Glance run(uint32_t index) const {
+  FASTBEV_INLINE const uint8_t* start(uint32_t index) const {
     const int32_t pixels = lesser(width, int32_t{Glance::kPixels});
     const auto column = int32_t((index * 0xc13fa9a9u >> 16) * uint32_t(width - pixels + 1) >> 16);
     const auto row = int64_t((index * 0x91e10da5u >> 16) * uint32_t(count) >> 16);
-    const uint8_t* first = data + row * pitch + int64_t{column} * pixel_bytes;
+    return data + row * pitch + int64_t{column} * pixel_bytes;
+  }
+
+  FASTBEV_INLINE Glance run(uint32_t index) const {
+    const int32_t pixels = lesser(width, int32_t{Glance::kPixels});
+    const uint8_t* first = start(index);
     uint32_t sum = 0, hash = index;
     for (int32_t i = 0; i < Glance::kPixels; ++i) {
       const int32_t channel = pixel_bytes == 3 ? i % 3 : 0;

@@ -16,6 +16,7 @@ bool is_flat(Glance glance) {
 
 Glance glance_at(const GlancedRows& rows, int index) {
   const auto first = uint32_t(index * Glance::kRuns);
+  for (uint32_t run = 0; run < Glance::kRuns; ++run) __builtin_prefetch(rows.start(first + run));
   Glance all = rows.run(first);
   for (uint32_t run = 1; run < Glance::kRuns; ++run) all.add(rows.run(first + run));
   return all;
@@ -51,6 +52,11 @@ GlancedRows CameraWatch::rows_of(const fastbev_image& image, int camera) const {
           plane.row_bytes / image.width};
 }
 
+bool CameraWatch::looks_mended(const fastbev_image& image, int camera) const {
+  const Glance first = glance_at(rows_of(image, camera), 0);
+  return !is_flat(first) && first.hash != memories_[camera].hash;
+}
+
 // One glance settles most images. The others are for finding a few lights in the dark.
 template <class Next>
 const char* CameraWatch::judge(int camera, const When& now, const Next& glance) {
@@ -84,10 +90,12 @@ void CameraWatch::screen(Intake& intake, const fastbev_frame& frame, int slot) {
   for (int camera = 0; camera < opened_.size() && on_; ++camera) {
     if (!intake.viewpoint.works(camera)) continue;
     fastbev_image& image = intake.images[camera];
-    if (image.device != FASTBEV_HOST || frame.ready != nullptr || device_images_) {
+    if (!device_.is_host() || frame.ready != nullptr || device_images_) {
       const Memory& memory = memories_[camera];
       pending.sampled |= bit(camera);
-      if (memory.since.epoch == epoch_ && memory.fault != nullptr) intake.leave_out(camera);
+      if (memory.since.epoch != epoch_ || memory.fault == nullptr) continue;
+      const bool readable = image.device == FASTBEV_HOST && frame.ready == nullptr;
+      if (!readable || !looks_mended(image, camera)) intake.leave_out(camera);
       continue;
     }
     const GlancedRows rows = rows_of(image, camera);

@@ -1,6 +1,6 @@
 // Finds cameras that deliver images but show nothing: black, or frozen while the vehicle moves.
-// An image that the host can read is judged before its frame runs. Any other is sampled on the
-// device and judged when its frame is collected, so that nothing waits.
+// On the host, an image is judged before its frame runs. On a GPU it is sampled beside the frame's
+// work and judged when the frame is collected, so that nothing waits.
 #pragma once
 
 #include "ops/glance.hpp"
@@ -45,6 +45,7 @@ class CameraWatch {
   };
 
   GlancedRows rows_of(const fastbev_image& image, int camera) const;
+  bool looks_mended(const fastbev_image& image, int camera) const;
   template <class Next>
   const char* judge(int camera, const When& now, const Next& glance);
   void report(int camera, const char* fault, Faults& faults) const;

@@ -194,7 +194,8 @@ class ModelConfig(Settings):
         values, given = _merged(self, changes), changes.get("input", {})
         if self.input.crop == "street" or not isinstance(given, Mapping) or "crop" in given:
             return type(self)(**values)
-        fresh = type(self)(**values | {"input": dict(values["input"]) | {"crop": "street"}})
+        uncropped: dict[str, Any] = {"input": dict(values["input"]) | {"crop": "street"}}
+        fresh = type(self)(**values | uncropped)
         if (fresh.input.width, fresh.input.height) != (self.input.width, self.input.height):
             return fresh
         if fresh.rig == self.rig:

@@ -68,8 +68,8 @@ class Window:
         kept = [r[max(top, 0) : top + self.height].sum() for r, top in zip(rows, tops, strict=True)]
         whole = [each.sum() for each in rows]
         parts = [("the cameras", sum(kept), sum(whole), _BLIND_RIG)] + [
-            (f"camera {name!r}", *counts, _BLIND_CAMERA)
-            for name, *counts in zip(rig.names, kept, whole, strict=True)
+            (f"camera {name!r}", shown, seen, _BLIND_CAMERA)
+            for name, shown, seen in zip(rig.names, kept, whole, strict=True)
         ]
         for subject, shown, seen, least in parts:
             if shown < least * seen:
