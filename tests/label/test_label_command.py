@@ -146,9 +146,9 @@ def test_images_with_no_odometry_are_labelled_frame_by_frame(run, data, options)
 
 
 def test_a_bag_is_labelled_with_its_odometry(run, options):
-    assert run("sample-bag", "-o", "drive.mcap", "--frames", 4).status == 0
-    assert run("rig", "import", "drive.mcap", "-o", "rig.yaml").status == 0
-    result = run("label", "drive.mcap", "--rig", "rig.yaml", "-o", "out", *options)
+    assert run("sample-bag", "-o", "drive.bag", "--frames", 4).status == 0
+    assert run("rig", "import", "drive.bag", "--height", 0.3, "-o", "rig.yaml").status == 0
+    result = run("label", "drive.bag", "--rig", "rig.yaml", "-o", "out", *options)
     assert result.status == 0, result.err
     labels = open_dataset("out")
     assert not np.allclose(labels[0].world_from_ego, labels[3].world_from_ego)
