@@ -102,7 +102,7 @@ def test_a_stopped_run_goes_on_without_repeating_the_networks(
     (tmp_path / "stopped").rename(tmp_path / "moved")
     for _ in range(2):
         label(open_dataset(data), tmp_path / "moved", **networks)
-    assert len(calls) == 2 * FRAMES + 1
+    assert len(calls) == 2 * FRAMES + 1  # the interrupted frame is the only one done twice
     assert contents(tmp_path / "moved") == contents(tmp_path / "whole")
 
 
@@ -189,7 +189,7 @@ def test_eval_scores_a_folder_of_labels(run, data):
     shutil.copytree(data, "labels")
     same = json.loads(run("eval", "labels", data, "--drive", "c", "--json").out)
     assert (same["frames"], same["IoU"]["drivable"]) == (FRAMES, 1)
-    assert same["AP"]["car"] > 0.8  # objects that no camera saw are not in the truth
+    assert same["AP"]["car"] == pytest.approx(1)
 
     lines = [json.loads(line) for line in Path("labels/frames.jsonl").read_text().splitlines()]
     for line in lines:

@@ -53,6 +53,10 @@ class Labels:
     def __len__(self) -> int:
         return len(self.boxes)
 
+    def scoring(self, least: float) -> "Labels":
+        """Those with at least that score. Labels with no scores count as sure."""
+        return self if self.scores is None else self.subset(np.flatnonzero(self.scores >= least))
+
     def subset(self, rows: Integers) -> "Labels":
         return replace(
             self,

@@ -4,5 +4,5 @@ from importlib.util import find_spec
 
 from fastbev.errors import Error
 
-if not all(map(find_spec, ("torch", "transformers", "timm", "scipy"))):
+if not all(map(find_spec, ("torch", "transformers", "timm", "scipy", "loky"))):
     raise Error("labelling needs PyTorch, transformers and SciPy: pip install 'fastbev[label]'")

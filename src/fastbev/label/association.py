@@ -36,7 +36,8 @@ def rough_ranges(found: Observations) -> Floats:
     """Along the ground, from the height that the class usually has."""
     size = classes.SIZE[found.classes]
     by_height = size[:, 2] / (2 * np.tan(found.extent[:, 1].clip(0, 2) / 2)) + size[:, 1] / 2
-    return np.where(np.isnan(found.lidar_range), by_height, found.lidar_range + size[:, 1] / 2)
+    measured = found.lidar_range + size[:, 1] / 2
+    return np.where(np.isnan(measured), by_height, measured).astype(np.float64)
 
 
 def associate(found: Observations, times: Floats, ground: Ground) -> list[Guess]:

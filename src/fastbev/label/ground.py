@@ -13,15 +13,6 @@ _WHEEL_NOISE = 0.02
 _MAX_PLACES = 60
 
 
-def with_height(world_from_ego: Floats) -> Floats:
-    """Poses (T, 4, 4) that climb as they pitch, where odometry holds the height constant."""
-    poses = world_from_ego.copy()
-    if np.ptp(poses[:, 2, 3]) < 1e-6:
-        up, steps = poses[1:, :3, 2] + poses[:-1, :3, 2], np.diff(poses[:, :2, 3], axis=0)
-        poses[1:, 2, 3] -= np.cumsum((up[:, :2] * steps).sum(1) / up[:, 2])
-    return poses
-
-
 class Ground:
     """Known under the vehicle's wheels, and from `points` (K, 3) with these `variances`."""
 

@@ -160,7 +160,7 @@ def _novelty(observed: Observations, times: Floats) -> Floats:
     """What each adds to the one before: a detector repeats its error while the picture stays."""
     turn = np.linalg.norm(np.diff(observed.ray, axis=0), axis=1)
     change = np.diff(times[observed.frame]) / _FRESH_SECONDS + turn / _FRESH_ANGLE
-    return np.r_[1, change.clip(0.01, 1)]
+    return np.append(1, change.clip(0.01, 1))
 
 
 def _path(times: Floats, places: Floats, wanted: Floats) -> tuple[Floats, Floats]:
@@ -179,4 +179,4 @@ def _headings(velocity: Floats) -> Floats:
     speed = np.hypot(*velocity.T)
     fast = np.flatnonzero(speed >= speed.max() / 2)
     angles = np.unwrap(np.arctan2(velocity[fast, 1], velocity[fast, 0]))
-    return np.interp(np.arange(len(speed)), fast, angles)
+    return np.asarray(np.interp(np.arange(len(speed)), fast, angles))

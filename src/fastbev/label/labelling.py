@@ -3,39 +3,42 @@
 import json
 import re
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import closing, nullcontext
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import loky
 
 from fastbev import files
-from fastbev.data import Dataset, FolderWriter, Frame
+from fastbev.data import Dataset, FolderWriter
 from fastbev.data import folder_schema as schema
 from fastbev.data.drives import Drive, drive_of, drives_of
 from fastbev.data.folder_writer import join_folders
 from fastbev.data.frame import without_cameras
 from fastbev.data.reading import read_json
 from fastbev.data.recordings import Recording
-from fastbev.data.recordings.threads import ahead
-from fastbev.data.video import write_video
 from fastbev.errors import Error
 from fastbev.geometry import checks
-from fastbev.label.detections import Detected, Networks, detect
+from fastbev.label.detected import Detected
+from fastbev.label.detecting import Networks, detect
 from fastbev.label.detector import DEFAULT_DETECTOR, Detector
-from fastbev.label.lifting import Lifted, Lifting
+from fastbev.label.lifting import lift
 from fastbev.label.looks import DEFAULT_ROAD_NETWORK, RoadNetwork
-from fastbev.label.video import Painter
 from fastbev.train.launching import launcher
 from fastbev.train.loop import LOCK, alone_in
 
 SETTINGS, SUMMARY, MAP_CLASSES = "label.json", "summary.json", ("drivable",)
-_SURE = 0.5  # the score from which an object is counted in a summary
+_WORK = "unfinished"
 _MOST_PROBLEMS = 5
+_MOST_WORKERS, _IDLE_SECONDS = 3, 60  # a worker whose parent was killed ends after that long
+
+_Lifted = tuple[dict[str, int], list[str]]
 
 # It is told a stage's name and its count of frames, and gives a function that counts those done.
 Progress = Callable[[str, int], Callable[[int], object]]
@@ -77,7 +80,7 @@ def label(
         "lidar": lidar,
         "drives": list(map(_identity, drives)),
     }
-    job = _Job(Path(folder), settings, str(fabric.device), progress)
+    job = _Job(Path(folder), settings, str(fabric.device), devices, progress)
     if fabric.is_global_zero:
         job.check_folder()
         if not (job.folder / schema.HEADER).exists():
@@ -88,9 +91,7 @@ def label(
             files.write_atomically(job.folder / SETTINGS, json.dumps(settings, indent=2).encode())
         fabric.launch()
         fabric.barrier()
-        for number in _share(drives, fabric.global_rank, fabric.world_size):
-            with checks.about(f"drive {drives[number].name!r}"):
-                job.label(number, drives[number])
+        job.label({n: drives[n] for n in _share(drives, fabric.global_rank, fabric.world_size)})
         fabric.barrier()
         return job.join(len(drives)) if fabric.is_global_zero else []
 
@@ -141,6 +142,7 @@ class _Job:
     folder: Path
     settings: dict[str, Any]
     device: str
+    processes: int  # on this machine
     progress: Progress
 
     @cached_property
@@ -164,84 +166,88 @@ class _Job:
                         f"{self.folder} is not empty (it has {entry.name!r}): choose a new folder"
                     )
 
-    def label(self, number: int, drive: Drive) -> None:
-        part, work = self._part(number), self.folder / "unfinished" / str(number)
-        if not (part / SUMMARY).exists():
-            advance = self.progress(f"{drive.name}: detecting", drive.count)
-            frames = detect(drive, self.networks, self.settings["lidar"], work, advance)
-            shutil.rmtree(part, ignore_errors=True)
-            summary = self._write(number, drive, frames)
-            files.write_atomically(part / SUMMARY, json.dumps(asdict(summary), indent=2).encode())
-        shutil.rmtree(work, ignore_errors=True)
+    def label(self, drives: Mapping[int, Drive]) -> None:
+        """While the networks run on one drive, other processes solve those before it."""
+        left = [number for number in drives if not (self._part(number) / SUMMARY).exists()]
+        solving: deque[tuple[int, list[Detected], Future[_Lifted]]] = deque()
+        workers = min(max(loky.cpu_count() // (4 * self.processes), 1), _MOST_WORKERS)
+        pool = loky.ProcessPoolExecutor(workers, timeout=_IDLE_SECONDS)
+        try:
+            for number in left:
+                drive = drives[number]
+                frames = self._detect(number, drive)
+                job = (
+                    frames,
+                    self.networks.detector.classes,
+                    drive.simulated,
+                    self.folder / _video(number, drive),
+                )
+                job[-1].parent.mkdir(exist_ok=True)
+                if number == left[-1]:
+                    advance = self.progress(f"{drive.name}: solving", len(frames))
+                    self._write(number, drive, frames, lift(*job, advance))
+                else:
+                    solving.append((number, frames, pool.submit(lift, *job)))
+                while solving and (
+                    len(solving) > workers or number == left[-1] or solving[0][2].done()
+                ):
+                    earlier, frames, lifted = solving.popleft()
+                    self._write(earlier, drives[earlier], frames, lifted.result())
+        finally:
+            pool.shutdown(kill_workers=True)
 
     def join(self, count: int) -> list[Summary]:
         parts = list(map(self._part, range(count)))
         if not (self.folder / schema.HEADER).exists():  # else the user may have edited it
             join_folders(self.folder, parts)
-        shutil.rmtree(self.folder / "unfinished", ignore_errors=True)
+        shutil.rmtree(self.folder / _WORK, ignore_errors=True)
         return [Summary(**read_json(part / SUMMARY)) for part in parts]
 
     def _part(self, number: int) -> Path:
         return self.folder / "drives" / str(number)
 
-    def _write(self, number: int, drive: Drive, frames: list[Detected]) -> Summary:
-        classes = self.networks.detector.classes
-        dropped, problems = dict.fromkeys(drive.rig.names, 0), []
-        for frame in frames:
-            problems = [*problems, *frame.problems()][:_MOST_PROBLEMS]
-            for name in dropped.keys() - frame.boxes():
-                dropped[name] += 1
-        if min(dropped.values()) == len(frames):
-            shutil.rmtree(frames[0].path.parent)  # nothing in it is worth resuming from
-            raise Error(problems[0] if problems else "it has no images")
+    def _detect(self, number: int, drive: Drive) -> list[Detected]:
+        work = self.folder / _WORK / str(number)
+        advance = self.progress(f"{drive.name}: detecting", drive.count)
+        with checks.about(f"drive {drive.name!r}"):
+            frames = detect(drive, self.networks, self.settings["lidar"], work, advance)
+            if not any(frame.boxes() for frame in frames):
+                cause = [*frames[0].problems(), "it has no images"][0]
+                shutil.rmtree(work)  # so that they are read again once they are there
+                raise Error(cause)
+        return frames
 
-        advance = self.progress(f"{drive.name}: solving", len(frames))
-        lifting, sure = Lifting(frames, classes), set[tuple[int, int]]()
+    def _write(self, number: int, drive: Drive, frames: list[Detected], lifted: _Lifted) -> None:
+        shutil.rmtree(part := self._part(number), ignore_errors=True)
         writer = FolderWriter(
-            self._part(number),
-            classes,
+            part,
+            self.networks.detector.classes,
             MAP_CLASSES,
             simulated=drive.simulated,
             model_labelled=True,
             link_images=True,
         )
-
-        def written() -> Iterator[tuple[Detected, Lifted]]:
-            with closing(drive.frames()) as sources:
-                for (frame, has_pose), found, lifted in zip(sources, frames, lifting, strict=True):
-                    road = None if lifted.road is None else lifted.road[None]
-                    writer.add(_labelled(frame, has_pose, found, lifted), road)
-                    labels = lifted.labels.subset(np.flatnonzero(lifted.labels.scores >= _SURE))
-                    sure.update(zip(labels.classes.tolist(), labels.tracks.tolist(), strict=True))
-                    advance(1)
-                    yield found, lifted
-
-        video = Path("videos", f"{number}-{re.sub(r'[^A-Za-z0-9_-]', '_', drive.name)[:64]}.mp4")
-        (self.folder / video).parent.mkdir(exist_ok=True)
-        painter = Painter(lifting.rig, classes, writer.map_grid, drive.simulated)
-        with (
-            closing(ahead(written())) as results,
-            closing(ahead(painter(*each) for each in results)) as pictures,
-        ):
-            write_video(self.folder / video, pictures, _rate(frames))
-        kinds = [kind for kind, _ in sure]
-        tracks = {name: kinds.count(index) for index, name in enumerate(classes) if index in kinds}
-        notes = [*drive.problems(), *problems, *lifting.notes]
-        notes += [] if tracks else ["no object was found"]
-        dropped = {name: count for name, count in dropped.items() if count}
-        return Summary(drive.name, len(frames), tracks, dropped, str(video), notes)
+        dropped, problems = Counter[str](), list[str]()
+        with closing(drive.frames()) as sources:
+            for (frame, has_pose), found in zip(sources, frames, strict=True):
+                missing = sorted(
+                    set(drive.rig.names) - set(found.boxes()), key=drive.rig.names.index
+                )
+                dropped.update(missing)
+                problems = [*problems, *found.problems()][:_MOST_PROBLEMS]
+                labels, road = found.labels()
+                # A frame with no pose is a drive of its own, so nothing takes it for a history.
+                name = frame.drive if has_pose else f"{frame.drive}-{frame.name}"
+                frame = replace(frame, drive=name, labels=labels, lidar=None)
+                writer.add(without_cameras(frame, missing), road[None])
+        tracks, notes = lifted
+        notes = [*drive.problems(), *problems, *notes, *["no object was found"] * (not tracks)]
+        summary = Summary(
+            drive.name, len(frames), tracks, dict(dropped), _video(number, drive), notes
+        )
+        files.write_atomically(part / SUMMARY, json.dumps(vars(summary), indent=2).encode())
+        shutil.rmtree(frames[0].path.parent)
 
 
-def _labelled(frame: Frame, has_pose: bool, found: Detected, lifted: Lifted) -> Frame:
-    """A frame with no pose is a drive of its own, so that nothing takes it for a history."""
-    return replace(
-        without_cameras(frame, set(frame.images) - set(found.boxes())),
-        drive=frame.drive if has_pose else f"{frame.drive}-{frame.name}",
-        labels=lifted.labels,
-        lidar=None,
-    )
-
-
-def _rate(frames: Sequence[Detected]) -> float:
-    stamps = [frame.placed()[0] for frame in frames[:20]]
-    return float(np.clip(1e9 / np.median(np.diff(stamps)), 0.5, 120)) if len(stamps) > 1 else 1.0
+def _video(number: int, drive: Drive) -> str:
+    return f"videos/{number}-{re.sub(r'[^A-Za-z0-9_-]', '_', drive.name)[:64]}.mp4"

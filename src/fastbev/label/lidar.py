@@ -15,7 +15,7 @@ from fastbev.label.observations import LEFT, NEAR, RIGHT, Observations
 _FURTHEST, _GROUND_CELL = 80.0, 1.0
 _ABOVE_GROUND = 0.3, 3.5
 _VOXEL = 0.1
-_BIN = 0.2  # metres of range
+_GAP = 0.2  # metres of range, within one surface
 _RANGE_DOUBT = 0.18  # of the logarithm of the range that an object's size gives
 
 
@@ -62,6 +62,6 @@ def _nearest_surface(found: Observations, row: int, offsets: Floats, expected: f
     if abs(ratio[best]) > 3:
         return np.nan
     # The surface may begin a little before its densest part.
-    gaps = np.flatnonzero(np.diff(ranges[: best + 1]) > _BIN)
+    gaps = np.flatnonzero(np.diff(ranges[: best + 1]) > _GAP)
     first = gaps[-1] + 1 if gaps.size else 0
     return float(max(ranges[first], ranges[best] - length / 3))

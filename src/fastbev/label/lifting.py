@@ -1,36 +1,81 @@
-"""From a drive's detections to each frame's 3D boxes and road."""
+"""From a drive's detections to each frame's 3D boxes and road, and a video of them.
 
-from collections.abc import Iterator, Sequence
+This needs no PyTorch, and can run in another process while the networks take the next drive.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
-from typing import NamedTuple
+from pathlib import Path
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from fastbev.calibration.bodywork import Bodywork
-from fastbev.data import Labels
+from fastbev.data import UNKNOWN, Labels
+from fastbev.data.folder_writer import MAP_GRID
 from fastbev.data.frame import Segmentation
+from fastbev.data.recordings.threads import ahead
 from fastbev.data.source import renumbering
+from fastbev.data.video import write_video
 from fastbev.geometry import Rig
 from fastbev.label import road
 from fastbev.label.classes import NAMES
-from fastbev.label.detections import Detected
+from fastbev.label.detected import Detected
 from fastbev.label.lidar import with_ranges
 from fastbev.label.objects import Snapshot, label_objects
 from fastbev.label.observations import observe
+from fastbev.label.video import Painter
 from fastbev.label.views import views_of
 
-NO_POSES = (
+_NO_POSES = (
     "have no odometry, so each was labelled alone: its boxes are far less exact, and it has no "
     "tracks, velocities or road. If the cameras do not move, add --standing"
 )
 
 
-class Lifted(NamedTuple):
-    labels: Labels
-    road: Segmentation | None  # (Y, X) on the plain folder's map grid
+_SURE = 0.5  # the score from which a track is counted
 
 
-class Lifting:
+def lift(
+    frames: Sequence[Detected],
+    classes: Sequence[str],
+    simulated: bool,
+    video: Path,
+    advance: Callable[[int], object] | None = None,
+) -> tuple[dict[str, int], list[str]]:
+    """Leaves each frame's labels beside it. Gives the count of each class's tracks, and notes."""
+    sure: set[tuple[int, int]] = set()
+
+    def kept() -> Iterator[tuple[Detected, Labels, Segmentation]]:
+        for frame, (labels, ground) in zip(frames, lifting, strict=True):
+            frame.keep_labels(labels, ground)
+            counted = labels.scoring(_SURE)
+            assert counted.tracks is not None
+            sure.update(zip(counted.classes.tolist(), counted.tracks.tolist(), strict=True))
+            if advance:
+                advance(1)
+            yield frame, labels, ground
+
+    with threadpool_limits(1, "blas"):  # the matrices are small, so threads would only wait
+        lifting = _Lifting(frames, classes)
+        painter = Painter(lifting.rig, classes, MAP_GRID, simulated)
+        with (
+            closing(ahead(kept())) as results,
+            closing(ahead(painter(*each) for each in results)) as pictures,
+        ):
+            write_video(video, pictures, _rate(frames))
+    counts = Counter(kind for kind, _ in sure)
+    return {classes[kind]: counts[kind] for kind in sorted(counts)}, lifting.notes
+
+
+def _rate(frames: Sequence[Detected]) -> float:
+    stamps = [frame.placed()[0] for frame in frames[:20]]
+    return float(np.clip(1e9 / np.median(np.diff(stamps)), 0.5, 120)) if len(stamps) > 1 else 1.0
+
+
+class _Lifting:
     """Finds the vehicle's body at once, and the labels as they are iterated over."""
 
     def __init__(self, frames: Sequence[Detected], classes: Sequence[str]) -> None:
@@ -43,17 +88,16 @@ class Lifting:
         self._labels: list[Labels] = []
         self.notes: list[str] = []
         if without := len(frames) - len(self._posed):
-            self.notes.append(f"{without} of {len(frames)} frames {NO_POSES}")
+            self.notes.append(f"{without} of {len(frames)} frames {_NO_POSES}")
 
-    def __iter__(self) -> Iterator[Lifted]:
-        ground = None
-        if self._posed:
+    def __iter__(self) -> Iterator[tuple[Labels, Segmentation]]:
+        places = {index: place for place, index in enumerate(self._posed)}
+        if places:
             ground = road.Road(np.array([self._poses[i] for i in self._posed]), self._road_frame)
             self.notes += filter(None, [ground.why_none])
-        places = {index: place for place, index in enumerate(self._posed)}
+        unknown = np.full(MAP_GRID.shape[1:], UNKNOWN, np.uint8)
         for index in range(len(self._frames)):
-            known = ground is not None and not ground.why_none and index in places
-            yield Lifted(self._labels_of(index), ground.map(places[index]) if known else None)
+            yield self._labels_of(index), ground.map(places[index]) if index in places else unknown
 
     def _masked_rig(self) -> Rig:
         bodywork = Bodywork(self._frames[0].mounted)

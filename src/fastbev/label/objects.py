@@ -12,10 +12,10 @@ from fastbev.geometry import inverse
 from fastbev.geometry.boxes import transform_boxes
 from fastbev.geometry.checks import Floats, Integers
 from fastbev.label import classes
-from fastbev.label.ground import with_height
 from fastbev.label.hypotheses import Track
 from fastbev.label.observations import Observations
 from fastbev.label.reprojection import HEIGHT, LENGTH, SPEED, YAW
+from fastbev.label.terrain import levelled
 from fastbev.label.tracks import STANDING_REACH, collisions, find_tracks, within_reach
 
 LEAST_SCORE = 0.05
@@ -41,8 +41,7 @@ def label_objects(snapshots: Iterable[Snapshot]) -> Iterator[Labels]:
         poses = np.array(
             [np.eye(4) if s.world_from_ego is None else s.world_from_ego for s in window]
         )
-        poses[:, :3, 3] -= poses[0, :3, 3].copy()
-        poses = with_height(poses)
+        poses = levelled(poses)
         found = Observations.joined([s.found.moved(poses[i], i) for i, s in enumerate(window)])
         tracks = sorted(find_tracks(found, times, poses), key=lambda track: -track.evidence)
 

@@ -46,7 +46,7 @@ def within_reach(track: Track, times: Floats) -> Integers:
 
 def collisions(a: Floats, b: Floats) -> Bools:
     """Whether boxes overlap by more than their errors excuse, for states that broadcast."""
-    offset, result = a[..., :2] - b[..., :2], np.True_
+    offset, result = a[..., :2] - b[..., :2], np.array(True)
     for own, other in ((a, b), (b, a)):
         cos, sin = np.cos(own[..., YAW]), np.sin(own[..., YAW])
         turn = own[..., YAW] - other[..., YAW]

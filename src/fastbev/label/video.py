@@ -6,12 +6,12 @@ from dataclasses import replace
 import cv2
 import numpy as np
 
-from fastbev.data import UNKNOWN, Frame
+from fastbev.data import UNKNOWN, Frame, Labels
+from fastbev.data.frame import Segmentation
 from fastbev.data.images import Image
 from fastbev.draw.drive import Findings, draw_frame
 from fastbev.geometry import Grid, Rig
-from fastbev.label.detections import Detected, thumbnail_size
-from fastbev.label.lifting import Lifted
+from fastbev.label.detected import Detected, thumbnail_size
 
 _LEAST_SCORE = 0.4
 _TOP_PIXELS = 640
@@ -28,7 +28,7 @@ class Painter:
             f"Model-labelled, from a score of {_LEAST_SCORE}. Black ground is unknown."
         )
 
-    def __call__(self, found: Detected, lifted: Lifted) -> Image:
+    def __call__(self, found: Detected, labels: Labels, road: Segmentation) -> Image:
         stamp_ns, _, fired = found.placed()
         rig = self._rig.map(lambda c: replace(c, ego_from_camera=fired[c.name].ego_from_camera))
         images = dict(found.thumbnails())
@@ -36,11 +36,10 @@ class Painter:
             image = images.setdefault(camera.name, np.zeros((camera.height, camera.width, 3), "u1"))
             if camera.mask is not None:
                 image[..., 1] //= np.where(camera.mask, np.uint8(1), np.uint8(2))
-        road = np.full(self._grid.shape[1:], UNKNOWN) if lifted.road is None else lifted.road
         ground = np.where(road == UNKNOWN, np.uint8(_UNSEEN), np.uint8(_SEEN)).T[::-1, ::-1]
         size = _TOP_PIXELS, _TOP_PIXELS
-        top = cv2.cvtColor(cv2.resize(ground, size), cv2.COLOR_GRAY2RGB)
-        labels = lifted.labels.subset(np.flatnonzero(lifted.labels.scores >= _LEAST_SCORE))
+        top = np.asarray(cv2.cvtColor(cv2.resize(ground, size), cv2.COLOR_GRAY2RGB), np.uint8)
+        labels = labels.scoring(_LEAST_SCORE)
         findings = Findings(labels.boxes, labels.classes, self._classes, (road == 1)[None])
         frame = Frame("", "", stamp_ns, rig, np.eye(4), images)
         return draw_frame(frame, top, self._grid, findings, self._caption)

@@ -31,7 +31,7 @@ def score_labels(
 ) -> Scored:
     """On the frames that both have, by their stamps, and by default the classes that both have.
 
-    A label with no score counts as sure. Where its map is unknown, it predicts nothing.
+    A label with no score counts as sure, unless it is unobserved. Unknown ground is not marked.
     """
     if (truths := source.dataset) is None:
         raise Error(f"{source.name} has no stored frames to compare labels with")
@@ -51,7 +51,7 @@ def score_labels(
     ]
     if not pairs:
         raise Error(f"no frame of the labels has the stamp of a frame of {source.name}")
-    if len({own for own, _ in pairs}) < len(pairs) or len(dict(map(reversed, pairs))) < len(pairs):
+    if any(len(set(side)) < len(pairs) for side in zip(*pairs, strict=True)):
         raise Error(f"drives share stamps, and are not named as in {source.name}: use --drive")
 
     labeller = _Labeller(labels.classes, labels.map_classes)
@@ -67,10 +67,8 @@ def _prediction(labels: Dataset, index: int) -> Prediction:
     frame = labels[index]
     if (found := frame.labels) is None:
         raise Error(f"frame {frame.name!r} has no labels to score")
-    scores = np.ones(len(found)) if found.scores is None else found.scores
+    scores = found.observed * (1.0 if found.scores is None else found.scores)
     order = np.argsort(-scores, kind="stable")
     road = labels.segmentation(index, GRID.points()[0, ..., :2]) == 1
-    boxes, scores = (
-        np.nan_to_num(a[None, order]).astype(np.float32) for a in (found.boxes, scores)
-    )
-    return Prediction(boxes, scores, found.classes[None, order], road[None], False)
+    boxes, best = (np.nan_to_num(a[None, order]).astype(np.float32) for a in (found.boxes, scores))
+    return Prediction(boxes, best, found.classes[None, order], road[None], False)

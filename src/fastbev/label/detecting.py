@@ -2,16 +2,14 @@
 
 import io
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
-from numpy.typing import NDArray
 
 from fastbev import files
 from fastbev.calibration.mounts import posed
@@ -20,83 +18,20 @@ from fastbev.data.drives import Drive
 from fastbev.data.images import Image
 from fastbev.data.recordings.threads import ahead
 from fastbev.errors import Error
-from fastbev.geometry import Camera, Rig
-from fastbev.geometry.checks import Floats
-from fastbev.label.detector import Detector, Rows
+from fastbev.geometry import Rig
+from fastbev.label.detected import Arrays, Detected, thumbnail_size
+from fastbev.label.detector import Detector
 from fastbev.label.lidar import off_the_ground
-from fastbev.label.looks import Look, RoadNetwork
+from fastbev.label.looks import RoadNetwork
 from fastbev.label.networks import on_device
 from fastbev.label.road import Keyframes
 
-_THUMBNAIL_SIDE = 400
 _FRAMES_AHEAD = 3
-
-Arrays = dict[str, NDArray[Any]]
 
 
 class Networks(NamedTuple):
     detector: Detector
     road: RoadNetwork
-
-
-@dataclass(frozen=True)
-class Detected:
-    """One frame's file. Each part is read when it is asked for."""
-
-    path: Path
-    mounted: Rig
-
-    def _part(self, prefix: str) -> Arrays:
-        with np.load(self.path) as file:
-            return {k.removeprefix(prefix): file[k] for k in file.files if k.startswith(prefix)}
-
-    def _by_camera(self, prefix: str) -> Arrays:
-        return {self.mounted.names[int(k)]: v for k, v in self._part(prefix).items()}
-
-    def placed(self) -> tuple[int, Floats | None, Rig]:
-        """Its stamp, its `world_from_ego` if that is known, and the cameras where they fired."""
-        part = self._part("frame.")
-        pairs = zip(self.mounted, part["cameras"], strict=True)
-        rig = Rig(replace(camera, ego_from_camera=pose, mask=None) for camera, pose in pairs)
-        return int(part["stamp"]), part.get("pose"), rig
-
-    def boxes(self) -> dict[str, Rows]:
-        """For the cameras that were not dropped."""
-        return self._by_camera("boxes.")
-
-    def look(self) -> Look:
-        return self._part("look.")
-
-    def lidar(self) -> NDArray[np.float32] | None:
-        return self._part("lidar.").get("points")
-
-    def problems(self) -> list[str]:
-        return list(self._part("problems.")["text"])
-
-    def thumbnails(self) -> Mapping[str, Image]:
-        return _Encoded(self._by_camera("image."))
-
-
-@dataclass(frozen=True, eq=False)
-class _Encoded(Mapping[str, Image]):
-    jpegs: Arrays
-
-    def __getitem__(self, camera: str) -> Image:
-        return np.asarray(cv2.imdecode(self.jpegs[camera], cv2.IMREAD_COLOR), np.uint8)
-
-    def __contains__(self, camera: object) -> bool:
-        return camera in self.jpegs
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.jpegs)
-
-    def __len__(self) -> int:
-        return len(self.jpegs)
-
-
-def thumbnail_size(camera: Camera) -> tuple[int, int]:
-    factor = max(round(max(camera.width, camera.height) / _THUMBNAIL_SIDE), 1)
-    return max(camera.width // factor, 1), max(camera.height // factor, 1)
 
 
 def detect(
