@@ -22,7 +22,7 @@ _TEMPORARY = re.compile(r"\.fastbev-[0-9a-f]{32}\.tmp")
 
 def read_bytes(path: PathLike, limit: int) -> bytes:
     """The contents of a file of at most `limit` bytes."""
-    blocks, size = [], 0
+    blocks, size = list[bytes](), 0
     try:
         with open(os.fspath(path), "rb") as file:
             # A read reserves all that it asks for. A pipe states no size, so it comes in blocks.

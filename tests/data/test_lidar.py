@@ -49,7 +49,7 @@ def test_a_plain_folder_s_sweep_is_placed_and_survives_rewriting(tmp_path, name)
     STORED.tofile(tmp_path / "a.bin")
     np.save(tmp_path / "a.npy", STORED.astype(">f8"))
     np.save(tmp_path / "fields.npy", np.rec.fromarrays(STORED.T[::-1], names="i,z,y,x"))
-    rows = "".join(" ".join(map(str, row)) + "\n" for row in STORED)
+    rows = "".join("\t".join(map(str, row)) + " \n" for row in STORED)
     (tmp_path / "text.pcd").write_text(PCD + "ascii\n" + rows, newline="\r\n")
     (tmp_path / "binary.PCD").write_bytes(PCD.encode() + b"binary\n" + STORED.tobytes())
     entry = {"file": name, "ego_from_lidar": MOUNT, "stamp_ns": 30 * MS}

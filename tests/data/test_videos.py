@@ -168,6 +168,22 @@ def test_an_uneven_rate_and_longer_sound_are_no_damage(suffix):
     assert (list(images), problems) == (ticks, [])
 
 
+def test_frames_without_a_stamp_follow_at_the_declared_rate():
+    images, problems = read(record("a.mpg", crf="30"))
+    assert (list(images), problems) == (list(range(48)), [])
+
+
+def test_an_avi_may_end_on_a_frame_that_lasts():
+    with av.open("a.avi", "w") as file:
+        stream = file.add_stream("mpeg4", 20, width=SIZE[0], height=SIZE[1])
+        for tick in range(3):
+            [packet] = stream.encode(av.VideoFrame.from_ndarray(seen_at(tick)))
+            packet.duration = 40 if tick == 2 else 1
+            file.mux(packet)
+    images, problems = read("a.avi")
+    assert (list(images), problems) == ([0, 1, 2], [])
+
+
 def test_joined_trimmed_and_annotated_files_are_no_damage():
     Path("joined.ts").write_bytes(Path(record("a.ts", range(21))).read_bytes() * 2)
     Path("noted.mp4").write_bytes(Path(record("a.mp4")).read_bytes() + b"$GPRMC,123519,A" * 9)

@@ -20,6 +20,8 @@ Lidar = Callable[[], Points]
 MAX_SWEEP_BYTES = 256 << 20
 NUSCENES_FLOATS = 5  # a point, in Lyft's files too
 
+_PCD_HEADER_BYTES = 4096
+
 
 @dataclass(frozen=True, eq=False)
 class LidarFile:
@@ -82,9 +84,11 @@ def _npy(data: bytes) -> NDArray[Any]:
 
 def _pcd(data: bytes) -> NDArray[Any]:
     try:
-        from pypcd4 import PointCloud
+        from pypcd4.pypcd4 import PointCloud
     except ImportError:
         raise Error("reading .pcd needs the pypcd4 package: pip install 'fastbev[label]'") from None
+    if b"DATA ascii" in data[:_PCD_HEADER_BYTES]:  # pypcd4 takes only single spaces
+        data = b"\n".join(b" ".join(line.split()) for line in data.splitlines())
     try:
         cloud = PointCloud.from_fileobj(io.BufferedReader(io.BytesIO(data)))
     except Exception:  # it passes on those of NumPy, pydantic, struct and lzf

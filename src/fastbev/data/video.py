@@ -45,13 +45,14 @@ def write_video(path: Path, pictures: Iterable[Image], rate: float) -> Image:
         try:
             with av.open(f"file:{partial}", "w", kind, container_options=options) as container:
                 stream: Any = container.add_stream(codec, pace, _ENCODERS[codec])
-                stream.height, stream.width, stream.thread_count = *stored.shape[:2], 1
+                stream.height, stream.width = stored.shape[:2]
+                stream.thread_count = 1  # so that equal pictures give equal bytes anywhere
                 for number, picture in enumerate(itertools.chain([first], rest)):
                     same = picture.shape == first.shape
                     stored[:height, :width] = (
                         picture if same else cv2.resize(picture, (width, height))
                     )
-                    planes = cv2.cvtColor(stored, cv2.COLOR_RGB2YUV_I420)
+                    planes: Any = cv2.cvtColor(stored, cv2.COLOR_RGB2YUV_I420)
                     frame = av.VideoFrame.from_ndarray(planes, "yuv420p")
                     frame.pts = number
                     container.mux(stream.encode(frame))

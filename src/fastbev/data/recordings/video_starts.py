@@ -45,7 +45,7 @@ class Start:
 
 def aligned(starts: Mapping[str, Start], notes: list[str]) -> dict[str, int]:
     """Each first frame's time, from 0. Files that contradict their stamps are refused."""
-    begins = {}
+    begins: dict[str, int] = {}
     # MPEG's own streams count from a number that the writer chooses, and the others from 0.
     for kind in (TRANSPORT, PROGRAM, None):
         group = {name: start for name, start in starts.items() if _clock(start) == kind}

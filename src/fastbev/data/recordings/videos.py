@@ -78,7 +78,8 @@ def _probe(path: Path, camera: Camera, labels: bool, notes: list[str]) -> _Film:
         frames = video.frames()
         first, from_the_start = next(frames, None), not video.damaged
         probed = itertools.islice(itertools.chain([first], frames), _PROBED_FRAMES)
-        stamps = [stamp for frame in probed if (stamp := _own_stamp(video, frame)) is not None]
+        found = [_own_stamp(video, frame) for frame in probed]
+        stamps = [stamp for stamp in found if stamp is not None]
         start = video_starts.Start.of(path, video)
         if video.format == AVI and stamps:  # the decoder's delay shows in its counts
             start = replace(start, first_ns=stamps[0] if from_the_start else start.delay_ns)
@@ -95,7 +96,8 @@ def _probe(path: Path, camera: Camera, labels: bool, notes: list[str]) -> _Film:
         count = video.stream.frames or round(start.length_ns / declared)
     with open_video(path) as video:
         cut = video.is_cut()
-    measured = typical_period(stamps) or declared
+    # A program stream stamps only some of its frames.
+    measured = declared if None in found else typical_period(stamps) or declared
     # The declared rate is exact where stamps are rounded, but only a mean where the rate varies.
     period = declared if math.isclose(declared, measured, rel_tol=0.03) else measured
     return _Film(path, count, period, cut, start, orientation, stretched, labels)
