@@ -33,7 +33,7 @@ _FITTED_FRAMES = 160
 class Take(NamedTuple):
     """One frame, as the bundle saw it with no reuse."""
 
-    frame: Frame  # with blank images
+    frame: Frame  # with stand-ins for its images
     truth: Truth
     result: Result
     features: Path
@@ -93,9 +93,9 @@ def record(
         maps = torch.from_numpy(tap.seen["maps"])
         layers = torch.from_numpy(tap.seen["segmentation"]) if bundle.map_classes else maps[..., :0]
         wanted = wanted_signature(maps[..., : 1 if shared else len(bundle.classes)], layers).half()
-        blanks = {camera.name: _blank(camera.height, camera.width) for camera in frame.rig}
+        images = {c.name: _stand_in(c.height, c.width, index % 2) for c in frame.rig}
         truth = stored_truth(bundle, source, index, frame)
-        takes.append(Take(replace(frame, images=blanks), truth, result, path, wanted))
+        takes.append(Take(replace(frame, images=images), truth, result, path, wanted))
         if progress:
             progress(1)
     return Recording(source, takes)
@@ -166,5 +166,7 @@ def _whole(source: Source, step: Step) -> Result:
 
 
 @cache
-def _blank(height: int, width: int) -> Image:
-    return np.zeros((height, width, 3), np.uint8)
+def _stand_in(height: int, width: int, turn: int) -> Image:
+    """No graph reads it, but a pipeline would take a flat or repeated image for a dead camera."""
+    ramp = (np.linspace(0, 200, height) + 50 * turn).astype(np.uint8)
+    return np.tile(ramp[:, None, None], (1, width, 3))
