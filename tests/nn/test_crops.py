@@ -96,7 +96,11 @@ def test_cameras_that_watch_only_the_ground_nearby_are_not_blind():
 
 @pytest.mark.parametrize(
     ("crop", "problem"),
-    [((0, 0), "2 rows for 3 cameras"), ((41, 0, -8), "41 for camera 'front', expected 0 to 40")],
+    [
+        ("top", "crop: it is 'top', expected street, bottom or"),
+        ((0, 0), "2 rows for 3 cameras"),
+        ((41, 0, -8), "41 for camera 'front', expected 0 to 40"),
+    ],
 )
 def test_a_crop_must_lie_in_its_image(crop, problem):
     with pytest.raises(Error, match=problem):

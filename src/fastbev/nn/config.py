@@ -1,6 +1,6 @@
 """The typed configuration of a trainable model. docs/models.md describes every setting."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field, PositiveFloat, field_validator, model_validator
@@ -34,6 +34,15 @@ class InputConfig(Settings):
     order: ChannelOrder = "rgb"
     mean: tuple[float, float, float] = Preprocessing().mean
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = Preprocessing().std
+
+    @field_validator("crop", mode="wrap")
+    @classmethod
+    def _known(cls, crop: object, checked: Callable[[object], object]) -> object:
+        try:
+            return checked(crop)
+        except ValueError:
+            expected = "street, bottom or a whole row for each camera"
+            raise Error(f"it is {checks.shown(crop)}, expected {expected}") from None
 
     @property
     def preprocessing(self) -> Preprocessing:
