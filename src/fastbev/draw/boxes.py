@@ -10,7 +10,7 @@ from fastbev.data.frame import UNKNOWN, checked_boxes, checked_indices
 from fastbev.data.images import Image
 from fastbev.draw.marks import BACKGROUND, BODY
 from fastbev.errors import Error
-from fastbev.geometry import Camera, Grid, checks
+from fastbev.geometry import Camera, Grid, Pinhole, checks
 from fastbev.geometry.checks import Floats
 from fastbev.geometry.limits import MAX_SIDE
 
@@ -66,6 +66,9 @@ def draw_boxes(
     corners, edges = box_corners(boxes), _BOTTOM + _TOP_AND_SIDES + _FRONT_CROSS
     if camera.ego_from_camera is None:
         corners[..., 2], edges = 0, _BOTTOM
+    if isinstance(camera.lens, Pinhole):  # it shows nothing behind it
+        ahead = (camera.rays_to(corners)[..., 2] > 0).any(1)
+        boxes, classes, corners = boxes[ahead], classes[ahead], corners[ahead]
     starts, ends = (corners[:, list(side), None] for side in zip(*edges, strict=True))
     points = starts + (ends - starts) * np.linspace(0, 1, _PIECES + 1)[:, None]
     pixels, _ = camera.project(points)
@@ -77,7 +80,8 @@ def draw_boxes(
     picture = image.copy()
     thickness = thickness or max(1, round(camera.width / 800))
     for index in np.argsort(-np.hypot(boxes[:, 0], boxes[:, 1])):  # the nearest on top
-        _lines(picture, pieces[index][drawn[index]], class_color(classes[index]), thickness)
+        if drawn[index].any():
+            _lines(picture, pieces[index][drawn[index]], class_color(classes[index]), thickness)
     return picture
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -34,12 +35,18 @@ class Detected:
     def _by_camera(self, prefix: str) -> Arrays:
         return {self.mounted.names[int(k)]: v for k, v in self._part(prefix).items()}
 
-    def placed(self) -> tuple[int, Floats | None, Rig]:
-        """Its stamp, its `world_from_ego` if that is known, and the cameras where they fired."""
-        part = self._part("frame.")
-        pairs = zip(self.mounted, part["cameras"], strict=True)
-        rig = Rig(replace(camera, ego_from_camera=pose, mask=None) for camera, pose in pairs)
-        return int(part["stamp"]), part.get("pose"), rig
+    def placed(self) -> tuple[int, Floats | None]:
+        """Its stamp, and its `world_from_ego` if that is known."""
+        return int(self._frame["stamp"]), self._frame.get("pose")
+
+    def fired(self, rig: Rig) -> Rig:
+        """The drive's cameras, at any size, where they were when they fired."""
+        pairs = zip(rig, self._frame["cameras"], strict=True)
+        return Rig(replace(camera, ego_from_camera=pose) for camera, pose in pairs)
+
+    @cached_property
+    def _frame(self) -> Arrays:
+        return self._part("frame.")
 
     def boxes(self) -> Arrays:
         """For the cameras that were not dropped."""

@@ -1,5 +1,6 @@
 """A track from its observations: it is solved for several headings and ways of moving at once."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,6 +21,7 @@ _ANY_HEADING, _OFF_THE_STREET = 1.0, 0.3
 _SURE = 5.0  # log odds past which the other way of moving is not tried
 _FRESH_SECONDS, _FRESH_ANGLE = 2.0, 0.05  # after which a detector's error is a new one
 _ITERATIONS = 6
+_STILL = np.zeros(1)
 
 
 class Guess(NamedTuple):
@@ -122,10 +124,10 @@ def _hypotheses(
     one_frame = frames[0] == frames[-1]
     if one_frame or guess.standing > -4 * _SURE:
         for degrees, spread, chance in _PARKED if has_heading else [(0, _ANY_HEADING, 1.0)]:
-            yaw = np.array([street + np.radians(degrees)])
-            if guess.yaw is None or not has_heading or abs(np.sin(yaw[0] - guess.yaw)) < 0.7:
-                place = guess.places[-1:]
-                yield _Hypothesis(owner, frames[:1], place, yaw, 0 * yaw, spread, still * chance)
+            yaw = street + math.radians(degrees)
+            if guess.yaw is None or not has_heading or abs(math.sin(yaw - guess.yaw)) < 0.7:
+                state = guess.places[-1:], np.array([yaw]), _STILL
+                yield _Hypothesis(owner, frames[:1], *state, spread, still * chance)
     if not one_frame and guess.standing < _SURE:
         span = np.arange(frames[0], frames[-1] + 1)
         places, velocity = _path(times[frames], guess.places, times[span])

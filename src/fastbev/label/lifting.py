@@ -106,11 +106,10 @@ class _Lifting:
         return bodywork.masked_rig()
 
     def _snapshot(self, frame: Detected) -> Snapshot:
-        stamp_ns, world_from_ego, rig = frame.placed()
-        found = observe(rig, self._views, frame.boxes(), self._classes)
+        found = observe(frame.fired(frame.mounted), self._views, frame.boxes(), self._classes)
         if (points := frame.lidar()) is not None:
             found = with_ranges(found, points)
-        return Snapshot(stamp_ns, world_from_ego, found)
+        return Snapshot(*frame.placed(), found)
 
     def _labels_of(self, index: int) -> Labels:
         """The road looks both ways along the drive, so they are kept: about 10 kB a frame."""
@@ -124,7 +123,7 @@ class _Lifting:
         frame = self._frames[index := self._posed[place]]
         return road.RoadFrame(
             mounted=self.rig,
-            rig=frame.placed()[2],
+            rig=frame.fired(frame.mounted),
             look=frame.look(),
             boxes=frame.boxes(),
             labels=self._labels_of(index),

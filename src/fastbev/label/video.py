@@ -1,7 +1,6 @@
 """Pictures to judge labels by: the boxes in each camera, beside the boxes and road from above."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import cv2
 import numpy as np
@@ -29,8 +28,7 @@ class Painter:
         )
 
     def __call__(self, found: Detected, labels: Labels, road: Segmentation) -> Image:
-        stamp_ns, _, fired = found.placed()
-        rig = self._rig.map(lambda c: replace(c, ego_from_camera=fired[c.name].ego_from_camera))
+        rig = found.fired(self._rig)
         images = dict(found.thumbnails())
         for camera in rig:
             image = images.setdefault(camera.name, np.zeros((camera.height, camera.width, 3), "u1"))
@@ -41,5 +39,5 @@ class Painter:
         top = np.asarray(cv2.cvtColor(cv2.resize(ground, size), cv2.COLOR_GRAY2RGB), np.uint8)
         labels = labels.scoring(_LEAST_SCORE)
         findings = Findings(labels.boxes, labels.classes, self._classes, (road == 1)[None])
-        frame = Frame("", "", stamp_ns, rig, np.eye(4), images)
+        frame = Frame("", "", 0, rig, np.eye(4), images)
         return draw_frame(frame, top, self._grid, findings, self._caption)
