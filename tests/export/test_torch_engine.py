@@ -16,10 +16,10 @@ def bundle(request):
 
 
 def test_every_stage_agrees(bundle, device):
-    engine = TorchEngine(model_of(), search_seconds=0.2)
+    engine = TorchEngine(search_seconds=0.2)
     found = bundle.verify(engine, device)
     assert found.ok, found.message
-    assert set(engine.choices) == (set() if device == "cpu" else {"image", "encoder", "heads"})
+    assert set(engine.choices) >= (set() if device == "cpu" else {"image", "encoder", "heads"})
     for choices in engine.choices.values():
         assert all(math.isfinite(times[form]) for form, times in choices.values())
     assert not torch.backends.cudnn.benchmark

@@ -3,13 +3,14 @@ import math
 
 import pytest
 import torch
-from nn.deployable import distance, model_of, second_frame
+from nn.deployable import distance, model_of
 from torch import nn
 
-from fastbev.nn.deploy import deploy
-from fastbev.nn.deploy.units import Unit
-from fastbev.nn.engine import tuning
+from fastbev import Bundle
+from fastbev.export import bundle_bytes
+from fastbev.nn.engine import layers
 from fastbev.nn.engine.forms import sum_forms, unit_forms
+from fastbev.nn.engine.network import Network
 from fastbev.nn.layers import EnlargedSum, channels_last
 
 
@@ -32,10 +33,12 @@ def maps_of(*shape, device):
 def test_every_form_of_a_unit_agrees(device, inputs, outputs, size, stride, groups, form):
     conv = nn.Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, device=device)
     maps = maps_of(2, inputs, 6, 10, device=device)
+    conv.requires_grad_(False)
     for bias, relu, adds in itertools.product((conv.bias, None), (False, True), (False, True)):
-        unit = Unit(conv, conv.weight, bias, relu)
+        conv.bias, conv.relu = bias, relu
         arguments = [maps, maps_of(*conv(maps).shape, device=device)][: 1 + adds]
-        forms, expected = unit_forms(unit, maps), unit(*arguments)
+        forms, expected = unit_forms(conv, maps), sum(arguments[1:], conv(maps))
+        expected = expected.relu() if relu else expected
         assert form in forms
         assert ("fused" in forms) == (relu and device == "cuda")
         for name, run in forms.items():
@@ -50,29 +53,46 @@ def test_every_form_of_a_sum_agrees(device, shape):
         assert torch.equal(run(fine, coarse), EnlargedSum()(fine, coarse)), name
 
 
-@pytest.mark.parametrize("variant", ["both_views", "custom"])
+def graphs_of(bundle):
+    """Each graph as a network, with random inputs and the buffers of its outputs."""
+    manifest = bundle.manifest
+
+    def made(names):
+        specs = {name: manifest["tensors"][name] for name in names}
+        return {n: torch.rand(s["shape"]).to(getattr(torch, s["dtype"])) for n, s in specs.items()}
+
+    for stage in manifest["stages"]:
+        if stage["kind"] == "graph":
+            inputs = made(stage["inputs"])
+            network = Network(stage["name"], bundle.entry(stage["graph"]), inputs, "cpu")
+            yield network, inputs, made(stage["outputs"])
+
+
+@pytest.mark.parametrize("variant", ["both_views", "odd_levels", "custom"])
 def test_a_tuned_graph_keeps_its_results_and_writes_them_in_place(variant):
-    model = model_of(variant)
-    deployment = deploy(model)
-    expected, clock = second_frame(model, deployment), itertools.count(0, -1)
-    for name, (module, inputs, outputs) in deployment.graphs.items():
-        buffers = deployment.blanks(outputs)
-        tuning.work_out_constants(module)
-        choices = tuning.tune(module, deployment.blanks(inputs), buffers, lambda _: next(clock), 0)
-        assert any(choice.form != "plain" for choice in choices.values())
-        assert "backbone.halve" not in choices  # it meets three shapes
-        results = module(*(expected[each] for each in inputs))
-        for output, result, buffer in zip(outputs, results, buffers, strict=True):
-            assert distance(result, expected[output]) < 1e-5, output
-            assert name != "encoder" or result.data_ptr() == buffer.data_ptr()
+    bundle = Bundle.from_bytes(bundle_bytes(model_of(variant), "float32", references=False))
+    clock, forms = itertools.count(0, -1), set()
+    for network, inputs, buffers in graphs_of(bundle):
+        expected = network(inputs)
+        choices = layers.tune(network, inputs, buffers, lambda _: next(clock), 0)
+        assert all(math.isfinite(t) for c in choices.values() for t in c.microseconds.values())
+        forms |= {choice.form for choice in choices.values()}
+        left = {step.operator for step in network.steps}
+        assert not left & {"Conv", "Erf"}
+        assert network.name != "encoder" or left <= forms | {"Transpose"}
+        for name, result in network(inputs).items():
+            assert distance(result, expected[name]) < 1e-5, name
+            assert network.name != "encoder" or result.data_ptr() == buffers[name].data_ptr()
+    assert forms > {"matrix", "broadcast"} or variant == "custom"
 
 
 def test_a_form_that_raises_or_disagrees_is_never_chosen(monkeypatch):
-    def forms(unit, *_):
-        return {"wrong": lambda maps: 1.01 * unit(maps), "raises": torch.linalg.inv, "sound": unit}
+    def forms(*arguments):
+        plain = unit_forms(*arguments)["plain"]
+        return {"wrong": lambda *maps: 1.01 * plain(*maps), "raises": lambda *_: torch.ones(-1)}
 
-    monkeypatch.setattr(tuning, "unit_forms", forms)
-    module, inputs, outputs = (deployment := deploy(model_of("bare"))).graphs["heads"]
-    blanks = deployment.blanks(inputs), deployment.blanks(outputs)
-    for choice in tuning.tune(module, *blanks, lambda _: 1.0, 0).values():
-        assert choice == ("sound", {"wrong": math.inf, "raises": math.inf, "sound": 1.0})
+    monkeypatch.setattr(layers, "unit_forms", forms)
+    network, *tensors = next(n for n in graphs_of(Bundle.open("demo")) if n[0].name == "image")
+    choices = layers.tune(network, *tensors, lambda _: 1.0, 0).values()
+    assert ("plain", {"wrong": math.inf, "raises": math.inf, "plain": 1.0}) in choices
+    assert not {choice.form for choice in choices} & {"wrong", "raises"}

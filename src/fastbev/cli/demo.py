@@ -6,7 +6,7 @@ import typer
 
 from fastbev import data, files
 from fastbev.cli.engines import engine_for
-from fastbev.cli.options import Device, DeviceOption, progress_bar
+from fastbev.cli.options import Device, DeviceOption, EngineOption, progress_bar
 from fastbev.cli.streaming import unwinding_when_killed
 from fastbev.data.video import write_video
 from fastbev.errors import Error
@@ -25,11 +25,13 @@ def demo(
     folder: Annotated[
         Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")
     ] = Path("demo"),
+    engine_name: EngineOption = None,
     device: DeviceOption = Device.cpu,
 ) -> None:
     """Run the shipped model on a simulated drive, and write a video and a still."""
     drive, bundle = data.open_dataset(DRIVE), Bundle.open("demo")
-    engine, caption = engine_for("demo", device), showing.caption_of(bundle, simulated=True)
+    engine = engine_for("demo", device, None, engine_name)
+    caption = showing.caption_of(bundle, simulated=True)
     driver = Driver(bundle, device=device.value, engine=engine, min_score=showing.LEAST_SCORE)
     _claim(folder, caption)
     with progress_bar("driving", len(drive)) as advance:

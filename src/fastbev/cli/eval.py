@@ -18,7 +18,7 @@ from fastbev.geometry import Rig, checks
 from fastbev.metrics import report
 from fastbev.metrics.labels import score_labels
 from fastbev.metrics.tally import Scored
-from fastbev.runtime import Bundle, OnnxEngine
+from fastbev.runtime import Bundle, Engine, OnnxEngine
 from fastbev.runtime.scoring import score_stored
 
 
@@ -72,6 +72,7 @@ def eval_(
     root: options.RootOption = None,
     version: options.VersionOption = None,
     drives: options.DrivesOption = None,
+    engine_name: options.EngineOption = None,
     checkpoint: options.CheckpointOption = None,
     device: options.DeviceOption = options.Device.cpu,
     as_json: options.JsonOption = False,
@@ -92,21 +93,23 @@ def eval_(
         "drives": tuple(drives or ()) or None,
     }
     where["rename"] = _new_names(renames or ())
+    of_bundle = "--checkpoint" if checkpoint else engine_name and "--engine"
     if (Path(model_name) / HEADER).is_file():
-        if blank or any_rig or checkpoint or is_rendered(data):
+        if blank or any_rig or of_bundle or is_rendered(data):
             raise Error(
                 f"{model_name} holds labels, which are scored against a stored data set, without "
-                "--blank, --any-rig or --checkpoint"
+                "--blank, --any-rig, --engine or --checkpoint"
             )
         job = _of_labels(model_name, where)
-    elif model_name == "demo" and any_rig and not checkpoint and _has_other_cameras(where):
+    elif model_name == "demo" and any_rig and not of_bundle and _has_other_cameras(where):
         job = _in_torch(model_name, where, device, compiled)
     elif model_name == "demo" or model_name.lower().endswith(".bev"):
-        job = _of_bundle(model_name, where, device, compiled, checkpoint)
-    elif checkpoint is None:
+        engine = engine_for(model_name, device, checkpoint, engine_name)
+        job = _of_bundle(model_name, where, device, compiled, engine)
+    elif not of_bundle:
         job = _in_torch(model_name, where, device, compiled)
     else:
-        raise Error(f"--checkpoint is for a bundle (.bev), which {model_name} is not")
+        raise Error(f"{of_bundle} is for a bundle (.bev), which {model_name} is not")
     source = job.source
     total = min(frames or job.frames, 10**6 if source.dataset is None else job.frames)
     with options.progress_bar("scoring", total) as advance:
@@ -158,9 +161,9 @@ def _of_labels(name: str, where: dict[str, Any]) -> _Job:
 
 
 def _of_bundle(
-    name: str, where: dict[str, Any], device: options.Device, compiled: bool, checkpoint: str | None
+    name: str, where: dict[str, Any], device: options.Device, compiled: bool, engine: Engine
 ) -> _Job:
-    bundle, engine = Bundle.open(name), engine_for(name, device, checkpoint)
+    bundle = Bundle.open(name)
     simulator_only = bundle.warning == report.SIMULATOR_ONLY
     if not is_rendered(where["path"]):
         source, dataset = _stored(where)

@@ -20,15 +20,24 @@ class Device(str, Enum):
     cuda = "cuda"
 
 
+class EngineName(str, Enum):
+    onnx = "onnx"
+    torch = "torch"
+
+
 DeviceOption = Annotated[Device, typer.Option("--device", help="Where to compute.")]
 DevicesOption = Annotated[int, typer.Option(min=1, max=64, help="Processes on each machine.")]
 NodesOption = Annotated[int, typer.Option(min=1, help="Machines.")]
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 BundleArgument = Annotated[str, typer.Argument(metavar="BUNDLE", help="A bundle, or demo.")]
+EngineOption = Annotated[
+    EngineName | None,
+    typer.Option("--engine", help="What runs a bundle's graphs: ONNX Runtime or PyTorch."),
+]
 CheckpointOption = Annotated[
     str | None,
-    typer.Option(metavar="MODEL", help="Run the bundle's graphs in PyTorch, from this model file."),
+    typer.Option(metavar="MODEL", help="As --engine torch, if the bundle is of this model."),
 ]
 AnyRigOption = Annotated[
     bool, typer.Option("--any-rig", help="Accept cameras unlike those it was trained on.")

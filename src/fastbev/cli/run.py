@@ -58,6 +58,7 @@ def run(
     root: options.RootOption = None,
     version: options.VersionOption = None,
     drives: options.DrivesOption = None,
+    engine_name: options.EngineOption = None,
     checkpoint: options.CheckpointOption = None,
     device: options.DeviceOption = options.Device.cpu,
     as_json: options.JsonOption = False,
@@ -78,7 +79,7 @@ def run(
         files.protect_inputs(output, dataset_files(data[0], root, version))
         source = StoredFrames(dataset)
     simulated = dataset is not None and is_simulated(dataset)
-    engine = engine_for(bundle_name, device, checkpoint)
+    engine = engine_for(bundle_name, device, checkpoint, engine_name)
     driver = Driver(
         bundle,
         device=device.value,

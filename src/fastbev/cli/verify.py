@@ -6,6 +6,7 @@ from fastbev.cli.options import (
     CheckpointOption,
     Device,
     DeviceOption,
+    EngineOption,
     JsonOption,
     print_json,
 )
@@ -14,13 +15,14 @@ from fastbev.runtime import Bundle, Verification
 
 def verify(
     bundle_name: BundleArgument,
+    engine_name: EngineOption = None,
     checkpoint: CheckpointOption = None,
     device: DeviceOption = Device.cpu,
     as_json: JsonOption = False,
 ) -> None:
     """Replay a bundle's reference frames, and name the first stage that differs from PyTorch."""
     bundle = Bundle.open(bundle_name)
-    engine = engine_for(bundle_name, device, checkpoint)
+    engine = engine_for(bundle_name, device, checkpoint, engine_name)
     found = bundle.verify(engine, device.value)
     about = {"bundle": bundle_name, "device": device.value, "engine": str(engine)}
     if as_json:

@@ -19,8 +19,14 @@ _ONLY_FATAL = 4  # other failures are raised, and need no second telling in a lo
 _RUNS_BETWEEN_WAITS = 256
 _NO_CUDA = (
     "ONNX Runtime has no working CUDA provider: install onnxruntime-gpu in place of onnxruntime, "
-    "use the PyTorch engine (--checkpoint), or run on the CPU"
+    "use the PyTorch engine (--engine torch), or run on the CPU"
 )
+
+
+def has_cuda() -> bool:
+    import onnxruntime  # type: ignore[import-untyped]
+
+    return _CUDA in onnxruntime.get_available_providers()
 
 
 class OnnxEngine:
@@ -39,12 +45,12 @@ class OnnxEngine:
         return f"ONNX Runtime ({', '.join(sorted(set(self.providers.values())))})"
 
     def load(self, graph: Graph) -> Callable[[], object]:
-        import onnxruntime  # type: ignore[import-untyped]
+        import onnxruntime
 
         device, options = device_index(graph.device), onnxruntime.RunOptions()
         wanted, settings = _CPU, {}
         if device != HOST:
-            if _CUDA not in onnxruntime.get_available_providers():
+            if not has_cuda():
                 raise Error(_NO_CUDA)
             if not graph.stream:  # it would take that for no stream, and race on one of its own
                 raise Error("ONNX Runtime cannot use the default stream: give another, or none")

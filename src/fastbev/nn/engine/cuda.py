@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 
 import torch
@@ -42,6 +43,11 @@ class StreamRun:
     def _eagerly(self, work: Callable[[], None]) -> None:
         with FLAGS, torch.cuda.use_mem_pool(self._pool), true_float32():
             work()
+
+
+def untimed() -> AbstractContextManager[object]:
+    """cuDNN keeps its first algorithm for a shape and flags, so untimed runs get other flags."""
+    return torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
 
 
 def stream_at(address: int, device: torch.device) -> torch.cuda.Stream:

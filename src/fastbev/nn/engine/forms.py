@@ -8,11 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fastbev.nn.deploy.parts import pixels, planes
-from fastbev.nn.deploy.units import DoubledSum, Unit, finished
 from fastbev.nn.layers import channels_last
 
-Form = Callable[..., Tensor]  # it takes what the module takes
+Form = Callable[..., Tensor]  # of the maps, and then any residual
 _ALIGNED = 8  # channels; matrix units want a multiple of this
 
 
@@ -26,8 +24,11 @@ class _Conv(NamedTuple):
     relu: bool
 
 
-def unit_forms(unit: Unit, maps: Tensor, out: Tensor | None = None) -> dict[str, Form]:
-    """For inputs like `maps`, with the plain form first. Some write their result into `out`."""
+def unit_forms(unit: Any, maps: Tensor, out: Tensor | None = None) -> dict[str, Form]:
+    """Of anything with a Conv2d's attributes and `relu`, for inputs like `maps`.
+
+    The plain form is first. Some write their result into `out`.
+    """
     settings = unit.stride, unit.padding, unit.dilation, unit.groups, unit.relu
     conv = _Conv(channels_last(unit.weight), unit.bias, *settings)
     forms = dict(_kernels(conv, out))
@@ -40,12 +41,12 @@ def unit_forms(unit: Unit, maps: Tensor, out: Tensor | None = None) -> dict[str,
 
 
 def sum_forms(fine: Tensor, coarse: Tensor) -> dict[str, Form]:
-    """Of a DoubledSum, for inputs like these."""
+    """Of `fine` plus `coarse` with each cell doubled both ways, for inputs like these."""
     batch, _, rows, columns = coarse.shape
     cells = torch.arange(batch * rows * columns, device=fine.device).view(batch, rows, columns)
     cells = cells.repeat_interleave(2, 1).repeat_interleave(2, 2)
     index = cells[:, : fine.shape[2], : fine.shape[3]].flatten()
-    forms: dict[str, Form] = {"plain": DoubledSum(), "gathered": partial(_gathered_sum, index)}
+    forms: dict[str, Form] = {"gathered": partial(_gathered_sum, index)}
     if fine.shape[2:] == (2 * rows, 2 * columns):
         forms["broadcast"] = _broadcast_sum
     return forms
@@ -61,7 +62,7 @@ def _kernels(conv: _Conv, out: Tensor | None = None) -> Iterator[tuple[str, Form
 
 
 def _plain(conv: _Conv, maps: Tensor, residual: Tensor | None = None) -> Tensor:
-    return finished(functional.conv2d(maps, *conv[:-1]), residual, conv.relu)
+    return _finished(functional.conv2d(maps, *conv[:-1]), residual, conv.relu)
 
 
 def _fused(conv: _Conv, maps: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -73,7 +74,7 @@ def _fused(conv: _Conv, maps: Tensor, residual: Tensor | None = None) -> Tensor:
 def _matrix(
     conv: _Conv, weight: Tensor, out: Tensor | None, maps: Tensor, residual: Tensor | None = None
 ) -> Tensor:
-    picked = pixels(maps[:, :, :: conv.stride[0], :: conv.stride[1]])
+    picked = _pixels(maps[:, :, :: conv.stride[0], :: conv.stride[1]])
     rows, into, relu = picked.flatten(0, 2), None if out is None else _rows(out), conv.relu
     if conv.bias is None and residual is None:
         result = torch.mm(rows, weight, out=into)
@@ -84,11 +85,25 @@ def _matrix(
     else:
         assert conv.bias is not None
         result = torch.addmm(conv.bias, rows, weight, out=into)
-    return finished(planes(result.view(*picked.shape[:3], -1)), residual, relu)
+    return _finished(_planes(result.view(*picked.shape[:3], -1)), residual, relu)
+
+
+def _finished(maps: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
+    if residual is not None:
+        maps = maps.add_(residual)
+    return maps.relu_() if relu else maps
+
+
+def _planes(maps: Tensor) -> Tensor:
+    return maps.permute(0, 3, 1, 2)
+
+
+def _pixels(maps: Tensor) -> Tensor:
+    return maps.permute(0, 2, 3, 1)
 
 
 def _rows(maps: Tensor) -> Tensor:
-    return pixels(maps).flatten(0, 2)
+    return _pixels(maps).flatten(0, 2)
 
 
 def _dense(conv: _Conv) -> _Conv:
@@ -126,8 +141,8 @@ def _trimmed(outputs: int, kernel: Form, maps: Tensor, *residual: Tensor) -> Ten
 
 
 def _padded(padded: Tensor, kernel: Form, maps: Tensor, *residual: Tensor) -> Tensor:
-    padded[..., : maps.shape[1]].copy_(pixels(maps))
-    return kernel(planes(padded), *residual)
+    padded[..., : maps.shape[1]].copy_(_pixels(maps))
+    return kernel(_planes(padded), *residual)
 
 
 def _space_to_depth(conv: _Conv, maps: Tensor) -> tuple[_Conv, Form]:
@@ -137,24 +152,24 @@ def _space_to_depth(conv: _Conv, maps: Tensor) -> tuple[_Conv, Form]:
     before = 2 * lead - size // 2
     weight = functional.pad(conv.weight, (before, 1 - before) * 2)
     weight = weight.reshape(outputs, inputs, taps, 2, taps, 2).permute(0, 2, 4, 3, 5, 1).flatten(3)
-    weight = channels_last(planes(functional.pad(weight, (0, -used % _ALIGNED))))
+    weight = channels_last(_planes(functional.pad(weight, (0, -used % _ALIGNED))))
     # Its border is the convolution's padding, which is uneven.
     blocks = maps.new_zeros(batch, rows // 2 + taps - 1, columns // 2 + taps - 1, weight.shape[1])
     inside = blocks[:, lead : lead + rows // 2, lead : lead + columns // 2, :used]
     inside = torch.unflatten(inside, 3, (2, -1))
 
     def run(kernel: Form, maps: Tensor, *residual: Tensor) -> Tensor:
-        inside.copy_(pixels(maps).reshape(batch, rows // 2, 2, columns // 2, -1).transpose(2, 3))
-        return kernel(planes(blocks), *residual)
+        inside.copy_(_pixels(maps).reshape(batch, rows // 2, 2, columns // 2, -1).transpose(2, 3))
+        return kernel(_planes(blocks), *residual)
 
     return conv._replace(weight=weight, stride=(1, 1), padding=(0, 0)), run
 
 
 def _gathered_sum(index: Tensor, fine: Tensor, coarse: Tensor) -> Tensor:
-    return planes(_rows(coarse).index_select(0, index).view(pixels(fine).shape)).add_(fine)
+    return _planes(_rows(coarse).index_select(0, index).view(_pixels(fine).shape)).add_(fine)
 
 
 def _broadcast_sum(fine: Tensor, coarse: Tensor) -> Tensor:
     batch, channels, rows, columns = coarse.shape
-    blocks = pixels(fine).reshape(batch, rows, 2, columns, 2, channels)
-    return planes((blocks + pixels(coarse)[:, :, None, :, None]).reshape(pixels(fine).shape))
+    blocks = _pixels(fine).reshape(batch, rows, 2, columns, 2, channels)
+    return _planes((blocks + _pixels(coarse)[:, :, None, :, None]).reshape(_pixels(fine).shape))
