@@ -20,6 +20,10 @@ BY_POSE, BY_HOMOGRAPHY, BY_PROJECTION = 0, 1, 2
 
 # Matrices, intrinsics, optics, masks, the placement, then image height, width and footprint.
 Arguments = tuple[Any, Any, Any, Any, int, list[float]]
+CAMERAS = (  # those in an operator's schema, and the grid
+    "Tensor matrices, Tensor? intrinsics, Tensor? optics, Tensor? masks, int placement, "
+    "float[] image, float[] grid"
+)
 
 
 @dataclass(frozen=True, eq=False)

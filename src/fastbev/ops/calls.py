@@ -7,7 +7,7 @@ A kernel function takes arrays and plain values, allocates its result unless giv
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -18,14 +18,8 @@ from fastbev.errors import Error
 from fastbev.geometry import Grid, checks
 from fastbev.ops.native import describe, empty, has_unit_stride, is_tensor, stream_of
 
-
-def dispatch(kernel: Callable[..., Any], *arguments: Any, out: Any = None) -> Any:
-    """Runs a kernel function, as the torch operator of its name if the first array is a tensor."""
-    if not is_tensor(arguments[0]):
-        return kernel(*arguments) if out is None else kernel(*arguments, out)
-    from fastbev.ops import torch_gradients
-
-    return torch_gradients.call(kernel.__name__, arguments, out)
+FOR_SHAPE = "Tensor gradient, SymInt[] shape"
+PAIR = "(Tensor, Tensor)"
 
 
 def optional(name: str, array: Any) -> _native.Tensor | None:

@@ -12,8 +12,11 @@ from fastbev.errors import Error
 from fastbev.geometry import checks
 from fastbev.geometry.limits import MAX_SIDE
 from fastbev.ops import calls
+from fastbev.ops.dispatch import dispatch
 from fastbev.ops.native import Array, describe, empty, require_array
+from fastbev.ops.registry import operator
 
+_POINTS = "Tensor locations, Tensor weights, SymInt[] levels, Tensor? anchors, Tensor? seen"
 POINT_AXES = ("B", "Q", "M", "L", "P")
 
 
@@ -28,7 +31,7 @@ def deform(
     """
     require_array("values", values, ("B", "S", "M", "C"))
     points = _points(values, level_shapes, "locations", locations, weights)
-    return cast(Array, calls.dispatch(deform_values, values[:, None], *points, None, None))
+    return cast(Array, dispatch(deform_values, values[:, None], *points, None, None))
 
 
 def deform_cameras(
@@ -52,7 +55,7 @@ def deform_cameras(
         raise Error(f"seen has dtype {seen.dtype}, expected bool")
     points = _points(values, level_shapes, "offsets", offsets, weights)
     cameras = calls.weighing("anchors", anchors, values), seen
-    return cast(Array, calls.dispatch(deform_values, values, *points, *cameras))
+    return cast(Array, dispatch(deform_values, values, *points, *cameras))
 
 
 def _points(
@@ -108,6 +111,7 @@ def _by_head(merged: Any, shape: Sequence[int]) -> Any:
     return calls.as_rows(merged, 2).reshape(*merged.shape[:2], *shape[3:])
 
 
+@operator(f"Tensor values, {_POINTS}")
 def deform_values(values: Any, *points: Any, dry: bool = False) -> Any:
     out = empty(values, (*points[1].shape[:2], values.shape[3] * values.shape[4]))
     if not dry:
@@ -116,6 +120,7 @@ def deform_values(values: Any, *points: Any, dry: bool = False) -> Any:
     return out
 
 
+@operator(f"{calls.FOR_SHAPE}, {_POINTS}")
 def deform_backward(gradient: Any, shape: list[int], *points: Any, dry: bool = False) -> Any:
     out = empty(gradient, shape)
     if not dry:
@@ -124,6 +129,7 @@ def deform_backward(gradient: Any, shape: list[int], *points: Any, dry: bool = F
     return out
 
 
+@operator(f"Tensor gradient, Tensor values, {_POINTS}", calls.PAIR)
 def deform_points_backward(
     gradient: Any, values: Any, *points: Any, dry: bool = False
 ) -> tuple[Any, Any]:

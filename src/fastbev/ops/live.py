@@ -9,10 +9,14 @@ from fastbev import _native
 from fastbev.errors import Error
 from fastbev.geometry import Grid
 from fastbev.ops import calls
-from fastbev.ops.calibration import Calibration, batch_of, described, require_calibration
+from fastbev.ops.calibration import CAMERAS, Calibration, batch_of, described, require_calibration
+from fastbev.ops.dispatch import dispatch
 from fastbev.ops.native import AnyArray, empty, has_unit_stride
 from fastbev.ops.plan import Sampling, choice
+from fastbev.ops.registry import operator
 
+_LIVE = f"{CAMERAS}, int sampling, int overlap"
+_PROJECT = f"Tensor features, {_LIVE}"
 LiveOverlap = Literal["mean", "first", "last"]
 
 
@@ -32,7 +36,7 @@ class LivePlan:
     @property
     def seen(self) -> AnyArray:
         """(B, Z, Y, X): whether any camera sees the cell."""
-        seen = calls.dispatch(live_seen, *self.arguments(self.calibration.home))
+        seen = dispatch(live_seen, *self.arguments(self.calibration.home))
         return calls.converted(seen, "bool")  # type: ignore[no-any-return]
 
     def arguments(self, data: AnyArray) -> tuple[Any, ...]:
@@ -53,6 +57,7 @@ def _described(plan: tuple[Any, ...]) -> tuple[Any, ...]:
     return described(*plan[:6]), *plan[6:9]
 
 
+@operator(_PROJECT, into=_PROJECT)
 def live_project(features: Any, *plan: Any, dry: bool = False) -> Any:
     batch, cameras, channels = features.shape[:3]
     if cameras != plan[0].shape[1]:
@@ -66,6 +71,7 @@ def live_project(features: Any, *plan: Any, dry: bool = False) -> Any:
     return out
 
 
+@operator(_LIVE)
 def live_seen(*plan: Any, dry: bool = False) -> Any:
     seen = calls.new(plan[0], (batch_of(*plan[:4]), *calls.grid_shape(plan[6])), "uint8")
     if not dry:
@@ -73,6 +79,7 @@ def live_seen(*plan: Any, dry: bool = False) -> Any:
     return seen
 
 
+@operator(f"{calls.FOR_SHAPE}, {_LIVE}")
 def live_project_backward(bev: Any, shape: list[int], *plan: Any, dry: bool = False) -> Any:
     out = empty(bev, shape, 2)
     if not dry:
@@ -81,6 +88,7 @@ def live_project_backward(bev: Any, shape: list[int], *plan: Any, dry: bool = Fa
     return out
 
 
+@operator(f"Tensor gradient, {_PROJECT}")
 def live_calibration_backward(bev: Any, features: Any, *plan: Any, dry: bool = False) -> Any:
     out = calls.new(bev, (*features.shape[:2], 5, 4), "float32")
     if not dry:

@@ -10,8 +10,11 @@ from fastbev import _native
 from fastbev.errors import Error
 from fastbev.geometry import checks
 from fastbev.ops import calls
+from fastbev.ops.dispatch import dispatch
 from fastbev.ops.native import Array, empty, is_capturing, require_array
+from fastbev.ops.registry import operator
 
+_TERMS = "Tensor rows, Tensor? weights, Tensor? sum_of, Tensor? row_of, Tensor? weight_of"
 _OUT_OF_RANGE = 1
 
 
@@ -49,7 +52,7 @@ def pool(
         _require_one_each("the number of weights", weights.shape[0], places, terms)
         weights = calls.weighing("weights", weights, rows)
     arguments = rows, weights, sums, sources, places, count, ordered, check
-    return cast(Array, calls.dispatch(pool_rows, *arguments))
+    return cast(Array, dispatch(pool_rows, *arguments))
 
 
 def _indices(name: str, array: Any, rows: Any) -> Any:
@@ -69,6 +72,7 @@ def _described(weights: Any, sum_of: Any, row_of: Any, weight_of: Any) -> list[A
     return [calls.optional(name, array) for name, array in named.items()]
 
 
+@operator(f"{_TERMS}, SymInt count, bool ordered, bool check")
 def pool_rows(rows: Any, *arguments: Any, dry: bool = False) -> Any:
     *terms, count, ordered, check = arguments
     out = empty(rows, (count, rows.shape[1]))
@@ -85,6 +89,7 @@ def pool_rows(rows: Any, *arguments: Any, dry: bool = False) -> Any:
     return out
 
 
+@operator(f"Tensor gradient, {_TERMS}")
 def pool_dots(gradient: Any, rows: Any, *terms: Any, dry: bool = False) -> Any:
     out = calls.new(rows, (terms[2] if terms[1] is None else terms[1]).shape, "float32")
     if not dry:

@@ -6,9 +6,12 @@ from typing import Any, Literal, cast
 
 from fastbev import _native
 from fastbev.ops import calls
+from fastbev.ops.dispatch import dispatch
 from fastbev.ops.native import Array, describe, empty, has_unit_stride, require_array
 from fastbev.ops.plan import Sampling, choice
+from fastbev.ops.registry import operator
 
+_POSITIONS = "Tensor xy, int[] rule"
 Outside = Literal["zeros", "border"]
 POSITION_AXES = ("B", "Y", "X", "2")
 
@@ -35,13 +38,14 @@ def resample(
         int(corners),
     ]
     xy = calls.weighing("the positions", positions, maps)
-    return cast(Array, calls.dispatch(resample_maps, maps, xy, rule))
+    return cast(Array, dispatch(resample_maps, maps, xy, rule))
 
 
 def _described(xy: Any, rule: list[int]) -> tuple[Any, ...]:
     return describe("the positions", xy), rule[0], bool(rule[1]), bool(rule[2])
 
 
+@operator(f"Tensor maps, {_POSITIONS}")
 def resample_maps(maps: Any, xy: Any, rule: list[int], dry: bool = False) -> Any:
     # A map of one pixel has both layouts, and torch takes it as planar.
     channels_last = has_unit_stride(maps, 1) and maps.shape[2] * maps.shape[3] > 1
@@ -51,6 +55,7 @@ def resample_maps(maps: Any, xy: Any, rule: list[int], dry: bool = False) -> Any
     return out
 
 
+@operator(f"{calls.FOR_SHAPE}, {_POSITIONS}")
 def resample_backward(
     gradient: Any, shape: list[int], xy: Any, rule: list[int], dry: bool = False
 ) -> Any:
@@ -61,6 +66,7 @@ def resample_backward(
     return out
 
 
+@operator(f"Tensor gradient, Tensor maps, {_POSITIONS}")
 def resample_positions_backward(
     gradient: Any, maps: Any, xy: Any, rule: list[int], dry: bool = False
 ) -> Any:

@@ -16,9 +16,11 @@ from fastbev.errors import Error
 from fastbev.geometry import Grid, Rig, checks
 from fastbev.geometry.limits import MAX_CELLS, MAX_HEIGHTS, MAX_SIDE
 from fastbev.ops import calls, registry
-from fastbev.ops.calibration import Calibration, batch_of, described, require_calibration
+from fastbev.ops.calibration import CAMERAS, Calibration, batch_of, described, require_calibration
+from fastbev.ops.dispatch import dispatch
 from fastbev.ops.native import AnyArray, describe, is_tensor, stream_of
 from fastbev.ops.plan import map_shape, require_scene
+from fastbev.ops.registry import operator
 
 MAX_DEPTHS = 512
 MAX_POINTS = 2**27
@@ -49,7 +51,7 @@ class SplatPlan:
         handle = _native.SplatPlan.build(describe("cells", kept[None]), *shape)
         key = hashlib.sha256(repr((kept.shape, shape)).encode() + kept.tobytes()).hexdigest()[:32]
         checks.assign(
-            self, cells=kept, grid_shape=shape, key=key, handle=registry.share(key, handle)
+            self, cells=kept, grid_shape=shape, key=key, handle=registry.share(key, handle, kept)
         )
 
     @staticmethod
@@ -109,9 +111,10 @@ class LiveSplatPlan:
         # torch.jit.trace hands out sizes as tensors, and cannot record a list of those.
         shape = [int(side) if is_tensor(side) else side for side in feature_shape]
         arguments = *cameras.arguments(data), calls.grid_numbers(self.grid), frustum, shape
-        return cast(AnyArray, calls.dispatch(live_cells, *arguments))
+        return cast(AnyArray, dispatch(live_cells, *arguments))
 
 
+@operator(f"{CAMERAS}, float[] frustum, SymInt[] feature_shape")
 def live_cells(*arguments: Any, dry: bool = False) -> Any:
     *calibration, grid, frustum, feature_shape = arguments
     shape = batch_of(*calibration[:4]), calibration[0].shape[1], len(frustum) - 2, *feature_shape

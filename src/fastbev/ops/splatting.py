@@ -8,10 +8,13 @@ from typing import Any, cast
 from fastbev import _native
 from fastbev.errors import Error
 from fastbev.ops import calls, registry
+from fastbev.ops.dispatch import dispatch
 from fastbev.ops.native import Array, describe, empty, has_unit_stride, is_tensor, require_array
 from fastbev.ops.projection import BEV_AXES, FEATURE_AXES
+from fastbev.ops.registry import operator
 from fastbev.ops.splat_plan import LiveSplatPlan, SplatPlan, checked_grid_shape
 
+_SPLAT = "Tensor features, Tensor depth, Tensor? cells, str plan, SymInt[] grid"
 DEPTH_AXES = ("B", "cameras", "D", "h", "w")
 
 
@@ -30,10 +33,8 @@ def splat(
         raise Error(f"plan is a {type(plan).__name__}, expected a SplatPlan or a LiveSplatPlan")
     cells = plan.cells_beside(features, features.shape[3:])
     if is_tensor(features):
-        from fastbev.ops.torch_gradients import refusing_gradients
-
         require_array("depth", depth, DEPTH_AXES, like=features)
-        depth = refusing_gradients(depth, plan.calibration.matrices, plan.calibration.intrinsics)
+        depth = _refusing_gradients(depth, plan.calibration.matrices, plan.calibration.intrinsics)
     return cast(Array, _splat(features, depth, cells, "", plan.grid.shape, out))
 
 
@@ -45,12 +46,28 @@ def splat_cells(features: Array, depth: Array, cells: Array, grid_shape: Sequenc
     return cast(Array, _splat(features, depth, indices, "", shape, None))
 
 
+def _refusing_gradients(depth: Any, *calibration: Any) -> Any:
+    """`depth`, with a backward pass that raises if the calibration is being learned."""
+    import torch
+
+    tensors = [each if is_tensor(each) else None for each in calibration]
+    learned = any(each is not None and each.requires_grad for each in tensors)
+    # A trace must be the same with and without gradients.
+    tracing = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    return dispatch(splat_depth, depth, *tensors) if learned or tracing else depth
+
+
+@operator("Tensor depth, Tensor? matrices, Tensor? intrinsics")
+def splat_depth(depth: Any, *calibration: Any, dry: bool = False) -> Any:
+    return depth.clone()
+
+
 def _splat(features: Any, depth: Any, cells: Any, key: str, grid: Sequence[int], out: Any) -> Any:
     require_array("depth", depth, DEPTH_AXES, like=features)
     if out is not None:
         require_array("out", out, BEV_AXES, like=features)
     weights = calls.weighing("depth", depth, features)
-    return calls.dispatch(splat_points, features, weights, cells, key, list(grid), out=out)
+    return dispatch(splat_points, features, weights, cells, key, list(grid), out=out)
 
 
 def _described(cells: Any, key: str, grid: list[int]) -> tuple[Any, ...]:
@@ -67,6 +84,7 @@ def _require_writable(out: Any) -> None:
         reach += stride * (size - 1)
 
 
+@operator(_SPLAT, into=_SPLAT)
 def splat_points(
     features: Any,
     depth: Any,
@@ -90,6 +108,7 @@ def splat_points(
     return out
 
 
+@operator(f"Tensor gradient, {_SPLAT}", calls.PAIR)
 def splat_backward(
     gradient: Any,
     features: Any,

@@ -8,6 +8,7 @@ from fastbev import _native
 from fastbev.errors import Error
 from fastbev.geometry import Grid, checks
 from fastbev.ops import calls
+from fastbev.ops.dispatch import dispatch
 from fastbev.ops.native import (
     Array,
     describe,
@@ -17,7 +18,9 @@ from fastbev.ops.native import (
     require_array,
 )
 from fastbev.ops.plan import Sampling, choice
+from fastbev.ops.registry import operator
 
+_MOTION = "Tensor motion, float[] grid, int sampling"
 AXES = ("B", "C", "Y", "X")
 
 
@@ -40,13 +43,13 @@ def warp(
     calls.require_shape("bev", bev, AXES, (*bev.shape[:2], *grid.shape[1:]))
     motion = calls.beside("now_from_before", _motion(now_from_before), bev)
     mode = choice("sampling", sampling, Sampling)
-    return cast(Array, calls.dispatch(warp_bev, bev, motion, numbers, mode, out=out))
+    return cast(Array, dispatch(warp_bev, bev, motion, numbers, mode, out=out))
 
 
 def newly_in_view(grid: Grid, now_from_before: Any) -> Any:
     """(Y, X) or (B, Y, X) bool, where the motion is: cells that were off the grid before."""
     motion = _motion(now_from_before)
-    new = calls.dispatch(warp_seen, motion, calls.grid_numbers(grid))[:, 0] == 0
+    new = dispatch(warp_seen, motion, calls.grid_numbers(grid))[:, 0] == 0
     single = (now_from_before if is_tensor(now_from_before) else _floats(now_from_before)).ndim == 2
     return new[0] if single else new
 
@@ -65,6 +68,7 @@ def _motion(value: Any) -> Any:
     return calls.converted(matrix.reshape(-1, 4, 4), "float32")[:, :3]
 
 
+@operator(f"Tensor bev, {_MOTION}", into=f"Tensor bev, {_MOTION}")
 def warp_bev(
     bev: Any, motion: Any, grid: list[float], sampling: int, out: Any = None, dry: bool = False
 ) -> Any:
@@ -75,6 +79,7 @@ def warp_bev(
     return out
 
 
+@operator("Tensor motion, float[] grid")
 def warp_seen(motion: Any, grid: list[float], dry: bool = False) -> Any:
     seen = calls.new(motion, (motion.shape[0], 1, *calls.grid_shape(grid)[1:]), "uint8")
     if not dry:
@@ -82,6 +87,7 @@ def warp_seen(motion: Any, grid: list[float], dry: bool = False) -> Any:
     return seen
 
 
+@operator(f"Tensor gradient, {_MOTION}")
 def warp_backward(
     gradient: Any, motion: Any, grid: list[float], sampling: int, dry: bool = False
 ) -> Any:
