@@ -102,6 +102,18 @@ def test_slow_data_gives_a_model_with_no_history(run, recipe, folder, small, fro
     assert run("train", path, "-o", "run").status == 0
 
 
+def test_a_run_that_began_with_a_history_resumes_and_then_loses_it(
+    run, recipe, folder, monkeypatch
+):
+    path = recipe(steps=1, data=str(rewritten(folder, Path("slow").absolute(), slowed)))
+    with monkeypatch.context() as patch:  # as 0.1.0 did
+        patch.setattr("fastbev.train.fitting.has_histories", lambda *_: True)
+        run("train", path, "-o", "run")
+    assert open_model("run/model.safetensors").history_seconds == 0.5
+    assert "resuming at step 1" in run("train", path, "-o", "run").err
+    assert open_model("run/model.safetensors").history_seconds == 0
+
+
 def test_slim_refuses_data_too_slow_for_its_teacher(refusal, folder, model_file):
     slow = rewritten(folder, "slow", slowed)
     assert "too few frames" in refusal("slim", model_file, slow, "-o", "out")

@@ -180,6 +180,13 @@ def test_a_dropped_camera_is_unseen_and_its_ground_teaches_nothing():
     assert Objective(model, False)(batch)["total"].isfinite()
 
 
+def test_a_dataset_may_say_which_ground_is_known():
+    frames = Frames([frame_of({"front": scenery(FRONT)})])
+    frames.known_ground = lambda index, points: 0.5 * (points[..., 0] > 0)
+    known = loader(frames, 64, 32, augmentation={"bev": {"reverse": 1}})[1][0]["known"]
+    assert known[0, 0].tolist() == [0.5] * 12 + [0] * 12
+
+
 def test_balancing_draws_frames_by_their_rarest_class():
     kinds = [[0]] * 14 + [[0, 1], []]
     frames = Frames(

@@ -42,7 +42,7 @@ class TimmBackbone(nn.Module):
     def forward(self, images: Tensor) -> list[Tensor]:
         found, (height, width), maps = self.network(images), self.size, []
         for index, stride in zip(self.chosen, STRIDES, strict=True):
-            each = found[index].movedim(-1, 1) if self.channels_come_last else found[index]
+            each = found[index].permute(0, 3, 1, 2) if self.channels_come_last else found[index]
             own = self.strides[index]
             if (size := tuple(map(int, each.shape[2:]))) != (height // own, width // own):
                 raise Error(f"its map of stride {own} is {size}, which does not span the image")

@@ -121,6 +121,7 @@ class Ablation:
         for run in self.runs:
             if run.optimiser.skipped > max(10, position.steps / 10):
                 raise Error(f"{run.variant} diverged with seed {run.seed}: lower optimiser.rate")
+            run.optimiser.average.exchange()
         return position
 
     def predict(self, frames: int) -> list[list[Truth]]:

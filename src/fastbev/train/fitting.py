@@ -30,7 +30,7 @@ from fastbev.train.rehearsal import rehearse
 from fastbev.train.resuming import as_now, predates_crops, run_settings
 from fastbev.train.scoring import Compiled, score
 from fastbev.train.sources import given_source, is_traffic_log, open_source
-from fastbev.train.state import saved_settings
+from fastbev.train.state import saved_configuration
 from fastbev.train.stored_batches import DatasetBatches
 
 MODEL, SCORES = "model.safetensors", "scores.json"
@@ -58,11 +58,11 @@ def fit(
     source = _training_source(recipe, data, torch.device(device))
     torch.manual_seed(recipe.seed)
     model = starting_model(recipe, source, resuming=Path(folder, STATE).exists())
-    saved = saved_settings(Path(folder, STATE))
+    saved = saved_configuration(Path(folder, STATE))
     if predates_crops(saved):
         model = build_model(model.config.updated({"input": {"crop": "bottom"}}), pretrained=False)
     untaught = _why_no_history(model, recipe, source)
-    if untaught and not saved.get("built", {}).get("history_seconds"):
+    if untaught and not saved.get("history_seconds"):
         model = without_history(model)  # else only its file loses it, so that the state still fits
     if isinstance(backbone := model.get_submodule("backbone"), TimmBackbone):
         rehearse(backbone)

@@ -44,7 +44,7 @@ def rehearse(backbone: TimmBackbone) -> None:
 
 
 def _run(graph: bytes, images: Tensor) -> list[Tensor]:
-    import onnxruntime
+    import onnxruntime  # type: ignore[import-untyped]
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4

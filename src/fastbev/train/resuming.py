@@ -39,7 +39,7 @@ def as_now(
     """Saved settings, with defaults for newer ones, and the new paths of inputs that moved."""
     recipe = Recipe(**{key: value for key, value in saved.items() if key in Recipe.model_fields})
     then = saved | recipe.model_dump(mode="json")
-    if predates_crops(saved):  # which recorded no masks either
+    if predates_crops(saved["built"]):  # which recorded no masks either
         then["built"]["input"]["crop"] = "bottom"
         cameras = (each["built"]["rig"]["cameras"] for each in (then, now))
         for old_camera, new_camera in zip(*cameras, strict=False):
@@ -68,9 +68,9 @@ def as_now(
     return then
 
 
-def predates_crops(saved: Mapping[str, Any]) -> bool:
+def predates_crops(configuration: Mapping[str, Any]) -> bool:
     """Whether a run was begun by 0.1.0, whose crops were all at the bottom."""
-    return bool(saved) and "crop" not in saved.get("built", {}).get("input", {})
+    return bool(configuration) and "crop" not in configuration["input"]
 
 
 def _digest(dataset: Dataset) -> str:

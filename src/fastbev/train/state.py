@@ -66,11 +66,12 @@ def restore_state(
         raise Error(f"{path} is damaged, or not the state of a training run") from None
 
 
-def saved_settings(path: Path) -> dict[str, Any]:
-    """Empty if they cannot be read: `restore_state` says what is wrong."""
+def saved_configuration(path: Path) -> dict[str, Any]:
+    """Of a run's model. Empty if it cannot be read: `restore_state` says what is wrong."""
     try:
         with safetensors.safe_open(os.fspath(path), "pt") as file:
-            return dict(json.loads((file.metadata() or {})[_METADATA_KEY])["settings"])
+            built = json.loads((file.metadata() or {})[_METADATA_KEY])["settings"]["built"]
+        return dict(built, input=dict(built["input"]))
     except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError, RecursionError):
         return {}
 

@@ -25,6 +25,7 @@ _REDUCTIONS = {
     2: cv2.IMREAD_REDUCED_COLOR_2,
 }
 _JPEG_START, _JPEG_SCAN, _JPEG_END = b"\xff\xd8", b"\xff\xda", b"\xff\xd9"
+_SCAN_HEADER_BYTES = 14  # for three channels
 
 
 class StoredImages:
@@ -92,7 +93,8 @@ def _reduced_jpeg(path: Path, camera: Camera, factor: int) -> Image | None:
         if not (data.startswith(_JPEG_START) and data.rstrip(b"\0").endswith(_JPEG_END)):
             return None
         # A camera's files mostly begin alike, and parsing that takes a tenth of the decoding.
-        if _upright_size(data[: data.rfind(_JPEG_SCAN) + 16]) != (camera.width, camera.height):
+        header = data[: data.rfind(_JPEG_SCAN) + _SCAN_HEADER_BYTES]
+        if _upright_size(header) != (camera.width, camera.height):
             return None
         flags = _REDUCTIONS[factor] | cv2.IMREAD_IGNORE_ORIENTATION
         if (image := cv2.imdecode(np.frombuffer(data, np.uint8), flags)) is not None:
