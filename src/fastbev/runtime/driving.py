@@ -3,7 +3,10 @@
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
+
+import numpy as np
 
 from fastbev.data import Dataset, Frame
 from fastbev.data.images import Image
@@ -15,8 +18,6 @@ from fastbev.geometry.boxes import transform_boxes
 from fastbev.runtime.bundle import Bundle
 from fastbev.runtime.pipeline import Pipeline
 from fastbev.runtime.result import Result
-
-GREY = 128  # of a blank image
 
 
 @dataclass(frozen=True)
@@ -35,13 +36,14 @@ class Step:
 class Driver:
     """Follows frames in order. A new drive forgets the history, and a new calibration is taken up.
 
-    `options` are those of `Pipeline.load`. With `blank`, every image is a flat grey.
+    `options` are those of `Pipeline.load`. With `blank`, every image is a `blank_image`.
     """
 
     def __init__(self, bundle: Bundle, blank: bool = False, **options: Any) -> None:
         self._bundle, self._blank, self._options = bundle, blank, options
         self._pipeline: Pipeline | None = None
         self._drive: str | None = None
+        self._odd = False
 
     def along(self, dataset: Dataset, frames: int | None = None) -> Iterator[Step]:
         """An image that cannot be read degrades its frame. A refused rig raises at once."""
@@ -103,7 +105,8 @@ class Driver:
             except Error as error:
                 problems.append(str(error))
         if self._blank:
-            images = {name: image * 0 + GREY for name, image in images.items()}
+            odd = self._odd = not self._odd
+            images = {n: blank_image(len(i), i.shape[1], odd) for n, i in images.items()}
         return images, problems
 
     def _ready_for(self, rig: Rig, drive: str | None) -> Pipeline:
@@ -121,6 +124,15 @@ class Driver:
         if self._pipeline is not None:
             self._pipeline.close()
         self._pipeline = None
+
+
+@lru_cache(16)
+def blank_image(height: int, width: int, odd: bool) -> Image:
+    """Grey, with a faint slope that turns round on odd frames: a flat or repeated image would be
+    taken for a dead camera. Leave it unchanged.
+    """
+    slope = np.linspace(124, 132, width).round().astype(np.uint8)
+    return np.tile((slope[::-1] if odd else slope)[:, None], (height, 1, 3))
 
 
 def used_by(bundle: Bundle, rig: Rig) -> Rig:

@@ -12,7 +12,7 @@ from fastbev.data.source import Source
 from fastbev.errors import Error
 from fastbev.metrics.tally import Prediction, Scored, Tally, Truth
 from fastbev.runtime import Bundle, Engine, OnnxEngine, Pipeline
-from fastbev.runtime.driving import GREY
+from fastbev.runtime.driving import blank_image
 from fastbev.runtime.scoring import prediction_of, score_stored
 from fastbev.train.scoring import SIMULATED_FRAMES, Compiled, Scene, Viewer, simulated_scenes
 
@@ -98,9 +98,12 @@ def _follow(
 ) -> list[Found]:
     found, rig = [], bundle.trained_rig
     with Pipeline.load(bundle, device, engine=engine, rig=rig) as pipeline:
-        for moment, truths in scenes:
-            images = moment.images[drive].to(device).contiguous()
-            images = torch.full_like(images, GREY) if blank else images
+        for index, (moment, truths) in enumerate(scenes):
+            images = moment.images[drive]
+            if blank:
+                grey = blank_image(rig[0].height, rig[0].width, index % 2 == 1)
+                images = torch.tensor(grey).expand_as(images)
+            images = images.to(device).contiguous()
             result = pipeline.step(
                 dict(zip(rig.names, images, strict=True)),
                 moment.world_from_ego[drive],

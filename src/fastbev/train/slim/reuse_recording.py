@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +14,6 @@ from torch import Tensor
 
 from fastbev.data import Frame
 from fastbev.data.frame import Segmentation
-from fastbev.data.images import Image
 from fastbev.data.source import Source
 from fastbev.errors import Error
 from fastbev.export.entries import Entries
@@ -22,7 +21,7 @@ from fastbev.metrics.tally import Truth, stored_truth
 from fastbev.nn.reuse import Probe, ReuseSettings, fit_probe
 from fastbev.nn.reuse.probe import wanted_signature
 from fastbev.runtime import Bundle, Engine, OnnxEngine, Result
-from fastbev.runtime.driving import Driver, Step
+from fastbev.runtime.driving import Driver, Step, blank_image
 from fastbev.runtime.engine import Graph
 
 MAX_RECORDED_BYTES = 16 << 30
@@ -33,7 +32,7 @@ _FITTED_FRAMES = 160
 class Take(NamedTuple):
     """One frame, as the bundle saw it with no reuse."""
 
-    frame: Frame  # with stand-ins for its images
+    frame: Frame  # with blank images
     truth: Truth
     result: Result
     features: Path
@@ -93,7 +92,7 @@ def record(
         maps = torch.from_numpy(tap.seen["maps"])
         layers = torch.from_numpy(tap.seen["segmentation"]) if bundle.map_classes else maps[..., :0]
         wanted = wanted_signature(maps[..., : 1 if shared else len(bundle.classes)], layers).half()
-        images = {c.name: _stand_in(c.height, c.width, index % 2) for c in frame.rig}
+        images = {c.name: blank_image(c.height, c.width, index % 2 == 1) for c in frame.rig}
         truth = stored_truth(bundle, source, index, frame)
         takes.append(Take(replace(frame, images=images), truth, result, path, wanted))
         if progress:
@@ -163,10 +162,3 @@ def _whole(source: Source, step: Step) -> Result:
     if step.result is None or step.message:
         raise Error(f"{source.subject(step.frame.name)}: {step.message}")
     return step.result
-
-
-@cache
-def _stand_in(height: int, width: int, turn: int) -> Image:
-    """No graph reads it, but a pipeline would take a flat or repeated image for a dead camera."""
-    ramp = (np.linspace(0, 200, height) + 50 * turn).astype(np.uint8)
-    return np.tile(ramp[:, None, None], (1, width, 3))
