@@ -37,7 +37,7 @@ def rough_ranges(found: Observations) -> Floats:
     size = classes.SIZE[found.classes]
     by_height = size[:, 2] / (2 * np.tan(found.extent[:, 1].clip(0, 2) / 2)) + size[:, 1] / 2
     measured = found.lidar_range + size[:, 1] / 2
-    return np.where(np.isnan(measured), by_height, measured).astype(np.float64)
+    return np.asarray(np.where(np.isnan(measured), by_height, measured))
 
 
 def associate(found: Observations, times: Floats, ground: Ground) -> list[Guess]:

@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import torch
 from lightning.fabric import Fabric
-from lightning.fabric.strategies import DDPStrategy
+from lightning.fabric.strategies.ddp import DDPStrategy
 
 from fastbev.errors import Error
 from fastbev.train.sources import torch_device
