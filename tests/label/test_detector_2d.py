@@ -10,7 +10,8 @@ from tiny_networks import tiny_detector, tiny_road_network
 from fastbev import Camera, Error, Pinhole, Rig, pose
 from fastbev.data import open_dataset
 from fastbev.label.detector import Detector
-from fastbev.label.looks import RoadNetwork, patch_views
+from fastbev.label.looks import RoadNetwork
+from fastbev.label.patches import patch_views
 from fastbev.label.views import views_of
 
 RIG = Rig(

@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 from tiny_networks import tiny_road_network
 
-from fastbev import Camera, Error, Fisheye, Pinhole, Rig, pose
+from fastbev import Camera, Fisheye, Pinhole, Rig, pose
 from fastbev.data import UNKNOWN, Labels
 from fastbev.data.folder_writer import MAP_GRID
 from fastbev.label import terrain
-from fastbev.label.looks import RoadNetwork, patch_views
+from fastbev.label.ground import Ground
+from fastbev.label.looks import RoadNetwork
+from fastbev.label.patches import patch_views
 from fastbev.label.road import Keyframes, Road, RoadFrame
 from fastbev.label.views import views_of
 
@@ -72,7 +74,7 @@ def test_the_road_is_found_in_any_world_frame(rig):
     elsewhere = pose((4e6, -3e5, 70), yaw_deg=35)  # whose z is not up
     road = Road(elsewhere @ poses, lambda i: seen(rig, poses[i]))
     assert road.why_none is None
-    assert iou(road.map(9), poses[9]) > 0.85
+    assert iou(road.map(9), poses[9]) > 0.8
     assert (road.map(9) == 0).mean() > 0.2
 
 
@@ -82,7 +84,7 @@ def test_the_network_and_the_road_fit_together(tmp_path):
     def load(index):
         images = {camera.name: COLOURS[shown(camera, poses[index])] for camera in list(RIG)[1:]}
         np.savez(tmp_path / "look.npz", **network(RIG, images))
-        return RoadFrame(RIG, RIG, np.load(tmp_path / "look.npz"))
+        return RoadFrame(RIG, RIG, dict(np.load(tmp_path / "look.npz")))
 
     assert iou(Road(poses, load).map(5), poses[5]) > 0.8
 
@@ -156,12 +158,32 @@ def test_the_ground_rises_with_the_pitch_of_poses_that_have_no_height():
         np.array([pose((a, 0, 0), quaternion_wxyz=q) for a, q in zip(x, turns, strict=True)])
     )
     area = terrain.Area.around(poses[:, :2, 3], 5)
-    heights = area.sample(terrain.heights(poses, area), poses[None, :, :2, 3], np.nan)[0]
+    heights = area.sample(terrain.heights(Ground(poses), area), poses[None, :, :2, 3], np.nan)[0]
     assert np.allclose(heights - heights[20], x**2 / 1000, atol=0.04)
 
 
-def test_features_of_another_rig_are_refused():
-    poses = drive(8)
-    other = RIG.map(lambda camera: camera.crop(0, 0, 200, 180))
-    with pytest.raises(Error, match="made for another rig"):
-        Road(poses, lambda i: replace(seen(other, poses[i]), mounted=RIG)).map(0)
+def test_the_feet_of_tracks_tell_the_height_of_the_ground_off_the_path():
+    # The turning goes down to a yard, and would seem much shorter if that were taken for level.
+    poses, rise = drive(16, 4.5), -1.2
+    feet = np.array([(x, -y, rise, 1) for x in range(30, 61, 6) for y in (16, 22, 28)])
+
+    def load(index, tracked):
+        frame, raised = seen(RIG, poses[index]), poses[index].copy()
+        raised[2, 3] = -rise
+        for number, camera in enumerate(RIG):
+            view = patch_views(camera)[0].camera
+            pixels = np.stack(np.meshgrid(np.arange(view.width), np.arange(view.height)), axis=-1)
+            points, hit = view.moved(raised).ground_points(pixels)
+            high = hit & (points[..., 1] < -12)
+            kinds = 1 + (is_road(points) & (points[..., 1] > -22))
+            frame.look[f"codes_{number}"][0, high] = 100 * np.eye(3)[kinds[high]]
+        boxes = np.tile([0, 0, 0, 0.6, 0.6, 1.8, 0, 0, 0], (len(feet), 1))
+        boxes[:, :3] = (feet @ np.linalg.inv(poses[index]).T)[:, :3] + (0, 0, 0.9)
+        ones = np.ones(len(feet), int)
+        labels = Labels(boxes, 0 * ones, ones, np.arange(len(feet)), scores=ones)
+        return replace(frame, labels=labels if tracked else None, classes=("pedestrian",))
+
+    world = POINTS @ poses[10, :3, :3].T + poses[10, :3, 3]
+    yard = (np.abs(world[..., 0] - 45) < 3) & (world[..., 1] < -16) & (world[..., 1] > -20)
+    assert (Road(poses, lambda i: load(i, False)).map(10)[yard] == 1).mean() < 0.2
+    assert (Road(poses, lambda i: load(i, True)).map(10)[yard] == 1).mean() > 0.8

@@ -3,9 +3,10 @@
 import io
 from collections import deque
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from pathlib import Path
+from threading import Event
 from typing import Any, NamedTuple
 
 import cv2
@@ -26,7 +27,8 @@ from fastbev.label.looks import RoadNetwork
 from fastbev.label.networks import on_device
 from fastbev.label.road import Keyframes
 
-_FRAMES_AHEAD = 3
+_READERS = 4
+FRAMES_IN_FLIGHT = 2  # on a GPU, which works on one while the host launches the next
 
 
 class Networks(NamedTuple):
@@ -40,24 +42,36 @@ def detect(
     """Runs the networks on each frame that has no file in `folder` yet."""
     folder.mkdir(parents=True, exist_ok=True)
     rig, keyframes, done = Rig(map(posed, drive.rig), drive.rig.footprint), Keyframes(), []
-    pending: deque[tuple[Path, bool, Future[tuple[dict[str, Image], Arrays]]]] = deque()
-    writing: Future[None] | None = None
+    in_flight = 1 if str(networks.detector.device) == "cpu" else FRAMES_IN_FLIGHT
+    readers, runners = ThreadPoolExecutor(_READERS), ThreadPoolExecutor(in_flight)
+    pending: deque[tuple[Path, Future[Arrays]]] = deque()
+    failed = Event()
 
-    def run_networks() -> None:
-        nonlocal writing
-        path, is_key, reading = pending.popleft()
-        images, arrays = reading.result()
-        tensors = on_device(images, networks.detector.device)
-        boxes = networks.detector(drive.rig, tensors)
+    def run(reading: Future[tuple[dict[str, Image], Arrays]], is_key: bool) -> Arrays:
+        if failed.is_set():  # on an earlier frame, whose error ends the pass
+            raise CancelledError
+        try:
+            images, arrays = reading.result()
+            tensors = on_device(images, networks.detector.device)
+            boxes = networks.detector(drive.rig, tensors)
+            look = networks.road(drive.rig, tensors) if is_key else {}
+        except BaseException:
+            failed.set()
+            raise
         arrays |= {f"boxes.{rig.names.index(name)}": boxes[name] for name in images}
-        if is_key:
-            arrays |= {f"look.{k}": v for k, v in networks.road(drive.rig, tensors).items()}
-        if writing:
-            writing.result()
-        writing = pool.submit(_write, path, arrays)
-        advance(1)
+        arrays |= {f"look.{key}": value for key, value in look.items()}
+        return arrays
 
-    with ThreadPoolExecutor(_FRAMES_AHEAD + 1) as pool, closing(ahead(drive.frames())) as frames:
+    def write_until(left: int) -> None:
+        while pending and (len(pending) > left or pending[0][1].done()):
+            path, running = pending.popleft()
+            _write(path, running.result())
+            advance(1)
+
+    with ExitStack() as stack:
+        for pool in (readers, runners):
+            stack.callback(pool.shutdown, cancel_futures=True)
+        frames = stack.enter_context(closing(ahead(drive.frames())))
         for index, (frame, has_pose) in enumerate(frames):
             _check_cameras(frame, drive.rig)
             is_key = has_pose and keyframes.takes(frame.world_from_ego)
@@ -65,13 +79,10 @@ def detect(
             if done[-1].path.exists():
                 advance(1)
                 continue
-            pending.append((done[-1].path, is_key, pool.submit(_read, frame, has_pose, lidar)))
-            if len(pending) > _FRAMES_AHEAD:
-                run_networks()
-        while pending:
-            run_networks()
-        if writing:
-            writing.result()
+            reading = readers.submit(_read, frame, has_pose, lidar)
+            pending.append((done[-1].path, runners.submit(run, reading, is_key)))
+            write_until(_READERS + in_flight)
+        write_until(0)
     return done
 
 

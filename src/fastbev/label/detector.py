@@ -6,14 +6,13 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from fastbev.errors import Error
 from fastbev.files import PathLike
 from fastbev.geometry import Camera, Rig
 from fastbev.geometry.limits import MAX_CAMERAS
 from fastbev.label.networks import Images, Input, Network
-from fastbev.label.views import views_of
+from fastbev.label.views import Rows, views_of
 
 DEFAULT_DETECTOR = "facebook/detr-resnet-50"
 LEAST_SCORE = 0.3
@@ -40,9 +39,6 @@ _SYNONYMS = {
     "bike": "bicycle",
     "cone": "traffic_cone",
 }
-
-# (K, 7): view, class, score, and left, top, right and bottom in the view's pixels
-Rows = NDArray[np.float32]
 
 
 class Detector:

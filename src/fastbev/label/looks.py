@@ -1,8 +1,6 @@
 """What a frame looks like: a vision transformer's patch features, small enough to keep on disk."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -12,40 +10,15 @@ from torch import Tensor
 
 from fastbev.errors import Error
 from fastbev.files import PathLike
-from fastbev.geometry import Camera, Rig
-from fastbev.geometry.limits import MAX_CAMERAS
+from fastbev.geometry import Rig
 from fastbev.label.networks import Images, Input, Network
-from fastbev.label.views import View, horizon_row, whole_views
+from fastbev.label.patches import Look, patch_views
 
 DEFAULT_ROAD_NETWORK = "facebook/dinov2-small"
-PATCHES_PER_RADIAN = (64.0, 64.0)  # across and down
-COMPONENTS = 32
+COMPONENTS = 64
 
-_UP, _DOWN = 0.15, 0.7  # how far the views reach from the horizon, as tangents
-_LEAST_PATCH = 7  # pixels of the real image
-_ITERATIONS = 4
-
-# Arrays by name, as `np.savez` takes and `np.load` gives them. A patch's features are
-# `mean + codes @ basis`, and `codes_<camera's index>` is (views, rows, columns, components) int8.
-Look = Mapping[str, NDArray[np.generic]]
-
-
-def patch_views(camera: Camera) -> list[View]:
-    """The ground and a strip above the horizon, as views of one size with a pixel to a patch."""
-    views = []
-    for view in whole_views(camera):
-        whole, lens = view.camera, view.camera.lens
-        horizon = horizon_row(whole, lens.cx)
-        top = max(round(horizon - _UP * lens.fy), 0)
-        bottom = min(round(horizon + _DOWN * lens.fy), whole.height)
-        if bottom > top:
-            most = max(camera.lens.pixels_per_radian) / _LEAST_PATCH
-            across, down = (min(each, most) for each in PATCHES_PER_RADIAN)
-            columns = math.ceil(whole.width / lens.fx * across)
-            rows = math.ceil((bottom - top) / lens.fy * down)
-            patches = whole.crop(0, top, whole.width, bottom - top).resize(columns, rows)
-            views.append(replace(view, camera=patches))
-    return views
+_ALIKE = 0.15  # views whose sizes differ by less than this share take one size, and one batch
+_ITERATIONS = 3
 
 
 class RoadNetwork:
@@ -59,11 +32,12 @@ class RoadNetwork:
         if not network.model.config.model_type.startswith(("dinov2", "dinov3_vit")):
             kind = network.model.config.model_type
             raise Error(f"{network.subject} is a {kind} model, expected a DINOv2 or DINOv3 ViT")
-        self._inputs = lru_cache(MAX_CAMERAS)(self._inputs_for)
+        _compressed(torch.eye(2, device=self.device))  # threads race to load PyTorch's QR
+        self._inputs = lru_cache(1)(self._inputs_for)
 
     def __call__(self, rig: Rig, images: Images) -> Look:
         """The look of a frame of the mounted rig. A camera with no image has no codes."""
-        cameras = {i: self._inputs(c) for i, c in enumerate(rig) if c.name in images}
+        cameras = {i: own for i, own in enumerate(self._inputs(rig)) if rig[i].name in images}
         inputs = [each for views in cameras.values() for each in views]
         if not inputs:
             return {}
@@ -85,12 +59,19 @@ class RoadNetwork:
                 look[f"codes_{index}"] = own.reshape(*shape, -1)
         return look
 
-    def _inputs_for(self, camera: Camera) -> list[Input]:
-        patch = self._network.model.config.patch_size
-        return [
-            Input.plan(camera, v, (v.camera.width * patch, v.camera.height * patch), self.device)
-            for v in patch_views(camera)
-        ]
+    def _inputs_for(self, rig: Rig) -> list[list[Input]]:
+        patch, inputs = self._network.model.config.patch_size, []
+        shapes: list[tuple[int, int]] = []
+        for camera in rig:
+            views = patch_views(camera)
+            if views:
+                shapes.append(own := (views[0].camera.height, views[0].camera.width))
+                shapes[-1] = next(s for s in shapes if np.allclose(s, own, rtol=_ALIKE))
+                views = patch_views(camera, shapes[-1])
+            sizes = [(view.camera.width * patch, view.camera.height * patch) for view in views]
+            pairs = zip(views, sizes, strict=True)
+            inputs.append([Input.plan(camera, view, size, self.device) for view, size in pairs])
+        return inputs
 
 
 def _compressed(
@@ -99,12 +80,11 @@ def _compressed(
     """By the frame's own principal components, so that no frame depends on another."""
     mean = features.mean(dim=0)
     centred = features - mean
-    covariance = (centred.T @ centred).cpu().double().numpy()
-    # Subspace iteration takes a tenth of the time of a whole eigendecomposition.
-    axes = np.random.default_rng(0).normal(size=(len(mean), min(COMPONENTS, len(mean))))
+    covariance = centred.T @ centred
+    # Subspace iteration is much quicker than a whole eigendecomposition.
+    basis = torch.eye(len(mean), min(COMPONENTS, len(mean)), device=features.device)
     for _ in range(_ITERATIONS):
-        axes = np.linalg.qr(covariance @ axes)[0]
-    basis = torch.from_numpy(axes).to(features)
+        basis = torch.linalg.qr(covariance @ basis).Q
     codes = centred @ basis
     steps = codes.abs().amax(dim=0).clamp(min=1e-12) / 127
     return (

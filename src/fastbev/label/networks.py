@@ -60,6 +60,10 @@ class Network:
             raise Error(f"{self.subject} lacks {len(missing)} of its weights, such as {missing[0]}")
         _unfreeze_norms(model)
         self.model = model.eval().to(self.device, memory_format=torch.channels_last)
+        if self.device.type == "cuda":
+            for module in model.modules():
+                if type(module) in (nn.Conv2d, nn.Linear):
+                    module.half()  # or autocast would convert them for every batch
         self._black, white = (
             self.processed(np.full((64, 64, 3), level, np.uint8))[:, :1, :1].to(self.device)
             for level in (0, 255)

@@ -1,7 +1,8 @@
 """A keyframe's patches, placed in the world: what each shows, and where it meets the ground."""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -11,16 +12,21 @@ from numpy.typing import NDArray
 
 from fastbev.calibration.mounts import posed
 from fastbev.data.frame import Labels
-from fastbev.errors import Error
 from fastbev.geometry import Camera, Rig
 from fastbev.geometry.checks import Bools, Floats
 from fastbev.geometry.limits import MAX_CAMERAS
-from fastbev.label.detector import Rows
-from fastbev.label.looks import Look, patch_views
 from fastbev.label.terrain import Area, Plane
-from fastbev.label.views import View, views_of
+from fastbev.label.views import Rows, View, horizon_row, views_of, whole_views
 
+PATCHES_PER_RADIAN = 36.0
+
+_UP, _DOWN = 0.15, 0.7  # how far the views reach from the horizon, as tangents
+_LEAST_PATCH = 7  # pixels of the real image
 _BOX_SCORE = 0.5
+
+# Arrays by name, as `np.savez` takes and `np.load` gives them. A patch's features are
+# `mean + codes @ basis`, and `codes_<camera's index>` is (views, rows, columns, components) int8.
+Look = Mapping[str, NDArray[np.generic]]
 
 
 @dataclass(frozen=True)
@@ -92,15 +98,33 @@ class Patches:
         return part, np.asarray(sampled, np.float32), ranges
 
 
+def patch_views(camera: Camera, shape: tuple[int, int] | None = None) -> list[View]:
+    """The ground and a strip above the horizon, with a pixel to each of (rows, columns) patches."""
+    views = []
+    for view in whole_views(camera):
+        whole, lens = view.camera, view.camera.lens
+        horizon = horizon_row(whole, lens.cx)
+        top = max(round(horizon - _UP * lens.fy), 0)
+        height = min(round(horizon + _DOWN * lens.fy), whole.height) - top
+        if height > 0:
+            density = min(PATCHES_PER_RADIAN, max(camera.lens.pixels_per_radian) / _LEAST_PATCH)
+            shape = shape or (
+                math.ceil(height / lens.fy * density),
+                math.ceil(whole.width / lens.fx * density),
+            )
+            patches = whole.crop(0, top, whole.width, height).resize(*shape[::-1])
+            views.append(replace(view, camera=patches))
+    return views
+
+
 def patches_of(frame: RoadFrame, world_from_ego: Floats) -> list[Patches]:
     """For each view of each camera that had an image."""
-    result, look = [], dict(frame.look)
+    result, look = [], frame.look
     for index, camera in enumerate(frame.mounted):
         if (codes := look.get(f"codes_{index}")) is None:
             continue
-        layouts, placed = _layouts(camera), posed(frame.rig[camera.name]).ego_from_camera
-        if [each.shape[:2] for each in codes] != [layout.shown.shape for layout in layouts]:
-            raise Error(f"the features of camera {camera.name!r} were made for another rig")
+        layouts = _layouts(camera, codes.shape[1:3])
+        placed = posed(frame.rig[camera.name]).ego_from_camera
         assert placed is not None
         boxes = frame.boxes.get(camera.name, np.zeros((0, 7), np.float32))
         result += [
@@ -111,10 +135,10 @@ def patches_of(frame: RoadFrame, world_from_ego: Floats) -> list[Patches]:
 
 
 @lru_cache(MAX_CAMERAS)
-def _layouts(camera: Camera) -> list[_Layout]:
+def _layouts(camera: Camera, shape: tuple[int, int]) -> list[_Layout]:
     to_rays = [v.camera_from_view @ np.linalg.inv(_intrinsics(v)) for v in views_of(camera)]
     layouts = []
-    for view in patch_views(camera):
+    for view in patch_views(camera, shape):
         own = view.camera
         pixels = np.stack(np.meshgrid(np.arange(own.width), np.arange(own.height)), axis=-1)
         homographies = _intrinsics(view) @ view.camera_from_view.T @ np.array(to_rays)

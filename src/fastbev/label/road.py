@@ -18,14 +18,13 @@ from scipy.special import expit
 from fastbev.data.folder_writer import MAP_GRID
 from fastbev.data.frame import UNKNOWN, Segmentation
 from fastbev.geometry import Grid
-from fastbev.geometry.checks import Bools, Floats
+from fastbev.geometry.checks import Bools, Floats, Integers
 from fastbev.label import terrain
+from fastbev.label.ground import Ground
 from fastbev.label.patches import Patches, RoadFrame, patches_of
 from fastbev.label.terrain import CELL, Area, Plane
 
-__all__ = ["NO_POSES", "Keyframes", "Road", "RoadFrame"]
-
-NO_POSES = "the road is learned from where the vehicle drove, and the recording has no poses"
+__all__ = ["Keyframes", "Road", "RoadFrame"]
 
 # Lengths are in metres.
 SPACING = 1.5  # between keyframes
@@ -34,29 +33,19 @@ REACH = 72.0  # of a camera: the corners of a map
 
 _STRETCH_KEYFRAMES, _STRETCH_LENGTH = 48, 200.0  # the most
 _HALF_WIDTH = 0.9  # of the path
-_NEAR = 25.0  # within this, the plane that the vehicle stands on is the ground
 _OFF_PATH = 8.0  # most of what is further than this from the path is not road
-_HIDDEN = 15.0  # this far behind the road's edge, a ray is taken to have met something upright
-_VEHICLES = ("car", "truck", "bus", "trailer")
-_CLEARANCE = 0.5  # of road around a vehicle
+_FAR = 25.0  # the path has few patches beyond this, so all are used
 _SAMPLES = 1000
 _DECAY = 3e-3  # of the classifier's weights
-_ROUNDS = 1
-T0, SHARP, HI, LO, TW, POWER, BEHIND, VW, CAR, BLUR, THR, FILL, DEC = (
-    0.35,
-    10,
-    0.6,
-    0.25,
-    15,
-    3,
-    0.1,
-    1,
-    1,
-    1,
-    0.5,
-    3,
-    5,
-)
+_EVEN_ODDS, _LOGITS = 0.3, 10.0  # on a scale from ground that is no road, 0, to the path, 1
+_FADING = 5.0  # behind the road's edge, a ray grows likelier to have met something upright
+_LEAST_TRUST = 0.1
+_HIDDEN = 15.0  # and this far behind, it is taken to have
+_GAP = 3.0
+_VEHICLES = ("car", "truck", "bus", "trailer")
+_SURE, _LIKELY = 0.7, 0.5  # the scores of labels that tell of the road, and of the ground's height
+_CLEARANCE = 0.5  # of road around a vehicle
+_MOST_FEET = 300
 
 
 class Keyframes:
@@ -116,7 +105,7 @@ class Road:
         cells = np.column_stack([pose[:2, :2] * cell / CELL, origin])
         flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
         road, known = (cv2.warpAffine(each, cells, (columns, rows), flags=flags) for each in planes)
-        return np.where(known > 0.5, road > THR, np.uint8(UNKNOWN))
+        return np.where(known > 0.5, road > 0.5, np.uint8(UNKNOWN))
 
     def _around(self, stretch: int, distance: float) -> slice:
         """The keyframes of a stretch, and those within a distance of it along the path."""
@@ -129,7 +118,7 @@ class Road:
         corner = math.hypot(max(map(abs, self._grid.x)), max(map(abs, self._grid.y)))
         own = self._keys[self._starts[stretch] : self._starts[stretch + 1]]
         area = Area.around(self._poses[own, :2, 3], corner + SPACING)
-        near = self._around(stretch, corner + _NEAR)
+        near = self._around(stretch, corner + _FAR)
         first, last = np.searchsorted(self._starts, (near.start, near.stop - 1), "right") - 1
         sums = np.zeros((*area.shape, 3), np.float32)
         for other in map(self._raster, range(first, last + 1)):
@@ -141,20 +130,24 @@ class Road:
         own = self._keys[self._starts[stretch] : self._starts[stretch + 1]]
         path = self._poses[self._keys[self._around(stretch, REACH)]]
         area = Area.around(self._poses[own, :2, 3], REACH)
-        heights, off_path = terrain.heights(path, area), terrain.distances(path, area)
+        frames = [(self._load(index), self._poses[index]) for index in own.tolist()]
+        off_path = terrain.distances(path, area)
         sums = np.zeros((*area.shape, 3), np.float32)
-        sums[off_path <= _HALF_WIDTH] = 10 * _weight(np.float32(0))
-        views = []
-        for index in own.tolist():
-            frame = self._load(index)
-            views += patches_of(frame, self._poses[index])
-            _add_vehicles(sums, area, frame, self._poses[index])
-        if (weights := _learned(views, area, heights, off_path, sums)) is not None:
-            sums += _gathered(views, weights, area, heights, REACH)
+        sums[off_path <= _HALF_WIDTH] = len(own) * _weight(np.float32(0))
+        for frame, pose in frames:
+            _add_vehicles(sums, area, frame, pose)
+        views = [view for frame, pose in frames for view in patches_of(frame, pose)]
+        if views and (weights := _learned(views, area, off_path)) is not None:
+            heights = terrain.heights(Ground(path, *_feet(frames)), area)
+            for view in views:
+                part, sampled, ranges = view.on_ground(
+                    _evidence(view, weights), area, heights, REACH
+                )
+                sums[part.within(area)] += sampled * _weight(ranges)[..., None]
         return _Raster(area, sums)
 
 
-def _stretches(driven: Floats) -> np.ndarray[tuple[int], np.dtype[np.int64]]:
+def _stretches(driven: Floats) -> Integers:
     """The first keyframe of each stretch, and then the count. None spans a jump in the poses."""
     starts = []
     for run in np.split(np.arange(len(driven)), np.flatnonzero(np.diff(driven) > terrain.JUMP) + 1):
@@ -166,9 +159,24 @@ def _stretches(driven: Floats) -> np.ndarray[tuple[int], np.dtype[np.int64]]:
 
 
 def _weight(ranges: Plane | np.float32) -> Plane:
-    """Of a sighting: the ground that a patch covers grows with the cube of its range."""
-    squares = ranges * ranges / 100 + 0.25
-    return np.asarray(squares ** (-POWER / 2))
+    """Of a sighting. A patch's depth on the ground grows with the square of its range."""
+    return np.asarray(100 / (ranges * ranges + 25))
+
+
+def _feet(frames: Sequence[tuple[RoadFrame, Floats]]) -> tuple[Floats, Floats]:
+    """Where each track touches the ground at its nearest, and the variance of that height."""
+    rows = [np.zeros((0, 5))]
+    for frame, pose in frames:
+        if (labels := frame.labels) is None or labels.tracks is None or labels.scores is None:
+            continue
+        feet = labels.boxes[:, :3] - labels.boxes[:, 5:6] * (0, 0, 0.5)
+        ranges = np.hypot(feet[:, 0], feet[:, 1])
+        found = np.column_stack([ranges, labels.tracks, feet @ pose[:3, :3].T + pose[:3, 3]])
+        rows.append(found[(labels.scores >= _LIKELY) & (ranges < REACH)])
+    every = np.concatenate(rows)
+    every = every[every[:, 0].argsort()]
+    nearest = every[np.sort(np.unique(every[:, 1], return_index=True)[1])[:_MOST_FEET]]
+    return nearest[:, 2:], (0.1 + 0.005 * nearest[:, 0]) ** 2
 
 
 def _add_vehicles(sums: Plane, area: Area, frame: RoadFrame, pose: Floats) -> None:
@@ -178,54 +186,47 @@ def _add_vehicles(sums: Plane, area: Area, frame: RoadFrame, pose: Floats) -> No
     scores = np.ones(len(labels)) if labels.scores is None else labels.scores
     for box, kind, score in zip(labels.boxes.tolist(), labels.classes, scores, strict=True):
         x, y, _, length, width, _, yaw = box[:7]
-        if frame.classes[kind] not in _VEHICLES or math.hypot(x, y) > REACH:
+        if score < _SURE or frame.classes[kind] not in _VEHICLES or math.hypot(x, y) > REACH:
             continue
         size = length + 2 * _CLEARANCE, width + 2 * _CLEARANCE
         corners = cv2.boxPoints(((x, y), size, math.degrees(yaw))) @ pose[:2, :2].T + pose[:2, 3]
         part = Area.around(corners, 0) & area
         if min(part.shape):
             under = np.zeros(part.shape, np.float32)
-            weight = CAR * float(score * _weight(np.float32(math.hypot(x, y))))
+            weight = float(score * _weight(np.float32(math.hypot(x, y))))
             cv2.fillConvexPoly(under, (part.cells(corners) * 8).astype(np.int32), [weight], shift=3)
             sums[part.within(area)] += under[..., None]
 
 
-def _learned(
-    views: Sequence[Patches], area: Area, heights: Plane, off_path: Plane, given: Plane
-) -> Plane | None:
+def _learned(views: Sequence[Patches], area: Area, off_path: Plane) -> Plane | None:
     """A linear classifier of road, or None where the cameras never showed the path."""
     rng = np.random.default_rng(0)
 
-    def some(masks: Sequence[Bools], count: int = _SAMPLES) -> Plane:
+    def some(masks: Sequence[Bools]) -> Plane:
         indices = [np.flatnonzero(mask) for mask in masks]
-        share = count / max(sum(map(len, indices)), 1)
+        share = _SAMPLES / max(sum(map(len, indices)), 1)
         chosen = (each[rng.random(len(each)) < share] for each in indices)
         return np.concatenate([v.features(each) for v, each in zip(views, chosen, strict=True)])
 
-    if not views:
-        return None
-    pairs = [(v, v.under(off_path, area, np.inf)) for v in views]
-    driven = some([v.open & (v.range < _NEAR) & (off <= _HALF_WIDTH) for v, off in pairs])
-    above = some([v.shown & (v.rise > 0.01) for v in views])
-    away = some([v.open & (v.range < REACH) & (off > _OFF_PATH) for v, off in pairs])
+    offs = [view.under(off_path, area, np.inf) for view in views]
+    grounds = [view.open & (view.range < REACH) for view in views]
+    # Most of the path's patches are near, and most others far: the classifier must not learn that.
+    thinned = [rng.random(view.range.shape) < (view.range / _FAR) ** 2 for view in views]
+    triples = zip(grounds, offs, thinned, strict=True)
+    driven = some([ground & (off <= _HALF_WIDTH) & kept for ground, off, kept in triples])
+    away = some([ground & (off > _OFF_PATH) for ground, off in zip(grounds, offs, strict=True)])
+    above = some([view.shown & (view.rise > 0.01) for view in views])
     if min(len(driven), len(above) + len(away)) < 10:
         return None
     weights = _logistic(driven, np.concatenate([above, away]))
-    high, low = (np.median(x @ weights[:-1]) for x in (driven, above if len(above) else away))
+    # Much of what is away from the path may be road, so the regression's own odds are too low.
+    # The scale starts on the ground, because the sky differs from any ground more than kerbs do.
+    high = np.median(driven @ weights[:-1])
+    low = np.quantile((away if len(away) else above) @ weights[:-1], 0.25)
     if high <= low:
         return None
-    weights[-1] = -(low + T0 * (high - low))
-    weights *= SHARP / (high - low)
-    for _ in range(_ROUNDS):
-        sums = given + _gathered(views, weights, area, heights, _NEAR)
-        chance = np.where(sums[..., 1] > 0.05, sums[..., 0] / (sums[..., 1] + 1e-9), np.nan)
-        pairs = [(v, v.under(chance, area, np.nan)) for v in views]
-        road = some([v.open & (v.range < TW) & (p > HI) for v, p in pairs], 2 * _SAMPLES)
-        rest = some([v.open & (v.range < _NEAR) & (p < LO) for v, p in pairs], 2 * _SAMPLES)
-        weights = _logistic(
-            np.concatenate([driven, road]), np.concatenate([above, away[:10], rest])
-        )
-    return weights
+    weights[-1] = -(low + _EVEN_ODDS * (high - low))
+    return np.asarray(weights * _LOGITS / (high - low), np.float32)
 
 
 def _logistic(positives: Plane, negatives: Plane) -> Plane:
@@ -243,35 +244,29 @@ def _logistic(positives: Plane, negatives: Plane) -> Plane:
     return weights
 
 
-def _gathered(
-    views: Sequence[Patches], weights: Plane, area: Area, heights: Plane, reach: float
-) -> Plane:
-    """A raster's sums. A patch of road is on the ground, but any other may hide the ground."""
-    sums = np.zeros((*area.shape, 3), np.float32)
-    for view in views:
-        chance = expit(view.logits(weights))
-        depth = -np.diff(view.range, axis=0, append=view.range[-1:])
-        crossed = depth * view.shown * np.where(view.open, np.maximum(1 - 2 * chance, 0), 1)
-        crossed = np.cumsum(crossed[::-1], axis=0)[::-1]
-        weight = view.open * np.maximum(
-            np.maximum(np.exp(-crossed.clip(0, 99) / DEC), BEHIND), VW * chance
-        )
-        clear = view.open & ((crossed < _HIDDEN) | (chance > 0.5))
-        image = np.dstack([weight * chance, weight, clear]).astype(np.float32)
-        part, sampled, ranges = view.on_ground(image, area, heights, reach)
-        sums[part.within(area)] += sampled * _weight(ranges)[..., None]
-    return sums
+def _evidence(view: Patches, weights: Plane) -> Plane:
+    """Each patch's part in a raster's sums. Road lies on the ground, but all else may hide it."""
+    chance = expit(view.logits(weights))
+    depth = -np.diff(view.range, axis=0, append=view.range[-1:])
+    off_road = depth * view.shown * np.where(view.open, np.maximum(1 - 2 * chance, 0), 1)
+    behind = np.cumsum(off_road[::-1], axis=0)[::-1]
+    trust = np.exp(-np.minimum(behind, REACH) / _FADING).clip(_LEAST_TRUST)
+    weight = view.open * np.maximum(trust, chance)
+    clear = view.open & ((behind < _HIDDEN) | (chance > 0.5))
+    return np.dstack([weight * chance, weight, clear]).astype(np.float32)
 
 
 def _decided(sums: Plane) -> tuple[Plane, Plane]:
     """The chance of road, and 1 where it is known. Small gaps take after what is around them."""
-    seen = (sums[..., 1] > _weight(np.float32(REACH)) / 10).astype(np.float32)
-    chance = seen * sums[..., 0] / (sums[..., 1] + 1e-12)
-    if BLUR:
-        a, b = (cv2.GaussianBlur(each, (0, 0), BLUR) for each in (chance, seen))
-        chance = seen * a / (b + 1e-9)
-    around, share = (cv2.GaussianBlur(each, (0, 0), FILL / CELL) for each in (chance, seen))
-    chance = np.where(seen, chance, around / (share + 1e-9))
-    clear = (sums[..., 2] > _weight(np.float32(REACH))) | (seen > 0) & (chance > THR)
-    known = clear | (cv2.GaussianBlur(clear.astype(np.float32), (0, 0), FILL / CELL) > 0.5)
-    return chance, known.astype(np.float32)
+
+    def blurred(plane: Plane, metres: float) -> Plane:
+        return np.asarray(cv2.GaussianBlur(plane, (0, 0), metres / CELL), np.float32)
+
+    # Saturating the weights keeps the path, which outweighs all else, from spreading.
+    road, weight = (sums[..., channel] / (sums[..., 1] + 1) for channel in (0, 1))
+    road, weight = (blurred(each, CELL) + blurred(each, _GAP) / 1000 for each in (road, weight))
+    chance = road / (weight + 1e-12)
+    faint = _weight(np.float32(REACH))
+    clear = (sums[..., 2] > faint) | ((sums[..., 1] > faint * _LEAST_TRUST) & (chance > 0.5))
+    known = clear | (blurred(clear.astype(np.float32), _GAP) > 0.5)
+    return chance.astype(np.float32), known.astype(np.float32)

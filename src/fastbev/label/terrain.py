@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 from numpy.typing import NDArray
-from scipy.spatial import KDTree
 
 from fastbev.geometry.checks import Floats
+from fastbev.label.ground import Ground
 
 Plane = NDArray[np.float32]
 
@@ -94,23 +94,14 @@ class Area:
         return np.asarray(sampled, np.float32)
 
 
-def heights(poses: Floats, area: Area) -> Plane:
-    """The ground's height: a blend of the slopes on which the vehicle stood nearby.
-
-    Roll is left out, because a road's camber does not go on beyond its kerbs.
-    """
-    rows, columns = (side // _COARSE + 2 for side in area.shape)
-    x, y = area.axes()
-    nodes = np.stack(np.meshgrid(np.arange(columns), np.arange(rows)), axis=-1) * _COARSE * CELL
-    nodes = nodes + np.array([x[0, 0], y[0, 0]])
-    apart, nearest = KDTree(poses[:, :2, 3]).query(nodes, range(1, min(len(poses), 16) + 1))
-    near = poses[nearest]
-    along = ((nodes[:, :, None] - near[..., :2, 3]) * near[..., :2, 0]).sum(axis=-1)
-    weights = 1 / (1 + apart**4)
-    z = near[..., 2, 3] + along * near[..., 2, 0]
-    coarse = ((weights * z).sum(axis=-1) / weights.sum(axis=-1)).astype(np.float32)
-    scale = np.eye(2, 3) * _COARSE
-    return np.asarray(cv2.warpAffine(coarse, scale, area.shape[::-1]), np.float32)
+def heights(ground: Ground, area: Area) -> Plane:
+    """The ground's height at each cell."""
+    x, y = (
+        axis.min() + np.arange(axis.size // _COARSE + 2) * _COARSE * CELL for axis in area.axes()
+    )
+    nodes = np.stack(np.meshgrid(x, y), axis=-1)
+    coarse = ground.at(nodes.reshape(-1, 2))[0].reshape(nodes.shape[:2]).astype(np.float32)
+    return np.asarray(cv2.warpAffine(coarse, np.eye(2, 3) * _COARSE, area.shape[::-1]), np.float32)
 
 
 def distances(poses: Floats, area: Area) -> Plane:

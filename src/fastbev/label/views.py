@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
+from numpy.typing import NDArray
 
 from fastbev.calibration.mounts import posed
 from fastbev.geometry import Camera, Pinhole, pose
@@ -29,6 +30,9 @@ _MOST_ROLL, _MOST_PITCH = math.radians(3), math.radians(10)  # of an image that 
 _UP, _DOWN = 0.6, 1.0  # how far a rectified view reaches, as tangents
 _LEAST_SIDE = 8
 _MASK_STRIDE = 4
+
+# A detector's boxes, (K, 7): view, class, score, and left, top, right and bottom
+Rows = NDArray[np.float32]
 
 
 @dataclass(frozen=True, eq=False)
