@@ -146,3 +146,29 @@ TEST(a_camera_is_frozen_once_the_vehicle_moves_and_until_its_image_changes) {
     }
   }
 }
+
+TEST(a_camera_that_goes_round_its_buffers_is_frozen_unless_all_of_them_do) {
+  for (const Memory memory : {Memory::kPageable, Memory::kDevice}) {
+    for (const int buffers : {2, 4, 32}) {
+      const Case at(text("memory ", int(memory), ", buffers ", buffers));
+      const Toy toy = lifting_toy();
+      const auto options = memory == Memory::kDevice ? on_device() : fastbev_pipeline_options{};
+      Drive stalled(toy, options), replayed(toy, options);
+      const auto cameras = [&](Drive& drive, int index, int left, int others) {
+        Shot shot(toy.scene, others, memory);
+        shot.fill(1, Shot(toy.scene, left, Memory::kPageable).pixels[1]);
+        shot.frame.stamp_ns = kEpochNs + index * int64_t{100'000'000};
+        return drive.step(shot.place(ahead(index))).result.cameras;
+      };
+      const int end = buffers + 8;
+      for (int i = 0; i < end; ++i) {
+        const uint64_t used = cameras(stalled, i, i % buffers, i);
+        if (i < buffers) EXPECT(used == kAll);
+        if (i >= buffers + 3) EXPECT(used == kWithoutLeft);
+        EXPECT(cameras(replayed, i, i % buffers, i % buffers) == kAll);
+      }
+      cameras(stalled, end, end, end);
+      EXPECT(cameras(stalled, end + 1, end + 1, end + 1) == kAll);
+    }
+  }
+}

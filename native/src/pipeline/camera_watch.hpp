@@ -3,6 +3,8 @@
 // work and judged when the frame is collected, so that nothing waits.
 #pragma once
 
+#include <array>
+
 #include "ops/glance.hpp"
 #include "pipeline/intake.hpp"
 
@@ -33,8 +35,9 @@ class CameraWatch {
     std::optional<Pose> world_from_ego;
   };
   struct Memory {
-    When since;  // the image has been the same
-    uint32_t hash;
+    When since;                       // there has been no new image
+    std::array<uint32_t, 32> hashes;  // of the latest images that differ, the last one first
+    int64_t new_ns;                   // when it last had an image that was not among them
     const char* fault;
     bool frozen;
   };
@@ -45,6 +48,7 @@ class CameraWatch {
   };
 
   GlancedRows rows_of(const fastbev_image& image, int camera) const;
+  bool repeats(const Memory& memory, uint32_t hash) const;
   bool looks_mended(const fastbev_image& image, int camera) const;
   template <class Next>
   const char* judge(int camera, const When& now, const Next& glance);
@@ -55,6 +59,7 @@ class CameraWatch {
   int32_t filter_, input_height_;
   bool device_images_, on_ = true;
   uint64_t epoch_ = 1;
+  int64_t new_ns_ = 0;  // the latest of any camera
   Memory memories_[FASTBEV_MAX_CAMERAS] = {};
   Pending pending_[kSlots] = {};
   Glances job_{};
