@@ -92,6 +92,17 @@ def is_capturing(array: AnyArray) -> bool:
     return bool(torch.cuda.is_current_stream_capturing())
 
 
+def is_recording() -> bool:
+    """Whether torch.export or torch.jit.trace is running the caller, as both ONNX exporters do."""
+    if "torch" not in sys.modules:
+        return False
+    import torch
+
+    if torch.compiler.is_compiling():
+        return not torch.compiler.is_dynamo_compiling()
+    return torch._C._is_tracing()
+
+
 def has_unit_stride(array: AnyArray, axis: int) -> bool:
     if isinstance(array, np.ndarray):
         return array.strides[axis] == array.itemsize

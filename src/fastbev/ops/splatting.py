@@ -9,7 +9,15 @@ from fastbev import _native
 from fastbev.errors import Error
 from fastbev.ops import calls, registry
 from fastbev.ops.dispatch import dispatch
-from fastbev.ops.native import Array, describe, empty, has_unit_stride, is_tensor, require_array
+from fastbev.ops.native import (
+    Array,
+    describe,
+    empty,
+    has_unit_stride,
+    is_recording,
+    is_tensor,
+    require_array,
+)
 from fastbev.ops.projection import BEV_AXES, FEATURE_AXES
 from fastbev.ops.registry import operator
 from fastbev.ops.splat_plan import LiveSplatPlan, SplatPlan, checked_grid_shape
@@ -27,6 +35,8 @@ def splat(
     is differentiable by features and depth, unless `out` is given.
     """
     require_array("features", features, FEATURE_AXES)
+    if isinstance(plan, LiveSplatPlan) and is_recording():
+        plan = _fixed_for_onnx(plan, features)
     if isinstance(plan, SplatPlan):
         return cast(Array, _splat(features, depth, None, plan.key, plan.grid_shape, out))
     if not isinstance(plan, LiveSplatPlan):
@@ -44,6 +54,16 @@ def splat_cells(features: Array, depth: Array, cells: Array, grid_shape: Sequenc
     require_array("cells", cells, DEPTH_AXES, like=features)
     indices, shape = calls.as_indices("cells", cells), checked_grid_shape(grid_shape)
     return cast(Array, _splat(features, depth, indices, "", shape, None))
+
+
+def _fixed_for_onnx(plan: LiveSplatPlan, features: Any) -> SplatPlan | LiveSplatPlan:
+    """One rig in NumPy is a constant of the graph, so its cells can be too."""
+    import torch
+
+    cameras = plan.calibration
+    if is_tensor(cameras.home) or cameras.batch != 1 or not torch.onnx.is_in_onnx_export():
+        return plan
+    return SplatPlan(plan.cells([int(side) for side in features.shape[3:]])[0], plan.grid.shape)
 
 
 def _refusing_gradients(depth: Any, *calibration: Any) -> Any:

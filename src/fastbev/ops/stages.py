@@ -10,7 +10,7 @@ from fastbev.errors import Error
 from fastbev.geometry import Grid, checks
 from fastbev.ops import calls
 from fastbev.ops.image import Image
-from fastbev.ops.native import Array, describe, empty, require_array, stream_of
+from fastbev.ops.native import Array, describe, empty, is_recording, require_array, stream_of
 from fastbev.ops.plan import choice
 
 Filter = Literal["area", "bilinear"]
@@ -66,6 +66,7 @@ def preprocess(
     `order`, `mean` and `std` describe its channels. It is float32 and channels-last, unless `out`
     is given. None is all padding. Without `fits`, each image is placed by `Fit.to_width`.
     """
+    _refuse_recording("preprocess")
     width, height = (
         checks.whole("width", width, 1, _MAX_SIDE),
         checks.whole("height", height, 1, _MAX_SIDE),
@@ -116,6 +117,7 @@ def decode(
     The last ten channels are box codes. `upsample` reads the maps as if enlarged twice. A box is
     left out if it is centred where `sight` (Y, X) is 255.
     """
+    _refuse_recording("decode")
     require_array("maps", maps, ("C", "Y", "X"))
     if sight is not None:
         require_array("sight", sight, ("Y", "X"), like=maps)
@@ -137,6 +139,7 @@ def decode(
 
 def class_map(logits: Array, sight: Array | None = None) -> Array:
     """(S, Y, X) logits to uint8: 1 from 0 up, else 0; 255 where not finite or `sight` is 255."""
+    _refuse_recording("class_map")
     require_array("logits", logits, ("S", "Y", "X"))
     if sight is not None:
         require_array("sight", sight, ("Y", "X"), like=logits)
@@ -144,6 +147,12 @@ def class_map(logits: Array, sight: Array | None = None) -> Array:
     tensors = describe("logits", logits), calls.optional("sight", sight), describe("out", out)
     _native.class_map(*tensors, stream_of(logits))
     return out
+
+
+def _refuse_recording(name: str) -> None:
+    """A stage is no torch operator, so a trace would hold only its empty result."""
+    if is_recording():
+        raise Error(f"{name} cannot be traced or exported: call it outside the model")
 
 
 def _fit(fit: Fit) -> list[int]:

@@ -8,6 +8,8 @@ from torch.autograd import forward_ad
 
 from fastbev.errors import Error
 from fastbev.ops import registry
+from fastbev.ops.native import is_recording
+from fastbev.ops.standard import STANDARD
 from fastbev.ops.torch_gradients import REGISTERED
 
 
@@ -21,7 +23,9 @@ def call(name: str, arguments: tuple[Any, ...], out: Tensor | None) -> Any:
                 raise Error(
                     "forward-mode derivatives (jvp) are not supported: use the backward pass"
                 )
-    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+    if is_recording():
+        if torch.onnx.is_in_onnx_export():
+            return _for_onnx(name, arguments, out)
         for each in arguments:
             if isinstance(each, str) and each:
                 registry.keep(each)
@@ -31,3 +35,9 @@ def call(name: str, arguments: tuple[Any, ...], out: Tensor | None) -> Any:
         raise Error("out= cannot carry a gradient: leave it out, or use torch.no_grad()")
     REGISTERED[name + "_into"](*arguments, out)
     return out
+
+
+def _for_onnx(name: str, arguments: tuple[Any, ...], out: Tensor | None) -> Tensor:
+    if out is not None:
+        raise Error(f"{name} cannot be exported to ONNX with out=: use its result")
+    return STANDARD[name](*arguments)

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from fastbev.data.images import Image
 from fastbev.geometry import Camera, Rig
 from fastbev.geometry.checks import Bools, Floats
-from fastbev.nn.lenses import WINDOW
 from fastbev.ops import Calibration
+from fastbev.ops.lenses import WINDOW
 from fastbev.train.augmentation import scaling
 
 _IMAGE_SIZE = slice(WINDOW.stop, WINDOW.stop + 2)  # in a Calibration's optics

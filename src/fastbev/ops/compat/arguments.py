@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 from functools import reduce
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from fastbev.errors import Error
 from fastbev.geometry import checks
-from fastbev.ops.native import require_array
+from fastbev.ops.native import is_recording, require_array
 
 
 def require_tensor(name: str, value: object, *axes: int | str, like: Tensor | None = None) -> None:
@@ -29,9 +31,44 @@ def require_tensor(name: str, value: object, *axes: int | str, like: Tensor | No
 
 def on_host(value: Any) -> Any:
     """Sizes come as numbers, lists or tensors. Reading one from a GPU waits for it."""
+    if isinstance(value, Tensor) and is_recording():
+        return _traced_value(value)
     if isinstance(value, (Tensor, np.ndarray, np.generic)):
         return value.tolist()
     return [on_host(each) for each in value] if isinstance(value, (list, tuple)) else value
+
+
+def _traced_value(tensor: Tensor) -> Any:
+    """torch.export hides values, so this one is worked out from the real tensors behind it."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    mode, fakes = get_proxy_mode(), getattr(tensor, "fake_mode", None)
+    if mode is None or fakes is None:
+        return tensor.tolist()
+    converter, traced = fakes.fake_tensor_converter.meta_converter, mode.tracer.tensor_tracker
+    real = {}
+    for source, number in list(converter.describer.lookup_tensor.items()):
+        fake = converter.tensor_memo.get(number)
+        if fake is not None and fake in traced and not hasattr(source, "fake_mode"):
+            real[traced[fake].proxy.node] = source
+
+    def value(node: Any) -> Any:
+        if node in real:
+            return real[node]
+        if node.op == "get_attr":
+            return attrgetter(node.target)(mode.tracer.root)
+        if node.op != "call_function" or str(node.target).startswith("fastbev."):
+            raise Error("a size depends on a tensor that has no value yet: give it as numbers")
+        arguments, keywords = torch.fx.node.map_arg((node.args, node.kwargs), value)
+        return node.target(*arguments, **keywords)
+
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        return value(traced[tensor].proxy.node).tolist()
+
+
+def plain_sizes(shape: Sequence[Any]) -> list[int]:
+    """torch.jit.trace hands out sizes as tensors."""
+    return [int(size) if isinstance(size, Tensor) else size for size in shape]
 
 
 def sizes(name: str, value: Any, count: int) -> list[int]:
@@ -51,5 +88,5 @@ def below(indices: Tensor, axis: int, limits: Sequence[int]) -> Tensor:
     entries = indices.unbind(axis)
     inside = reduce(torch.minimum, entries) >= 0
     for index, limit in zip(entries, limits, strict=True):
-        inside &= index < limit
+        inside = inside & (index < limit)
     return inside

@@ -28,9 +28,10 @@ def lss_pool(
     batch, cameras, _, height, width = features.shape
     require_tensor("depth", depth, batch, cameras, "D", height, width, like=features)
     require_tensor("points", points, "B", *depth.shape[1:], 3, like=features)
-    # Rearranging the features is far cheaper than rearranging the result.
-    rows = features.movedim(2, -1).to(torch.promote_types(features.dtype, depth.dtype)).contiguous()
-    return splat_cells(rows.movedim(-1, 2), depth, *_cells(points, dx, bx, nx))
+    # Rearranging the features is far cheaper than rearranging the result. Axes are counted from
+    # the front, since the tracing exporter writes a broken ONNX graph for a negative one.
+    rows = features.movedim(2, 4).to(torch.promote_types(features.dtype, depth.dtype)).contiguous()
+    return splat_cells(rows.movedim(4, 2), depth, *_cells(points, dx, bx, nx))
 
 
 def lss_plan(points: Tensor, dx: Tensor, bx: Tensor, nx: Tensor | Sequence[int]) -> SplatPlan:

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from fastbev.errors import Error
-from fastbev.ops.compat.arguments import below, require_tensor
+from fastbev.ops.compat.arguments import below, plain_sizes, require_tensor
 from fastbev.ops.deformable import deform_cameras
+from fastbev.ops.native import is_recording
 from fastbev.ops.pooling import pool
 
 SIMPLE_BEV_EPSILON = 1e-6
@@ -21,7 +22,7 @@ def fast_bev_backproject(
     wins, or with `mean` they are averaged.
     """
     require_tensor("features", features, "cameras", "C", "h", "w")
-    cameras, channels, height, width = features.shape
+    cameras, channels, height, width = plain_sizes(features.shape)
     require_tensor("points", points, 3, "X", "Y", "Z", like=features)
     require_tensor("projection", projection, cameras, 3, 4, like=features)
     if cameras == 0:
@@ -32,7 +33,7 @@ def fast_bev_backproject(
     x, y = xy.int().unbind(1)
     camera = torch.arange(cameras, dtype=torch.int32, device=features.device)[:, None]
     pixels = x.add(y.add(camera, alpha=height), alpha=width).where(valid, -1)
-    rows, count = features.movedim(1, -1).flatten(0, 2), pixels.shape[1]
+    rows, count = features.movedim(1, 3).flatten(0, 2), plain_sizes(pixels.shape)[1]
     # Unchecked, pooling drops the terms of pixel -1.
     if mean:
         voxels = torch.arange(count, dtype=torch.int32, device=features.device)
@@ -40,7 +41,7 @@ def fast_bev_backproject(
         volume = pool(rows, count, voxels, pixels.T.flatten(), shares, voxels, True, check=False)
     else:
         volume = pool(rows, count, row_of=pixels.amax(0), check=False)
-    return volume.view(*points.shape[1:], channels).movedim(-1, 0)
+    return volume.view(*points.shape[1:], channels).movedim(3, 0)
 
 
 def simple_bev_lift(features: Tensor, points: Tensor, projection: Tensor) -> Tensor:
@@ -64,15 +65,19 @@ def simple_bev_lift(features: Tensor, points: Tensor, projection: Tensor) -> Ten
     x, y = x / divisor, y / divisor
     valid = (depth > 0) & (x > -0.5) & (x < width - 0.5) & (y > -0.5) & (y < height - 0.5)
     positions = torch.stack([x / (width - 1), y / (height - 1)], dim=-1)
-    maps = features.movedim(2, -1).contiguous()
+    maps = features.movedim(2, 4).contiguous()
 
-    # This is right wherever at most one camera sees the voxel, which is nearly everywhere.
-    volume = _sample(maps, positions, valid, 1 / (1 + SIMPLE_BEV_EPSILON))
-    if volume.requires_grad:
-        volume = volume.where(volume != 0, 0)  # a sample of 0 passes no gradient
-    if volume.numel():
-        _average_overlaps(volume, maps, positions, valid)
-    return volume.view(batch, *points.shape[:3], channels).movedim(-1, 1)
+    if is_recording():  # a graph cannot wait, so each camera is a sample of its own
+        maps, positions, valid = (each.flatten(0, 1)[:, None] for each in (maps, positions, valid))
+        volume = _mean(_sample(maps, positions, valid, 1).view(batch, cameras, -1, channels))
+    else:
+        # This is right wherever at most one camera sees the voxel, which is nearly everywhere.
+        volume = _sample(maps, positions, valid, 1 / (1 + SIMPLE_BEV_EPSILON))
+        if volume.requires_grad:
+            volume = volume.where(volume != 0, 0)  # a sample of 0 passes no gradient
+        if volume.numel():
+            _average_overlaps(volume, maps, positions, valid)
+    return volume.view(batch, *points.shape[:3], channels).movedim(4, 1)
 
 
 def _average_overlaps(volume: Tensor, maps: Tensor, positions: Tensor, valid: Tensor) -> None:
@@ -89,11 +94,15 @@ def _average_overlaps(volume: Tensor, maps: Tensor, positions: Tensor, valid: Te
     turns = torch.arange(1, most + 1, device=valid.device)[:, None]
     chosen = ((valid.cumsum(1) * valid)[:, :, None] == turns).flatten(2)
     samples = _sample(maps, positions.repeat(1, 1, most, 1), chosen, 1)
-    samples = samples.view(len(maps), most, longest, -1).float()
-    counted = samples != 0
-    means = samples.where(counted, 0).sum(1) / (SIMPLE_BEV_EPSILON + counted.sum(1))
     batch = torch.arange(len(maps), device=valid.device)[:, None]
-    volume[batch, voxels] = means.to(volume.dtype)
+    volume[batch, voxels] = _mean(samples.view(len(maps), most, longest, -1))
+
+
+def _mean(samples: Tensor) -> Tensor:
+    """Along axis 1, of those that are not zero."""
+    counted = samples != 0
+    total = samples.float().where(counted, 0.0).sum(1)
+    return (total / (SIMPLE_BEV_EPSILON + counted.float().sum(1))).to(samples.dtype)
 
 
 def _sample(maps: Tensor, positions: Tensor, seen: Tensor, weight: float) -> Tensor:
@@ -101,7 +110,7 @@ def _sample(maps: Tensor, positions: Tensor, seen: Tensor, weight: float) -> Ten
     point = seen.shape[0], seen.shape[2], 1, 1, 1
     return deform_cameras(
         maps.flatten(2, 3)[:, :, :, None],
-        [maps.shape[2:4]],
+        [plain_sizes(maps.shape[2:4])],
         positions[:, :, :, None],
         seen,
         positions.new_zeros(*point, 2),

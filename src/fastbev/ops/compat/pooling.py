@@ -45,7 +45,7 @@ def bev_pool(
             sums = pool(feats, count, cells.int().where(below(coords, 1, limits), -1), check=check)
     except Error as error:
         raise Error(f"pooling coords into (B, D, H, W) = {tuple(shape)}: {error}") from None
-    return sums.view(*shape, feats.shape[1]).movedim(-1, 1)
+    return sums.view(*shape, feats.shape[1]).movedim(4, 1)
 
 
 def _is_readable(tensor: Tensor) -> bool:
@@ -106,7 +106,7 @@ def bev_pool_v2(
         raise Error(f"pooling by ranks_bev, ranks_feat and ranks_depth: {error}") from None
     if check and state is not None:
         _checked[ranks_bev] = state, ranks[1].untyped_storage(), ranks[2].untyped_storage()
-    return sums.view(*shape, channels).movedim(-1, 1)
+    return sums.view(*shape, channels).movedim(4, 1)
 
 
 def _state(ranks: Sequence[Tensor], limits: Sequence[int]) -> tuple[object, ...] | None:
