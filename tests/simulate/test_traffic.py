@@ -3,7 +3,9 @@ import numpy as np
 import pytest
 import torch
 
-from fastbev.simulate import CLASSES, FIRST_SCORING_SEED, chance, kinds, traffic
+from fastbev import builtin_rig
+from fastbev.simulate import CLASSES, FIRST_SCORING_SEED, Simulator, chance, kinds, traffic
+from fastbev.simulate.scene import overlapping
 from fastbev.simulate.shading import paint_of
 
 SEEDS = torch.arange(24)
@@ -101,3 +103,19 @@ def test_the_shortcut_of_the_cpu_leaves_out_the_same_things():
     kept = traffic.give_way(claims, present)
     assert 0 < kept.sum() < present.sum()
     assert torch.equal(traffic._give_way_on_cpu(claims, present), kept)
+
+
+def test_car_parks_add_standing_cars_on_tarmac_that_touch_nothing():
+    seeds, times = torch.arange(12), torch.tensor([[0.0, 5.0, 10.0]]).expand(12, -1)
+    rig = builtin_rig().map(lambda camera: camera.resize(16, 9))
+    plain, scene = (Simulator(rig, car_parks=c).world.scene(seeds, times) for c in (0, 0.7))
+    rows = plain.kinds.shape[2]
+    assert torch.equal(scene.ego, plain.ego)
+    assert torch.equal(scene.things[:, :, :rows], plain.things)
+    cars, parked = scene.things[:, 0, rows:], scene.kinds[:, 0, rows:] >= 0
+    assert parked.sum() > 100
+    assert (scene.ground.surface(cars[..., 0], cars[..., 1]).road[parked] < -1).all()
+    assert (plain.ground.surface(cars[..., 0], cars[..., 1]).road[parked] > 0).all()
+    outlines = scene.things[..., [0, 1, 2, 3, 5]]
+    meets = overlapping(outlines[:, :, rows:], outlines) & (scene.kinds >= 0)[:, :, None]
+    assert (meets.sum(-1)[parked[:, None].expand(-1, 3, -1)] == 1).all()  # itself

@@ -6,7 +6,7 @@ from torch import Tensor
 _LOW = 0xFFFFFFFF
 
 # Each use of a seed has its own stream.
-STREETS, LANES, CAST, PAINT, WEATHER, SENSOR, TEXTURE, BODY = range(1, 9)
+STREETS, LANES, CAST, PAINT, WEATHER, SENSOR, TEXTURE, BODY, CAR_PARKS, BAYS = range(1, 11)
 
 
 def mix(value: Tensor) -> Tensor:

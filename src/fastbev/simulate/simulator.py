@@ -12,6 +12,7 @@ from fastbev.calibration.mounts import posed
 from fastbev.errors import Error
 from fastbev.geometry import Footprint, Rig, checks
 from fastbev.simulate import chance
+from fastbev.simulate.car_parks import CarParks
 from fastbev.simulate.kinds import CLASSES, Catalogue
 from fastbev.simulate.renderer import Renderer
 from fastbev.simulate.replay import Replay
@@ -65,7 +66,8 @@ class Simulator:
     With `traffic`, the road and its users are the log's, and a seed sets only colours and light.
     `samples` is the rays a pixel: 1, 2 or 4. `compile` is True, or names a torch.compile backend;
     each new shape of batch then compiles again. Without `compile_scenes` only the heavy stages are
-    compiled, which starts sooner. `self.rig` is the rig with every camera posed.
+    compiled, which starts sooner. `self.rig` is the rig with every camera posed. `car_parks` is the
+    chance of one on each side of the main street.
     """
 
     def __init__(
@@ -77,6 +79,7 @@ class Simulator:
         samples: int = 2,
         compile: bool | str = False,
         compile_scenes: bool = True,
+        car_parks: float = 0.0,
     ) -> None:
         self.rig, self.device, self.traffic = rig.map(posed), torch.device(device), traffic
         if self.device.type == "cuda" and not torch.cuda.is_available():
@@ -100,11 +103,15 @@ class Simulator:
         catalogue = Catalogue.on(self.device)
         self._mounts = torch.tensor(mounts, dtype=torch.float32, device=self.device)
         ego_box = torch.tensor(_ego_box(rig.footprint or _CAR, mounts), device=self.device)
-        self.world: Traffic | Replay = (
+        self.world: Traffic | Replay | CarParks = (
             Traffic(ego_box, catalogue.sizes, compiled)
             if traffic is None
             else Replay(traffic, catalogue.sizes)
         )
+        if car_parks:
+            if not (0 < car_parks <= 1 and isinstance(self.world, Traffic)):
+                raise Error("car_parks is a chance from 0 to 1, and cannot be added to a log")
+            self.world = CarParks(self.world, car_parks, catalogue.sizes)
         self._renderer = Renderer(self.rig, samples, catalogue, compiled, whole=bool(compile))
         self._surroundings = compiled(_surroundings, light=True)
         self._sway = compiled(_sway, light=True)
