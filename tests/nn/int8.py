@@ -24,7 +24,9 @@ def _reduced():
 KINDS = {
     "conv": lambda: kinds.conv()[0],
     "coarse": lambda: kinds.conv(encoder_cells=32, splat=None)[0],
-    "from_size": lambda: kinds.conv(splat={"from_size": True}, dropout=0.5)[0],
+    "from_size": lambda: kinds.conv(
+        splat={"from_size": True, "headings": True}, neck_blocks=1, dropout=0.5
+    )[0],
     "resnet": lambda: kinds.conv(backbone={"name": "resnet18"}, project=None, history_seconds=0)[0],
     "reduced": lambda: kinds.stirred(_reduced)[0],
 }

@@ -14,7 +14,7 @@ from fastbev import Calibration, Grid, Rig, pose
 from fastbev.nn import box_codes
 from fastbev.nn.detection import DetectionMaps, decode_boxes
 from fastbev.nn.detection_losses import detection_losses
-from fastbev.nn.image_losses import pixel_targets
+from fastbev.nn.image_losses import image_losses, pixel_targets
 from fastbev.nn.interface import Targets
 from fastbev.nn.matching import STEP, assign
 from fastbev.nn.rays import feature_rays, project_points
@@ -113,7 +113,7 @@ def test_rays_return_to_their_pixels(make, name, device):
 def test_pixel_targets_lie_on_the_nearest_observed_box(device):
     camera, targets = toy.RIG[0].resize(480, 270).crop(0, 110, 480, 160), toy.targets(device)
     rays = feature_rays(Calibration.of(Rig([camera])), (20, 60), targets.boxes, ideal=True)
-    closeness, depth, _, classes = (each[:, 0].cpu() for each in pixel_targets(rays, targets))
+    closeness, depth, _, classes, _ = (each[:, 0].cpu() for each in pixel_targets(rays, targets))
     for sample, index in [(0, 0), (1, 0), (1, 2)]:
         centre = targets.boxes[sample, index, :3].cpu().numpy()
         column, row = ((camera.project(centre)[0] + 0.5) // 8).astype(int)
@@ -168,7 +168,7 @@ def test_a_label_counts_by_its_score():
 def test_pixels_weigh_by_the_score_of_their_box():
     camera, targets = toy.RIG[0].resize(480, 270).crop(0, 110, 480, 160), toy.targets("cpu")
     rays = feature_rays(Calibration.of(Rig([camera])), (20, 60), targets.boxes, ideal=True)
-    closeness, _, whole, _ = pixel_targets(rays, targets)
+    closeness, _, whole, *_ = pixel_targets(rays, targets)
     halved = pixel_targets(rays, targets._replace(scores=torch.full(targets.classes.shape, 0.5)))[2]
     assert_close(halved, torch.where(closeness > 0, whole / 2, 1))
 
@@ -184,3 +184,36 @@ def test_depth_from_size_follows_the_focal_length(width):
     _, guesses = view(torch.zeros(1, 1, 8, 33, 60), Calibration.of(Rig([camera])))
     likeliest = depths[guesses.depth[0, 0, 20, 30].argmax()]
     assert likeliest == pytest.approx(0.3 * camera.lens.fy / 8, abs=0.2)
+
+
+def test_an_unsure_box_takes_no_pixels_from_a_sure_one_behind_it():
+    camera = toy.RIG[0].resize(480, 270).crop(0, 110, 480, 160)
+    rays = feature_rays(Calibration.of(Rig([camera])), (20, 60), torch.empty(0), ideal=True)
+    boxes = torch.tensor([[[x, 0, 0.8, 4.5, 1.9, 1.6, 0, 0, 0] for x in (12.0, 17.0)]])
+    targets = Targets(boxes, torch.tensor([[0, 0]]), torch.tensor([[True, True]]))
+    column, row = ((camera.project([17, 0, 0.8])[0] + 0.5) // 8).astype(int)
+    for scores, owner in ([0.9, 0.9], 0), ([0.2, 0.9], 1):
+        found = pixel_targets(rays, targets._replace(scores=torch.tensor([scores])))
+        assert found[4][0, 0, row, column] == owner
+
+
+def test_a_heading_read_along_its_ray_is_splatted_and_judged_in_the_ego_frame():
+    placed = pose((0, 0, 1.5), yaw_deg=50)
+    camera = replace(toy.RIG[0], ego_from_camera=placed).resize(480, 272)
+    depths, relative = tuple(np.arange(2.0, 50)), 0.3
+    view = SplatView(8, 8, Grid((0, 40), (0, 40), 1), depths, 1, headings=True).eval()
+    with torch.no_grad():
+        view.context.weight.zero_()
+        turns = torch.tensor([2 * relative, relative])
+        view.context.bias[:4] = torch.stack([turns.cos(), turns.sin()], 1).flatten()
+    _, guesses = view(torch.zeros(1, 1, 8, 34, 60), Calibration.of(Rig([camera])))
+
+    def loss(yaw, either_way=0.0):
+        car = torch.tensor([[[20, 20, 0.8, 1, 1, 1.6, yaw, 0, 0]]])
+        known = torch.tensor([[0]]), torch.tensor([[True]])
+        targets = Targets(car, *known, either_way=torch.tensor([[either_way]]))
+        return image_losses(guesses, depths, targets)["image_heading"]
+
+    right = np.pi / 4 + relative
+    assert max(loss(right), loss(right + np.pi, 1.0)) < 0.05
+    assert min(loss(right + np.pi), loss(right + np.pi / 2, 1.0), loss(relative)) > 0.5

@@ -95,7 +95,10 @@ def measured_widths(backbone: nn.Module, height: int, width: int) -> tuple[int, 
 
 
 def load_pretrained(backbone: nn.Module, source: PathLike) -> None:
-    """Loads weights in timm's layout, from a safetensors file, its folder or a name on the hub."""
+    """Loads weights in timm's layout, from a safetensors file, its folder or a name on the hub.
+
+    A ResNet's may be part of a larger network's, as in DETR.
+    """
     path = _weights_file(source)
     try:
         weights = safetensors.torch.load_file(path)
@@ -106,11 +109,20 @@ def load_pretrained(backbone: nn.Module, source: PathLike) -> None:
     if isinstance(backbone, TimmBackbone):
         with checks.about(f"{source} does not fit the backbone"), _named_safetensors(path) as named:
             return backbone.load_published(named)
+    weights = _backbone_among(weights)
     counters = {k: v for k, v in backbone.state_dict().items() if k.endswith("batches_tracked")}
     weights = counters | {k: v for k, v in weights.items() if not k.startswith("fc.")}
     with checks.about(f"{source} does not fit the backbone"):
         fitting(lambda: backbone, weights)
     backbone.load_state_dict(weights)
+
+
+def _backbone_among(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    first = "layer1.0.conv1.weight"
+    prefixes = [name.removesuffix(first) for name in weights if name.endswith(f".{first}")]
+    if len(prefixes) != 1:
+        return weights
+    return {k.removeprefix(prefixes[0]): v for k, v in weights.items() if k.startswith(prefixes[0])}
 
 
 @contextlib.contextmanager

@@ -93,6 +93,7 @@ class SplatConfig(Settings):
     bins: int = Field(default=80, ge=8, le=512, multiple_of=8)
     supervised: bool = True  # learn depth and class in the images too, from the boxes
     from_size: bool = False  # tell depth by how large things look, in place of free logits
+    headings: bool = False  # read each object's heading in the image, and splat that too
 
     @property
     def depths(self) -> tuple[float, ...]:
@@ -217,6 +218,7 @@ class ConvConfig(ModelConfig):
 
     kind: Literal["conv"] = "conv"
     neck_width: Width = 64
+    neck_blocks: Blocks = 0
     dropout: float = Field(default=0.0, ge=0, le=0.9)  # of the backbone's channels, in training
     project: ProjectConfig | None = ProjectConfig()
     splat: SplatConfig | None = SplatConfig()

@@ -25,7 +25,7 @@ class ConvModel(SlimHeads, TrainableModel):
         self.backbone, widths = make_backbone(config.backbone, config.input, backbone)
         project, splat, width = config.project, config.splat, config.neck_width
         fine_width = project.channels if project and project.fine else 0
-        self.neck = Neck(widths, width, fine_width)
+        self.neck = Neck(widths, width, fine_width, config.neck_blocks)
         grid = config.encoder_grid.build()
         self.project: ProjectView | None = None
         if project is not None:
@@ -35,9 +35,8 @@ class ConvModel(SlimHeads, TrainableModel):
         if splat is not None:
             classes = len(self.classes) if splat.supervised else 0
             ideal = all(c.lens == "pinhole" and not any(c.distortion) for c in config.rig.cameras)
-            self.splat = SplatView(
-                width, splat.channels, grid, splat.depths, classes, ideal, splat.from_size
-            )
+            forms = ideal, splat.from_size, splat.headings
+            self.splat = SplatView(width, splat.channels, grid, splat.depths, classes, *forms)
         self.encoder = BEVEncoder(
             sum(view.out_channels for view in (self.project, self.splat) if view),
             grid,
@@ -60,6 +59,8 @@ class ConvModel(SlimHeads, TrainableModel):
         if guesses is None:
             return Outputs(history, bev, {})
         heads = {"pixel_depth": guesses.depth, "pixel_objects": guesses.objects}
+        if guesses.headings is not None:
+            heads["pixel_headings"] = guesses.headings
         return Outputs(history, bev, heads | named("ray_", guesses.rays))
 
     def trunk_losses(self, outputs: Outputs, targets: Targets) -> dict[str, Tensor]:
@@ -67,7 +68,8 @@ class ConvModel(SlimHeads, TrainableModel):
         if splat is None or not splat.supervised or "pixel_depth" not in heads:
             return {}
         rays = Rays(*(heads[f"ray_{name}"] for name in Rays._fields))
-        guesses = PixelGuesses(heads["pixel_depth"], heads["pixel_objects"], rays)
+        headings = heads.get("pixel_headings")
+        guesses = PixelGuesses(heads["pixel_depth"], heads["pixel_objects"], rays, headings)
         return image_losses(guesses, splat.depths, targets)
 
     def _first_history(self, images: Tensor, calibration: Calibration) -> Tensor:

@@ -48,7 +48,14 @@ def detection_losses(
     shares = closeness / closeness.sum(-1, keepdim=True).clamp(min=1e-12) / count
     shares = shares * sureness[..., None]
     wanted = torch.cat([offsets, codes[:, :, None, 2:].expand(*cells.shape, -1)], dim=-1)
-    misses = (at_cells(maps.codes, cells) - wanted).abs() * shares[..., None] * known[:, :, None]
+    found = at_cells(maps.codes, cells)
+    misses = (found - wanted).abs()
+    if targets.either_way is not None:
+        ahead, backwards = misses[..., 6:8], (found + wanted)[..., 6:8].abs()
+        nearer = backwards.sum(-1, keepdim=True) < ahead.sum(-1, keepdim=True)
+        heading = ahead.lerp(backwards, nearer * targets.either_way[..., None, None])
+        misses = torch.cat([misses[..., :6], heading, misses[..., 8:]], dim=-1)
+    misses = misses * shares[..., None] * known[:, :, None]
     surprise = None
     if maps.classes is not None:
         likelihood = at_cells(maps.classes, cells).log_softmax(-1)

@@ -10,14 +10,15 @@ from fastbev.nn.views import PixelGuesses, depth_vector
 
 _MARGIN = 0.75  # feature pixels round a box, so that the smallest object covers one
 _FULL_WEIGHT_AREA = 4.0  # feature pixels; a larger object's pixels share this much weight
-_OBJECT_WEIGHT, _DEPTH_WEIGHT = 1.0, 0.4
+_OBJECT_WEIGHT, _DEPTH_WEIGHT, _HEADING_WEIGHT = 1.0, 0.4, 0.4
+_UNSURE = 0.5  # a box that scores less hides none that scores more: it may be a second guess at it
 
 
 def image_losses(
     guesses: PixelGuesses, depths: tuple[float, ...], targets: Targets
 ) -> dict[str, Tensor]:
     """Teaches a SplatView with evenly spaced depths each pixel's object and its centre's depth."""
-    closeness, depth, weight, classes = pixel_targets(guesses.rays, targets)
+    closeness, depth, weight, classes, index = pixel_targets(guesses.rays, targets)
     if targets.cameras is not None:
         weight = weight * targets.cameras[..., None, None]
     count = (closeness * weight).sum().clamp(min=1)
@@ -32,15 +33,30 @@ def image_losses(
     step = (depths[-1] - depths[0]) / (len(depths) - 1)
     shares = (1 - (depth_vector(depths, depth.device) - depth[..., None]).abs() / step).relu()
     entropy = -(shares * guesses.depth.log_softmax(-1)).sum(-1)
-    return {
+    losses = {
         "image_objects": _OBJECT_WEIGHT * focal.sum() / count,
         "image_depth": _DEPTH_WEIGHT * (entropy * closeness * weight).sum() / count,
     }
+    if guesses.headings is not None:
+        misses = _heading_misses(guesses.headings, index, targets)
+        losses["image_heading"] = _HEADING_WEIGHT * (misses * closeness * weight).sum() / count
+    return losses
+
+
+def _heading_misses(headings: Tensor, index: Tensor, targets: Targets) -> Tensor:
+    def of_pixels(values: Tensor) -> Tensor:
+        return values.gather(1, index.flatten(1)).view_as(index)
+
+    yaw = of_pixels(targets.boxes[..., 6].float().nan_to_num(0, 0, 0))
+    wanted = torch.stack([(2 * yaw).cos(), (2 * yaw).sin(), yaw.cos(), yaw.sin()], -1)
+    misses = (headings - wanted).abs()
+    directed = 1 if targets.either_way is None else 1 - of_pixels(targets.either_way)
+    return misses[..., :2].sum(-1) + directed * misses[..., 2:].sum(-1)
 
 
 @torch.no_grad()
-def pixel_targets(rays: Rays, targets: Targets) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """(B, N, h, w) each: closeness to an object's middle (0 for none), depth, weight and class.
+def pixel_targets(rays: Rays, targets: Targets) -> tuple[Tensor, ...]:
+    """(B, N, h, w) each: closeness to an object's middle (0 for none), depth, weight, class, row.
 
     A pixel belongs to the first box that its ray enters. Its depth is where the ray passes nearest
     to that box's upright axis, so that a splat gathers the object at its centre. It weighs by
@@ -61,6 +77,8 @@ def pixel_targets(rays: Rays, targets: Targets) -> tuple[Tensor, Tensor, Tensor,
     enters = spans[0][0].maximum(spans[1][0]).maximum(spans[2][0]).clamp(min=0)
     leaves = spans[0][1].minimum(spans[1][1]).minimum(spans[2][1])
     hit = usable[:, None, None, None] & (enters < leaves)
+    if targets.scores is not None:
+        enters = enters + 1e3 * (targets.scores < _UNSURE)[:, None, None, None]
     nearest, index = torch.where(hit, enters, torch.inf).min(-1, keepdim=True)
 
     def of_nearest(values: Tensor) -> Tensor:
@@ -82,6 +100,7 @@ def pixel_targets(rays: Rays, targets: Targets) -> tuple[Tensor, Tensor, Tensor,
         torch.where(found, depth, 0)[..., 0],
         torch.where(found, weight, 1)[..., 0],
         of_nearest(targets.classes[:, None, None, None])[..., 0],
+        index[..., 0],
     )
 
 

@@ -34,6 +34,7 @@ class Targets(NamedTuple):
     scores: Tensor | None = None  # (B, K) from 0 to 1: how sure each label is. None is all 1
     known: Tensor | None = None  # (B, Y, X) from 0 to 1: how surely no box means no object
     cameras: Tensor | None = None  # (B, N) bool: false for one that was dropped
+    either_way: Tensor | None = None  # (B, K) from 0 to 1: how far a backward heading is right too
 
 
 class Outputs(NamedTuple):

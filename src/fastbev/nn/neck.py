@@ -5,17 +5,20 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from fastbev.nn.layers import ConvNorm, EnlargedSum, conv
+from fastbev.nn.layers import ConvNorm, EnlargedSum, Residual, conv
 
 
 class Neck(nn.Module):
     """Gives `width` channels at stride 8, then `fine_width` at stride 4 or the same map again."""
 
-    def __init__(self, in_widths: Sequence[int], width: int, fine_width: int = 0) -> None:
+    def __init__(
+        self, in_widths: Sequence[int], width: int, fine_width: int = 0, blocks: int = 0
+    ) -> None:
         super().__init__()
         self.laterals = nn.ModuleList(ConvNorm(w, width, 1, activate=False) for w in in_widths[1:])
         self.sums = nn.ModuleList(EnlargedSum() for _ in in_widths[2:])
         self.merge = ConvNorm(width, width, 3)
+        self.blocks = nn.Sequential(*(Residual(width, 3) for _ in range(blocks)))
         self.detail = Detail(in_widths[0], width, fine_width) if fine_width else None
 
     def forward(self, maps: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -23,7 +26,7 @@ class Neck(nn.Module):
         merged = levels[-1]
         for level, add in zip(reversed(levels[:-1]), self.sums, strict=True):
             merged = add(level, merged)
-        merged = self.merge(merged)
+        merged = self.blocks(self.merge(merged))
         return merged, merged if self.detail is None else self.detail(maps[0], merged)
 
 

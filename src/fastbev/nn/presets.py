@@ -32,6 +32,23 @@ PRESETS: dict[str, ModelConfig] = {
             "detections": 500,
         }
     ),
+    # Its encoder, decoder and heads have the demo's shapes, so that they can start from it.
+    "street": _TINY.updated(
+        {
+            "classes": ("car", "truck", "bus", "motorcycle", "bicycle", "pedestrian"),
+            "map_classes": ("drivable",),
+            "input": {"width": 704, "height": 256},
+            "backbone": {"name": "resnet50", "pretrained": "facebook/detr-resnet-50"},
+            "neck_width": 128,
+            "neck_blocks": 2,
+            "dropout": 0.1,
+            "project": {"fine": False},
+            "splat": {"from_size": True, "headings": True},
+            "encoder": {"out_width": 256},
+            "decoder": {"activation": "relu", "spatial_mask": False},
+            "detections": 300,
+        }
+    ),
     "wide": _TINY.updated({"encoder": {"out_width": 256}, "decoder": {"width": 256, "groups": 1}}),
     "bevformer": ReducedBEVFormerConfig(),
 }

@@ -42,6 +42,7 @@ class PixelGuesses(NamedTuple):
     depth: Tensor  # (B, N, h, w, D) logits
     objects: Tensor  # (B, N, h, w, 1 + classes) logits: any object, then each class
     rays: Rays
+    headings: Tensor | None = None  # (B, N, h, w, 4): cosine and sine of twice the yaw, then of it
 
 
 class SplatView(nn.Module):
@@ -53,6 +54,9 @@ class SplatView(nn.Module):
 
     With `from_size`, a second peak replaces the free logits. It is placed by how large the object
     looks, which holds on slopes, and leaves the network no way to learn a depth by heart.
+
+    With `headings`, the first four channels say which way the object lies. An image shows that
+    relative to the ray, so they are turned into the ego frame by the ray's bearing.
     """
 
     def __init__(
@@ -64,12 +68,14 @@ class SplatView(nn.Module):
         classes: int = 0,
         ideal_lenses: bool = False,
         from_size: bool = False,
+        headings: bool = False,
     ) -> None:
         super().__init__()
         self.grid, self.depths, self.ideal_lenses = grid, tuple(map(float, depths)), ideal_lenses
         self.in_channels, self.out_channels = in_channels, channels * len(grid.heights)
         self.mix = ConvNorm(in_channels + _CUES, in_channels, 3)
         self.context = nn.Conv2d(in_channels, channels, 1)
+        self.turn = TurnedHeadings() if headings else None
         first = [0.0, math.log(0.3)] if from_size else [0.0] * len(self.depths)
         biases = [*first, 0.0, math.log(2.0 if from_size else 0.5)]
         self.from_size, self.depth_values = from_size, len(biases)
@@ -90,10 +96,29 @@ class SplatView(nn.Module):
         objects = guess[..., self.depth_values :]
         weights = depth_weights(logits, objects, depths)
 
-        context = torch.unflatten(channels_last(self.context(mixed)), 0, cameras)
+        context = self.context(mixed)
+        if self.turn is not None:
+            context = self.turn(context, rays.directions.expand(*cameras, -1, -1, -1).flatten(0, 1))
+        context = torch.unflatten(channels_last(context), 0, cameras)
+        headings = None if self.turn is None else context[:, :, :4].movedim(2, -1).float()
         plan = ops.LiveSplatPlan(calibration, self.grid, self.depths)
         bev = ops.splat(context, weights.to(context.dtype).movedim(-1, 2), plan)
-        return bev, PixelGuesses(logits, objects, rays)
+        return bev, PixelGuesses(logits, objects, rays, headings)
+
+
+class TurnedHeadings(nn.Module):
+    """Turns two pairs of channels of maps (N, C, h, w): by twice each ray's bearing, and by it."""
+
+    def forward(self, maps: Tensor, directions: Tensor) -> Tensor:
+        x, y = directions[..., :1], directions[..., 1:2]
+        length = (x * x + y * y + 1e-6).sqrt()
+        cos, sin, values = x / length, y / length, maps.permute(0, 2, 3, 1)
+        turned = []
+        for first, c, s in (0, cos * cos - sin * sin, 2 * cos * sin), (2, cos, sin):
+            along, across = (values[..., i : i + 1].float() for i in (first, first + 1))
+            turned += [along * c - across * s, along * s + across * c]
+        parts = torch.cat(turned, -1).to(maps.dtype), values[..., 4:]
+        return torch.cat(parts, -1).permute(0, 3, 1, 2)
 
 
 def depth_vector(depths: tuple[float, ...], device: torch.device) -> Tensor:

@@ -5,22 +5,25 @@ The host `draws` a few tensors of fixed shape, and `batch` does the rest on the 
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from fastbev import simulate
-from fastbev.data.source import Source, renumbering, require_among
-from fastbev.geometry import Grid
-from fastbev.nn.interface import Model, Targets
+from fastbev.data.source import Source, renumbering
+from fastbev.geometry import Camera, Grid
+from fastbev.nn.interface import UNKNOWN, Model, Targets
 from fastbev.ops import Calibration
-from fastbev.train.augmentation import changed_boxes, draw_new_from_old
+from fastbev.train.augmentation import changed_boxes, draw_new_from_old, flips_images
 from fastbev.train.recipe import BevAugmentation, Recipe
 from fastbev.train.replay import Tensors
 from fastbev.train.sources import SIMULATED_DRIVES
+
+_STAND_INS = {"cyclist": "bicycle", "cone": "traffic_cone"}  # nuScenes' names for the simulator's
 
 
 class Shot(NamedTuple):
@@ -70,12 +73,20 @@ class SimulatorBatches:
     ) -> None:
         self._recipe, self._share, self._age = recipe, share, model.history_seconds
         compiled = recipe.machine.compiles("simulator", device) and recipe.machine.compile_backend
-        self._simulator = simulate.Simulator(model.rig, device, compile=compiled)
+        size = [
+            round(recipe.render_scale * side) for side in (model.rig[0].width, model.rig[0].height)
+        ]
+        rig = model.rig if recipe.render_scale == 1 else model.rig.map(lambda c: c.resize(*size))
+        self._simulator = simulate.Simulator(
+            rig, device, compile=compiled, car_parks=recipe.car_parks
+        )
         self._calibration = Calibration.of(model.rig).to(device)
-        self._classes = torch.tensor(renumbering(source.classes, model.classes), device=device)
-        require_among(model.map_classes, source.map_classes, f"the map of {source.name}")
+        self._flipped = Calibration.of(model.rig.map(Camera.flip)).to(device)
+        classes = renumbering(source.classes, model.classes)
+        stand_ins = renumbering([_STAND_INS.get(n, n) for n in source.classes], model.classes)
+        self._classes = torch.tensor(np.where(classes >= 0, classes, stand_ins), device=device)
         layers = renumbering(model.map_classes, source.map_classes)[:-1]
-        self._layers = torch.tensor(layers, dtype=torch.int64, device=device)
+        self._layers = torch.tensor(layers, device=device)
         self._points = [
             torch.tensor(grid.points()[0, ..., :2], dtype=torch.float32, device=device)
             for grid in grids
@@ -91,6 +102,7 @@ class SimulatorBatches:
                 "seeds": random.integers(simulate.FIRST_SCORING_SEED, size=size),
                 "times": (now - ([self._age, 0] if self._age else [0])).astype(np.float32),
                 "has_history": random.random(size) >= augmentation.without_history,
+                "flipped": np.array([flips_images(augmentation.bev, each) for each in changes]),
                 "new_from_old": changes.astype(np.float32),
                 "old_from_new": np.linalg.inv(changes).astype(np.float32),
             }
@@ -111,12 +123,35 @@ class SimulatorBatches:
 
         def shot(t: int) -> Shot:
             calibration = self._calibration.with_poses(poses[:, t].contiguous())
-            return Shot(clips.images[:, t].contiguous(), calibration)
+            plain = Shot(_enlarged(clips.images[:, t], calibration.image_shape), calibration)
+            mirrors = self._recipe.augmentation.bev.mirror_images
+            return self._mirrored(plain, draw["flipped"]) if mirrors else plain
 
         labels = boxes.contiguous(), self._classes[clips.classes[:, -1]], clips.observed[:, -1]
-        maps = (clips.segmentation(-1, p).index_select(1, self._layers) for p in all_points)
-        targets = tuple(Targets(*labels, segmentation) for segmentation in maps)
+        maps = (clips.segmentation(-1, p)[:, self._layers] for p in all_points)
+        drawn = self._layers[:, None, None] >= 0
+        targets = tuple(Targets(*labels, torch.where(drawn, each, UNKNOWN)) for each in maps)
         return Batch(shot(-1), shot(0) if self._age else None, motion, draw["has_history"], targets)
+
+    def _mirrored(self, shot: Shot, flipped: Tensor) -> Shot:
+        def chosen(mirrored: Tensor, plain: Tensor) -> Tensor:
+            return torch.where(flipped.view(-1, *[1] * (plain.ndim - 1)), mirrored, plain)
+
+        arrays: dict[str, Any] = {
+            name: chosen(getattr(self._flipped, name), plain)
+            for name in ("intrinsics", "optics", "masks")
+            if (plain := getattr(shot.calibration, name)) is not None
+        }
+        return Shot(chosen(shot.images.flip(3), shot.images), replace(shot.calibration, **arrays))
+
+
+def _enlarged(images: Tensor, shape: tuple[int, int]) -> Tensor:
+    if images.shape[2:4] == shape:
+        return images.contiguous()
+    planes = functional.interpolate(
+        images.flatten(0, 1).movedim(-1, 1).float(), shape, mode="bilinear"
+    )
+    return planes.round().byte().movedim(1, -1).contiguous().view(*images.shape[:2], *shape, 3)
 
 
 def _between(world_from_now: Tensor, world_from_before: Tensor) -> Tensor:

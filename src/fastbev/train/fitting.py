@@ -24,6 +24,7 @@ from fastbev.train.batches import Batches, Share, SimulatorBatches
 from fastbev.train.histories import has_histories, too_slow, without_history
 from fastbev.train.launching import launcher
 from fastbev.train.loop import STATE, Loop, Outcome, alone_in
+from fastbev.train.mixing import MixedBatches
 from fastbev.train.objective import Objective
 from fastbev.train.recipe import Borrowing, Recipe
 from fastbev.train.rehearsal import rehearse
@@ -150,7 +151,30 @@ def batches_for(
     require_among(model.map_classes, source.map_classes, f"the map of {source.name}", _RENAME)
     if source.dataset is None:
         return SimulatorBatches(model, recipe, device, share, [model.grid], source)
-    return DatasetBatches(model, source, source.dataset, recipe, share)
+    if not recipe.simulated:
+        return DatasetBatches(model, source, source.dataset, recipe, share)
+    rendered = recipe.replace(batch=recipe.simulated)
+    simulated = SimulatorBatches(model, rendered, device, share, [model.grid])
+    if recipe.simulated == recipe.batch:
+        return simulated
+    stored = recipe.replace(batch=recipe.batch - recipe.simulated, simulated=0)
+    return MixedBatches(DatasetBatches(model, source, source.dataset, stored, share), simulated)
+
+
+def _freeze(model: Model, recipe: Recipe) -> list[torch.nn.Module]:
+    """Gives the parts whose BatchNorm keeps its statistics."""
+    parts = dict(model.named_modules())
+    for name in recipe.freeze:
+        if not name or name not in parts:
+            stages = ", ".join(model.stages())
+            raise Error(
+                f"freeze: the model has no part {checks.shown(name)}, only {stages} and theirs"
+            )
+        parts[name].requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise Error("freeze leaves nothing to train")
+    tuned = ["backbone"] if recipe.optimiser.backbone_rate else []
+    return [parts[name] for name in (*recipe.freeze, *tuned)]
 
 
 def _claim(folder: Path) -> None:
@@ -185,11 +209,12 @@ class _Run(Loop):
             advice = ". validation.rename gives them the model's names"  # now, not at the end
             require_among(model.classes, held_back.classes, held_back.name, advice)
         origin = recipe.borrow.model if recipe.borrow else recipe.start_from
-        self.simulator_only = source.simulated and (
+        self.simulator_only = (source.simulated or recipe.simulated == recipe.batch) and (
             not origin or provenance.knows_only_the_simulator(origin)
         )
         settings = run_settings(recipe, model.config, source, fabric.world_size)
-        objective = Objective(model, recipe.machine.bfloat16(device))
+        bfloat16, settled = recipe.machine.bfloat16(device), _freeze(model, recipe)
+        objective = Objective(model, bfloat16, settled=settled, either_way=recipe.either_way)
         super().__init__(objective, objective, batches, recipe, folder, fabric, settings)
 
     def _as_now(self, saved: dict[str, Any]) -> dict[str, Any]:
@@ -213,7 +238,7 @@ class _Run(Loop):
             any_rig=True,
             compiled=Compiled.as_in(self.recipe, self.model, self.fabric.device),
         )
-        self.model.train()
+        self._trained.train()
         scores = scored.evaluation.scores()
         figures = {f"validation/{name}": value for name, value in scores.figures().items()}
         self.events.add(figures, self.position.steps)

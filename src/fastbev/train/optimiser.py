@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,11 +32,14 @@ class Optimiser:
         self._settings = settings
         self._parameters = [p for p in model.parameters() if p.requires_grad]
         device = self._parameters[0].device
-        self._rate = torch.zeros((), device=device)
+        self._rate, self._backbone_rate = (torch.zeros((), device=device) for _ in range(2))
         self.skipped = torch.zeros((), device=device)  # steps whose gradient was not finite
 
+        named = model.named_parameters() if settings.backbone_rate else ()
+        tuned = {p for name, p in named if "backbone" in name.split(".") and p.requires_grad}
         layers = (m for m in model.modules() if isinstance(m, nn.Conv2d | nn.Linear))
         matrices = [layer.weight for layer in layers if layer.weight.requires_grad]
+        matrices = [weight for weight in matrices if weight not in tuned]
         stacks: dict[int, list[Tensor]] = {}
         for weight in matrices:
             side = min(len(weight), weight[0].numel())
@@ -46,10 +50,14 @@ class Optimiser:
         taken = {weight for weights in stacks.values() for weight in weights}
         decayed = set(matrices) - taken
         rest = [p for p in self._parameters if p not in taken]
-        groups = [
+        plain = [p for p in rest if p not in decayed and p not in tuned]
+        groups: list[dict[str, Any]] = [
             {"params": [p for p in rest if p in decayed], "weight_decay": settings.weight_decay},
-            {"params": [p for p in rest if p not in decayed], "weight_decay": 0.0},
+            {"params": plain, "weight_decay": 0.0},
         ]
+        if tuned:  # with no decay, which would pull it away from its start
+            own = [p for p in rest if p in tuned]
+            groups.append({"params": own, "weight_decay": 0.0, "lr": self._backbone_rate})
         self._adam = torch.optim.AdamW(
             groups, self._rate, (0.9, 0.99), fused=True, capturable=device.type == "cuda"
         )
@@ -62,7 +70,9 @@ class Optimiser:
         self.average = Average(model, settings.average)
 
     def schedule(self, progress: float) -> None:
-        self._rate.fill_(rate_at(self._settings, progress))
+        rate, settings = rate_at(self._settings, progress), self._settings
+        self._rate.fill_(rate)
+        self._backbone_rate.fill_(rate / settings.rate * (settings.backbone_rate or 0))
 
     def step(self, loss: Tensor) -> Tensor:
         """Takes the gradient and one step, unless it is not finite. Gives its norm."""

@@ -38,6 +38,7 @@ class ImageAugmentation(Settings):
     rotation_deg: float = Field(default=0.0, ge=0, le=45)
     flip: Share = 0.0
     brightness: float = Field(default=0.0, ge=0, le=0.9)
+    colour: float = Field(default=0.0, ge=0, le=0.9)  # of saturation, contrast and hue
 
 
 class BevAugmentation(Settings):
@@ -45,6 +46,8 @@ class BevAugmentation(Settings):
     scale: tuple[Zoom, Zoom] = (1.0, 1.0)
     mirror: Share = 0.0  # left for right
     reverse: Share = 0.0  # front for back
+    mirror_images: bool = False  # with the ego frame, which shows the street's mirror image
+    tilt_deg: float = Field(default=0.0, ge=0, le=5)  # about x and y, which slopes the ground
 
 
 class Augmentation(Settings):
@@ -56,6 +59,7 @@ class Augmentation(Settings):
 class OptimiserSettings(Settings):
     name: Literal["adamw", "muon"] = "adamw"
     rate: float = Field(default=2e-3, gt=0, le=1)
+    backbone_rate: float | None = Field(default=None, gt=0, le=1)  # if it is only to be fine-tuned
     weight_decay: Share = 0.01
     clip: PositiveFloat = 10.0
     warm_up: Share = 0.03  # shares of the budget
@@ -104,6 +108,11 @@ class Recipe(Settings):
     steps: int | None = Field(default=None, ge=1, le=10**9)
     seconds: PositiveFloat | None = None
     batch: int = Field(default=8, ge=1, le=1024)  # in each process
+    simulated: int = Field(default=0, ge=0)  # of those, beside stored ones, from the simulator
+    render_scale: float = Field(default=1.0, ge=0.25, le=1)  # of the input, in the simulator
+    car_parks: Share = 0.0  # the chance of one on each side of a simulated street
+    either_way: Share = 0.0  # of the heading's loss, which a backward heading satisfies too
+    freeze: tuple[str, ...] = ()  # parts of the model
     max_objects: int = Field(default=256, ge=1, le=4096)
     balance: Share = 0.0  # how much more often frames with rare classes are drawn
     seed: int = Field(default=0, ge=0, lt=2**32)
@@ -115,6 +124,8 @@ class Recipe(Settings):
     def _consistent(self) -> "Recipe":
         if (self.steps is None) == (self.seconds is None):
             raise Error("give the budget as either steps or seconds")
+        if self.simulated > self.batch:
+            raise Error(f"simulated is {self.simulated}, but a batch has only {self.batch} frames")
         if self.start_from and self.borrow:
             raise Error("give either start_from or borrow")
         if self.is_simulated and self.augmentation.image != ImageAugmentation():

@@ -13,19 +13,23 @@ from fastbev.geometry import Camera, Rig
 from fastbev.geometry.checks import Bools, Floats
 from fastbev.nn.lenses import WINDOW
 from fastbev.ops import Calibration
-from fastbev.train.augmentation import scaling
+from fastbev.train.augmentation import ImageChange, scaling
 
 _IMAGE_SIZE = slice(WINDOW.stop, WINDOW.stop + 2)  # in a Calibration's optics
 _STAND_IN = 128  # pixels a side, enough for OpenCV's fixed-point coordinates
 _HEIGHTS = 0.0, 1.0  # of the ground, and of what stands on it
 
 
-def warp(image: Image, camera: Camera, input_from_image: Floats, gain: float, out: Image) -> None:
-    """`image` is the camera's at any scale. What lies outside it is black."""
+def warp(
+    image: Image, camera: Camera, input_from_image: Floats, change: ImageChange, out: Image
+) -> None:
+    """`image` is the camera's at any scale. What lies outside it is blank."""
     image_from_given = scaling(camera.width / image.shape[1], camera.height / len(image))
     cv2.warpAffine(image, (input_from_image @ image_from_given)[:2], out.shape[1::-1], out)
-    if gain != 1:
-        cv2.convertScaleAbs(out, out, gain)
+    if any(change.colour):
+        cv2.transform(out, change.new_from_old_colour(), out)
+    elif change.gain != 1:
+        cv2.convertScaleAbs(out, out, change.gain)
 
 
 def warped_calibration(

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from fastbev.data import UNKNOWN, Dataset, Frame, Labels
-from fastbev.data.frame import Segmentation
+from fastbev.data.frame import Segmentation, is_model_labelled
 from fastbev.data.images import Image
 from fastbev.data.level_frame import ego_from_level, levelled
 from fastbev.data.source import Source, renumbering
@@ -20,8 +20,8 @@ from fastbev.geometry.checks import Bools, Floats
 from fastbev.geometry.poses import inverse
 from fastbev.nn.interface import Model, Targets
 from fastbev.ops import Calibration
-from fastbev.train import shots
-from fastbev.train.augmentation import ImageChange, changed_boxes, draw_new_from_old
+from fastbev.train import model_labels, shots
+from fastbev.train.augmentation import ImageChange, changed_boxes, draw_new_from_old, flips_images
 from fastbev.train.batches import Batch, Share, Shot
 from fastbev.train.following import can_bus_of, velocity_scale
 from fastbev.train.histories import Histories
@@ -116,6 +116,8 @@ class DatasetBatches(torch.utils.data.Dataset[Tensors | Error]):
         forth = draw_new_from_old(augmentation.bev, random)
         back = np.linalg.inv(forth)
         changes = [ImageChange.draw(augmentation.image, random) for _ in self._rig]
+        if flips_images(augmentation.bev, forth):
+            changes = [change._replace(flip=not change.flip) for change in changes]
         has_history = then != index and random.random() >= augmentation.without_history
         motion = inverse(frame.world_from_ego) @ earlier.world_from_ego
         sample = {
@@ -152,6 +154,12 @@ class DatasetBatches(torch.utils.data.Dataset[Tensors | Error]):
         if len(self._layers):
             arrays["segmentation"] = self._segmentation(index, points)
             arrays["segmentation"][:, lost] = UNKNOWN
+        if is_model_labelled(self._dataset) and frame.labels is not None:
+            eye = np.mean([np.asarray(camera.ego_from_camera)[:2, 3] for camera in cameras], 0)
+            in_sight = model_labels.unhidden(frame.labels, eye, points)
+            if len(self._layers):  # what the map knows was in sight at some time of the drive
+                in_sight[(arrays["segmentation"] != UNKNOWN).any(0)] = 1
+            arrays["known"] = (known * in_sight).astype(np.float32)
         return arrays
 
     def _segmentation(self, index: int, points: Floats) -> Segmentation:
@@ -183,6 +191,10 @@ class DatasetBatches(torch.utils.data.Dataset[Tensors | Error]):
         observed[used] = labels.observed[kept] & ~lost
         if labels.scores is not None:
             scores[used] = labels.scores[kept]
+        if is_model_labelled(self._dataset):
+            known["either_way"] = np.zeros(limit, np.float32)
+            known["either_way"][used] = model_labels.either_way(labels)[kept]
+            observed[used], scores[used] = ~lost, model_labels.sureness(labels)[kept]
         return {"boxes": boxes, "classes": classes, "observed": observed, "scores": scores} | known
 
     def _cameras(self, frame: Frame) -> list[Camera]:
@@ -210,7 +222,7 @@ class DatasetBatches(torch.utils.data.Dataset[Tensors | Error]):
             maps[i] = change.input_from_image(camera, tops[i], *self._size)
             if present[i]:
                 image = self._images.read(index, frame, camera.name)
-                shots.warp(image, camera, maps[i], change.gain, images[i])
+                shots.warp(image, camera, maps[i], change, images[i])
         images[~present] = 0
         turned = bool(self._recipe.augmentation.image.rotation_deg)
         masked = turned or any(camera.mask is not None for camera in cameras)

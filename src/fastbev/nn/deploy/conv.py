@@ -113,7 +113,7 @@ def _reference(model: ConvModel, moment: Moment) -> Reference:
         "images": model.preprocess,
         "features": None if project is None else project.reduce,
         "projected": project,
-        "context": None if splat is None else splat.context,
+        "context": None if splat is None else splat.turn or splat.context,
     }
     others = {"splat": splat, "fuse": model.encoder.fuse, "predict": model.detection.predict}
     with recorded(plain | others) as calls:
@@ -127,7 +127,7 @@ def _reference(model: ConvModel, moment: Moment) -> Reference:
         maps["segmentation"] = outputs.heads["segmentation"]
     tensors = {name: pixels(each) for name, each in maps.items()}
     if splat is not None:
-        view, (logits, objects, rays) = calls["splat"].result
+        view, (logits, objects, rays, _) = calls["splat"].result
         depths = views.depth_vector(splat.depths, view.device)
         tensors["depth"] = views.depth_weights(logits, objects, depths)[0]
         tensors["directions"], tensors["origins"] = rays.directions[0], rays.origins[0]

@@ -36,7 +36,7 @@ class _Lift(nn.Module):
         mix, width = folded(splat.mix), splat.in_channels
         self.mix = Summed(mix, [mix.weight[:, width:], mix.weight[:, :width]])
         self.context, self.depths = folded(splat.context), splat.depths
-        self.from_size = splat.from_size
+        self.from_size, self.turn = splat.from_size, splat.turn and views.TurnedHeadings()
         guess, used = folded(splat.guess), splat.depth_values + 1  # the classes are only trained
         self.guess = Unit(guess, guess.weight[:used], guess.bias[:used])
 
@@ -50,7 +50,10 @@ class _Lift(nn.Module):
         depths = views.depth_vector(self.depths, features.device)
         logits = views.depth_logits(guess, slopes, depths, rays.spacing if self.from_size else None)
         weights = views.depth_weights(logits, guess[..., -1:], depths)
-        return pixels(self.context(mixed)), weights.to(features.dtype)
+        context = self.context(mixed)
+        if self.turn is not None:
+            context = self.turn(context, directions)
+        return pixels(context), weights.to(features.dtype)
 
 
 class EncoderGraph(nn.Module):
