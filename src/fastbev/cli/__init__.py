@@ -11,6 +11,7 @@ import cv2
 import typer
 
 from fastbev.cli import (
+    adapt,
     bench,
     demo,
     eval,
@@ -47,6 +48,7 @@ app.command("eval")(eval.eval_)
 app.command()(simulate.simulate)
 app.command()(profile.profile)
 app.command()(slim.slim)
+app.command()(adapt.adapt)
 app.command()(export.export)
 app.command()(verify.verify)
 app.command()(run.run)
