@@ -3,8 +3,9 @@
 import io
 from collections import deque
 from collections.abc import Callable, Mapping
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
+from functools import cache
 from pathlib import Path
 from threading import Event
 from typing import Any, NamedTuple
@@ -43,7 +44,7 @@ def detect(
     folder.mkdir(parents=True, exist_ok=True)
     rig, keyframes, done = Rig(map(posed, drive.rig), drive.rig.footprint), Keyframes(), []
     in_flight = 1 if str(networks.detector.device) == "cpu" else FRAMES_IN_FLIGHT
-    readers, runners = ThreadPoolExecutor(_READERS), ThreadPoolExecutor(in_flight)
+    readers, runners = ThreadPoolExecutor(_READERS), _runners(in_flight)
     pending: deque[tuple[Path, Future[Arrays]]] = deque()
     failed = Event()
 
@@ -69,8 +70,8 @@ def detect(
             advance(1)
 
     with ExitStack() as stack:
-        for pool in (readers, runners):
-            stack.callback(pool.shutdown, cancel_futures=True)
+        stack.callback(readers.shutdown, cancel_futures=True)
+        stack.callback(lambda: wait([each for _, each in pending if not each.cancel()]))
         frames = stack.enter_context(closing(ahead(drive.frames())))
         for index, (frame, has_pose) in enumerate(frames):
             _check_cameras(frame, drive.rig)
@@ -84,6 +85,12 @@ def detect(
             write_until(_READERS + in_flight)
         write_until(0)
     return done
+
+
+@cache
+def _runners(count: int) -> ThreadPoolExecutor:
+    """They outlive a drive, because each new thread has cuDNN plan every convolution again."""
+    return ThreadPoolExecutor(count)
 
 
 def _check_cameras(frame: Frame, rig: Rig) -> None:

@@ -41,14 +41,14 @@ class RoadNetwork:
         inputs = [each for views in cameras.values() for each in views]
         if not inputs:
             return {}
-        patch, features = self._network.model.config.patch_size, {}
+        patch = self._network.model.config.patch_size
+        features: dict[int, Tensor] = {}
         for chosen, output in self._network.run(images, inputs):
             rows, columns = (side // patch for side in inputs[chosen[0]].shown.shape)
             tokens = output.last_hidden_state[:, -rows * columns :].float()
-            tokens = torch.nn.functional.normalize(tokens, dim=-1).unflatten(1, (rows, columns))
+            tokens = torch.nn.functional.normalize(tokens, dim=-1)
             features.update(zip(chosen, tokens, strict=True))
-        ordered = [features[index] for index in range(len(inputs))]
-        mean, basis, codes = _compressed(torch.cat([each.flatten(0, 1) for each in ordered]))
+        mean, basis, codes = _compressed(torch.cat([features[i] for i in range(len(inputs))]))
         if not np.isfinite(basis).all():
             raise Error(f"{self._network.subject} gives numbers that are not finite")
         look: dict[str, NDArray[np.generic]] = {"mean": mean, "basis": basis}

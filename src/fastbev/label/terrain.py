@@ -84,7 +84,7 @@ class Area:
     def axes(self) -> tuple[Floats, Floats]:
         """x of each column, (1, X), and y of each row, (Y, 1)."""
         x, y = np.arange(self.left, self.right), np.arange(self.top, self.bottom)
-        return x[None] * CELL, y[:, None] * CELL
+        return np.asarray(x[None] * CELL, float), np.asarray(y[:, None] * CELL, float)
 
     def sample(self, raster: Plane, points: NDArray[np.floating], outside: float) -> Plane:
         """The raster at the nearest cell to each of the points (rows, columns, 2)."""
