@@ -336,6 +336,8 @@ LSS = FEATURES, FEATURES, zeros(1, 2, 3, 4, 5, 3), zeros(3), zeros(3)
         ("fast_bev_backproject", (FEATURES[0, :0], VOXELS, zeros(0, 3, 4)), "no cameras"),
         ("simple_bev_lift", (FEATURES, VOXELS, zeros(1, 2, 2, 4)), "2 rows"),
         ("simple_bev_lift", (FEATURES, VOXELS, LEARNED), "no gradient"),
+        ("fast_bev_backproject", (FEATURES[0], VOXELS, LEARNED[0]), "no gradient for projection"),
+        ("lss_pool", (*LSS[:2], LSS[2] + LEARNED.sum(), *LSS[3:], (1, 1, 1)), "no gradient for po"),
         ("ms_deform_attn", (FEATURES[0], [], [], FEATURES, FEATURES), "spatial_shapes is"),
     ],
 )

@@ -27,6 +27,13 @@ def require_tensor(name: str, value: object, *axes: int | str, like: Tensor | No
     require_array(name, value, ("",) * len(axes), like)
 
 
+def require_fixed(function: str, **geometry: Tensor) -> None:
+    """Geometry that is being learned would otherwise stay where it was, with no sign."""
+    for name, value in geometry.items():
+        if torch.is_grad_enabled() and value.requires_grad:
+            raise Error(f"{function} has no gradient for {name}: detach it")
+
+
 def on_host(value: Any) -> Any:
     """Sizes come as numbers, lists or tensors. Reading one from a GPU waits for it."""
     if isinstance(value, (Tensor, np.ndarray, np.generic)):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fastbev.ops.compat.arguments import below, require_tensor, sizes
+from fastbev.ops.compat.arguments import below, require_fixed, require_tensor, sizes
 from fastbev.ops.splat_plan import SplatPlan, checked_grid_shape
 from fastbev.ops.splatting import splat_cells
 
@@ -28,9 +28,11 @@ def lss_pool(
     batch, cameras, _, height, width = features.shape
     require_tensor("depth", depth, batch, cameras, "D", height, width, like=features)
     require_tensor("points", points, "B", *depth.shape[1:], 3, like=features)
+    cells = _cells(points, dx, bx, nx)
+    require_fixed("lss_pool", points=points, dx=dx, bx=bx)
     # Rearranging the features is far cheaper than rearranging the result.
     rows = features.movedim(2, -1).to(torch.promote_types(features.dtype, depth.dtype)).contiguous()
-    return splat_cells(rows.movedim(-1, 2), depth, *_cells(points, dx, bx, nx))
+    return splat_cells(rows.movedim(-1, 2), depth, *cells)
 
 
 def lss_plan(points: Tensor, dx: Tensor, bx: Tensor, nx: Tensor | Sequence[int]) -> SplatPlan:

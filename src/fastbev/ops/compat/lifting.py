@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fastbev.errors import Error
-from fastbev.ops.compat.arguments import below, require_tensor
+from fastbev.ops.compat.arguments import below, require_fixed, require_tensor
 from fastbev.ops.deformable import deform_cameras
 from fastbev.ops.pooling import pool
 
@@ -26,7 +26,8 @@ def fast_bev_backproject(
     require_tensor("projection", projection, cameras, 3, 4, like=features)
     if cameras == 0:
         raise Error("features has no cameras, expected at least one")
-    projected = _project(projection.detach(), points.detach().flatten(1))
+    require_fixed("fast_bev_backproject", points=points, projection=projection)
+    projected = _project(projection, points.flatten(1))
     xy = (projected[:, :2] / projected[:, 2:]).round_()
     valid = below(xy, 1, (width, height)) & (projected[:, 2] > 0)
     x, y = xy.int().unbind(1)
@@ -57,8 +58,7 @@ def simple_bev_lift(features: Tensor, points: Tensor, projection: Tensor) -> Ten
     require_tensor("projection", projection, batch, cameras, "3 or 4", 4, like=features)
     if projection.shape[2] not in (3, 4):
         raise Error(f"projection has {projection.shape[2]} rows, expected 3 or 4")
-    if torch.is_grad_enabled() and (points.requires_grad or projection.requires_grad):
-        raise Error("simple_bev_lift has no gradient for points or projection: detach them")
+    require_fixed("simple_bev_lift", points=points, projection=projection)
     x, y, depth = _project(projection[:, :, :3], points.flatten(0, 2).T).unbind(2)
     divisor = depth.clamp(SIMPLE_BEV_EPSILON)
     x, y = x / divisor, y / divisor
