@@ -82,7 +82,7 @@ def kit(name="kit.yaml", parent="base_link", **links):
     return [write(name, {parent: entries}), write("front.yaml", INFO)]
 
 
-@pytest.mark.parametrize(("pitch", "yaw"), [(10, 0), (-5, 180), (60, 90)])
+@pytest.mark.parametrize(("pitch", "yaw"), [(10, 0), (-5, 180), (60, 90), (85, 0), (90, 180)])
 def test_a_camera_link_with_optical_axes(pitch, yaw):
     files = kit(front__camera_link=(2, 0, 1, math.radians(-90 - pitch), 0, math.radians(yaw - 90)))
     with pytest.raises(Error, match=r"optical if z is .*Add: --axes"):
@@ -94,6 +94,12 @@ def test_a_camera_link_with_optical_axes(pitch, yaw):
     for axes, placed in expected.items():
         found = import_rig(files, axes=axes)[0].ego_from_camera
         np.testing.assert_allclose(found, placed, atol=1e-9)
+
+
+def test_an_upside_down_camera_link_beside_an_upright_one():
+    files = kit(front__camera_link=(2, 0, 1, math.pi, 0, 0), back__camera_link=(0, 0, 1, 0, 0, 3))
+    found = import_rig(files, camera=["front"])[0].ego_from_camera
+    np.testing.assert_allclose(found, pose((2, 0, 1), roll_deg=180), atol=1e-9)
 
 
 def test_only_the_links_above_a_camera_must_be_sound():

@@ -30,6 +30,7 @@ from fastbev.geometry.checks import Floats
 _ANGLES = ("roll", "pitch", "yaw")
 # Read with x forward, an optical frame is level, and rolled by 90 degrees plus its own pitch.
 _LEVEL_DEGREES, _UPRIGHT_DEGREES, _UPSIDE_DOWN_DEGREES = 45, 45, 170
+_AS_BODY = aimed(0, 0, 0, 0, 0, 0)
 _CAMERA = re.compile(r"(?i).*(camera_link|optical(_link|_frame)?)")
 
 
@@ -74,20 +75,30 @@ def _link(parent: str, entry: Node, path: Path, answers: Answers) -> Link:
 
 def _link_from_camera(link: str, links: Mapping[Base, Link], answers: Answers) -> Floats:
     """A camera_link should have x along the optical axis, but some have the optical axes."""
-    base, kit_from_link = _base(link), np.eye(4)
-    for _ in links:
-        if base in links and base != EGO:
-            base, kit_from_link = links[base].parent, links[base].parent_from_child @ kit_from_link
-    as_body = aimed(0, 0, 0, 0, 0, 0)
-    roll, pitch, _ = aim(kit_from_link @ as_body)
-    axes = answers.take("axes")
-    if abs(roll) <= _UPRIGHT_DEGREES or abs(pitch) > _LEVEL_DEGREES:
-        return as_body
-    if axes is None and abs(roll) < _UPSIDE_DOWN_DEGREES:
+    roll, axes = _roll(_base(link), links), answers.take("axes")
+    if roll <= _UPRIGHT_DEGREES:
+        return _AS_BODY
+    # Optical axes that look straight down read as upside down, unless the kit shows its habit.
+    upside_down = roll >= _UPSIDE_DOWN_DEGREES and any(
+        base.name.endswith("camera_link") and _roll(base, links) <= _UPRIGHT_DEGREES
+        for base, each in links.items()
+        if not each.problem
+    )
+    if axes is None and not upside_down:
         answers.ask(
-            "its camera_link is rolled onto its side, so give that link's axes: optical if z is "
-            "where the camera looks, or body if x is and the camera does lie on its side",
+            f"its camera_link is rolled by {roll:.0f} degrees, so give that link's axes: optical "
+            "if z is where the camera looks, or body if x is and the camera is rolled so",
             "--axes AXES",
             camera=camera_of_frame(link),
         )
-    return np.eye(4) if axes == "optical" else as_body
+    return np.eye(4) if axes == "optical" else _AS_BODY
+
+
+def _roll(base: Base, links: Mapping[Base, Link]) -> float:
+    """In degrees either way, with x forward. It is 0 for a link that points steeply."""
+    kit_from_link = np.eye(4)
+    for _ in links:
+        if base in links and base != EGO:
+            base, kit_from_link = links[base].parent, links[base].parent_from_child @ kit_from_link
+    roll, pitch, _ = aim(kit_from_link @ _AS_BODY)
+    return abs(roll) if abs(pitch) <= _LEVEL_DEGREES else 0.0
