@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import cv2
@@ -223,6 +224,25 @@ def test_the_demo_is_scored_on_fewer_cameras_with_any_rig(run, refusal):
     writer.add(data.Frame("f", "a", 0, world_from_ego=np.eye(4), labels=frame.labels, **front))
     assert "1 cameras" in refusal("eval", "demo", "one")
     assert json.loads(run("eval", "demo", "one", "--any-rig", "--json").out)["mAP"] > 0
+
+
+def test_a_camera_that_is_left_out_is_named(run, stored):
+    rig = fastbev.Rig([*RIG, replace(RIG[0], name="roof")])
+    rig.save("more.yaml")
+    images, pose, stamp = tiny_model.frame(0, rig)
+    data.FolderWriter("more").add(data.Frame("f", "a", stamp, rig, pose, images))
+    for name, image in images.items():
+        Path("drive", name).mkdir(parents=True)
+        data.write_image(Path("drive", name, "0.png"), image)
+    save_model(tiny_model.model(), "model.safetensors")
+    for command in (
+        ("run", "model.bev", "more", "-o", "out.jsonl"),
+        ("run", "model.bev", "drive", "--rig", "more.yaml", "-o", "out.jsonl"),
+        ("export", "model.safetensors", "--rig", "more.yaml", "-o", "more.bev"),
+    ):
+        result = run(*command)
+        assert (result.status, "leaves out roof:" in result.err) == (0, True), result
+    assert "leaves out" not in lines(run)[0].err
 
 
 def test_export_misses_its_folder_before_it_reads_the_model(refusal):

@@ -1,3 +1,4 @@
+import sys
 from collections.abc import Mapping
 from dataclasses import asdict
 from enum import Enum
@@ -6,7 +7,7 @@ from typing import Annotated, NamedTuple
 
 import typer
 
-from fastbev.cli.options import JsonOption, print_json, require_folder_of
+from fastbev.cli.options import JsonOption, print_json, require_folder_of, unused_cameras
 from fastbev.cli.streaming import unwinding_when_killed
 from fastbev.cli.verify import as_text
 from fastbev.errors import Error
@@ -100,6 +101,9 @@ def _from_model(
 
     rig = None if rig_file is None else Rig.load(rig_file)
     model = open_model(name)
+    if rig is not None and not any_rig:
+        for note in unused_cameras(rig.names, model.rig.names):
+            print(f"fastbev: {note}", file=sys.stderr)
     precision = precision_for(model, None if asked is None else asked.value)
     if output.suffix.lower() == ".onnx":
         errors = export_onnx(model, output, precision, rig, any_rig=any_rig, target=target)

@@ -1,6 +1,6 @@
 """Options that several commands share."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum
 from functools import partial
@@ -43,6 +43,17 @@ DrivesOption = Annotated[
 
 def print_json(report: object) -> None:
     print(to_json(report, indent=2, inf_nan_mode="null").decode())
+
+
+def unused_cameras(given: Sequence[str], known: Sequence[str]) -> list[str]:
+    """A note, if a rig has cameras beside those of a model, which are left out."""
+    others = [name for name in given if name not in known]
+    if not others or not set(known) <= set(given):
+        return []
+    return [
+        f"the model leaves out {', '.join(others)}: to use every camera, train on this rig, or "
+        "export with --rig and --any-rig"
+    ]
 
 
 def require_folder_of(path: Path) -> None:

@@ -76,7 +76,7 @@ def run(
     else:
         refuse_recording_options(data[0], rig, odometry, standing, fps, tolerance)
         files.protect_inputs(output, dataset_files(data[0], root, version))
-        source = StoredFrames(dataset)
+        source = StoredFrames(bundle, dataset)
     simulated = dataset is not None and is_simulated(dataset)
     engine = engine_for(bundle_name, device, checkpoint)
     driver = Driver(

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fastbev import files
-from fastbev.cli import streaming
+from fastbev.cli import options, streaming
 from fastbev.data import Dataset, Frame, open_dataset, video
 from fastbev.data.drives import drive_of
 from fastbev.data.images import Image
@@ -44,8 +44,9 @@ def refuse_recording_options(dataset: str, *given: object) -> None:
 
 
 class StoredFrames:
-    def __init__(self, dataset: Dataset) -> None:
+    def __init__(self, bundle: Bundle, dataset: Dataset) -> None:
         self._dataset, self.count = dataset, len(dataset)
+        self._notes = options.unused_cameras(dataset[0].rig.names, bundle.rig.names)
 
     @property
     def rate(self) -> float:
@@ -58,7 +59,7 @@ class StoredFrames:
         return pictures
 
     def report(self) -> dict[str, Any]:
-        return {}
+        return {"notes": self._notes} if self._notes else {}
 
 
 class RecordedFrames:
@@ -76,16 +77,17 @@ class RecordedFrames:
         from fastbev.geometry import rig_file  # pydantic is slow to import
 
         rig, masks = bundle.rig, list[Path]()
+        notes = ["the cameras are taken to be the bundle's: see --rig"]
         if rig_path is not None:
             cameras, footprint, mask_files = rig_file.read(rig_path)
             rig, masks = used_by(bundle, Rig(cameras, footprint)), [*mask_files]
+            notes = options.unused_cameras([each.name for each in cameras], bundle.rig.names)
         with streaming.scanning_bar() as progress:
             recording = open_recording(
                 rig, sources, fps=fps, tolerance=tolerance, ignored=masks, progress=progress
             )
         files.protect_inputs(output, [*recording.inputs, *masks, rig_path])
-        if rig_path is None:
-            recording.notes.append("the cameras are taken to be the bundle's: see --rig")
+        recording.notes.extend(notes)
         self._drive = drive_of(recording, odometry=odometry, standing=standing)
         self._needs_poses = output.suffix.lower() == ".json"
         self._recording = recording
