@@ -69,14 +69,34 @@ std::string map(const fastbev_bundle_info& info, const Result& result) {
                       {"layers", json_object(layers)}});
 }
 
+// Lists within lists, from `axis` on.
+std::string nested(const fastbev_tensor& tensor, int32_t axis = 0, int64_t at = 0) {
+  if (axis == tensor.rank) {
+    return tensor.dtype == FASTBEV_INT32
+               ? std::to_string(static_cast<const int32_t*>(tensor.data)[at])
+               : json_number(static_cast<const float*>(tensor.data)[at], "%.9g");
+  }
+  Texts items;
+  for (int64_t n = 0; n < tensor.shape[axis]; ++n) {
+    items.push_back(nested(tensor, axis + 1, at + n * tensor.strides[axis]));
+  }
+  return json_list(items);
+}
+
 }  // namespace
 
-std::string LineFormat::line(const Frame& frame, const Result& result) const {
+std::string LineFormat::line(const Frame& frame, const Result& result,
+                             const Pipeline& pipeline) const {
   JsonMembers members = heading(*this, frame, result.degraded ? "degraded" : "ok", result.message);
   members.emplace_back("events", events(result.events));
   members.emplace_back("history_age", json_number(result.history_age));
-  members.emplace_back("boxes", boxes(info, result));
+  if (info.max_boxes > 0) members.emplace_back("boxes", boxes(info, result));
   if (with_map) members.emplace_back("map", map(info, result));
+  JsonMembers named;
+  for (const fastbev_binding& output : outputs) {
+    named.emplace_back(output.name, nested(pipeline.output(output.name)));
+  }
+  if (!named.empty()) members.emplace_back("outputs", json_object(named));
   return json_object(members);
 }
 

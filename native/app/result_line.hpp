@@ -10,8 +10,9 @@ struct LineFormat {
   std::string drive;
   bool with_map;
   std::string warning;  // the bundle's, which each line carries
+  std::vector<fastbev_binding> outputs;
 
-  std::string line(const Frame& frame, const Result& result) const;
+  std::string line(const Frame& frame, const Result& result, const Pipeline& pipeline) const;
   std::string failed_line(const Frame& frame, const char* message) const;
 };
 

@@ -33,7 +33,7 @@ class Flight {
         const Result result = pipeline_.collect();
         ++(result.degraded ? degraded : good);
         work += result.work_share;
-        write(format_.line(frame, result));
+        write(format_.line(frame, result, pipeline_));
       } catch (const Error& error) {
         report_failure(frame, error);
       }
@@ -66,13 +66,15 @@ int run(const Arguments& arguments) {
   const int64_t limit = arguments.whole("--frames", INT64_MAX, 1, INT64_MAX);
   const auto min_score = static_cast<float>(arguments.number("--min-score", 0.05, 0, 1));
   Setup setup(arguments);
+  if (setup.info.max_boxes == 0) arguments.refuse({"--map"}, "needs a bundle that decodes a map");
   const Cameras cameras(setup.info.rig, arguments);
   const auto source = open_source(arguments, setup.bundle, cameras, false);
   Texts inputs = source->paths();
   inputs.push_back(arguments.bundle());
   Output output(arguments.text("--output", "-"), inputs);
   const std::string warning = bundle_warning(setup.bundle.entry("manifest.json"));
-  const LineFormat format{setup.info, arguments.text("--drive"), arguments.has("--map"), warning};
+  const LineFormat format{setup.info, arguments.text("--drive"), arguments.has("--map"), warning,
+                          setup.bundle.outputs()};
 
   // They outlive the pipeline, which may be uploading from them when it closes.
   Frame frames[2] = {{cameras, setup.options.device}, {cameras, setup.options.device}};

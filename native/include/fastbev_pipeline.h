@@ -1,5 +1,5 @@
-/* A bundle's whole frame, from raw images to boxes and a map. The rules at the top of fastbev.h
- * hold here, except that a pipeline has state: one thread at a time may use it.
+/* A bundle's whole frame, from raw images to boxes, a map and named outputs. The rules at the top
+ * of fastbev.h hold here, except that a pipeline has state: one thread at a time may use it.
  */
 #ifndef FASTBEV_PIPELINE_H
 #define FASTBEV_PIPELINE_H
@@ -10,7 +10,7 @@
 extern "C" {
 #endif
 
-#define FASTBEV_BUNDLE_FORMAT 2
+#define FASTBEV_BUNDLE_FORMAT 3
 #define FASTBEV_MAX_STAGES 32
 #define FASTBEV_MIN_HISTORY_FRAMES 4
 #define FASTBEV_MAX_HISTORY_FRAMES 128
@@ -27,10 +27,10 @@ typedef struct fastbev_bundle_info {
   const char* const* classes;
   const char* const* map_classes;
   int32_t class_count, map_class_count;
-  int32_t max_boxes;
+  int32_t max_boxes;      /* 0, with no classes, if no stage decodes */
   double history_seconds; /* how old a history the model wants; 0 if it takes none */
   fastbev_rig rig;        /* of the raw images, unless a pipeline is given another */
-  fastbev_grid grid;      /* of the segmentation and the sight */
+  fastbev_grid grid;      /* of the segmentation and the sight; zeros if there is none */
   const char* const* stages;
   const char* const* stage_kinds; /* "graph" or "reuse" for a stage that the engine runs */
   int32_t stage_count;
@@ -47,6 +47,17 @@ FASTBEV_API void fastbev_bundle_close(fastbev_bundle* bundle);
 FASTBEV_API fastbev_status fastbev_bundle_describe(const fastbev_bundle* bundle,
                                                    fastbev_bundle_info* info);
 
+/* A dense tensor with a name. */
+typedef struct fastbev_binding {
+  const char* name;
+  fastbev_tensor tensor;
+} fastbev_binding;
+
+/* The named outputs, in the model's order: float32 or int32, with null data. The list lasts as long
+ * as the bundle. */
+FASTBEV_API fastbev_status fastbev_bundle_outputs(const fastbev_bundle* bundle,
+                                                  const fastbev_binding** outputs, int32_t* count);
+
 /* The bytes of an entry, such as "manifest.json". */
 FASTBEV_API fastbev_status fastbev_bundle_entry(const fastbev_bundle* bundle, const char* name,
                                                 const void** bytes, size_t* size);
@@ -58,13 +69,8 @@ FASTBEV_API fastbev_status fastbev_bundle_reference_image(const fastbev_bundle* 
 
 /* ---- Engines: what runs the graphs ----------------------------------------------------------- */
 
-/* A graph's input or output. It is dense, and keeps its address until the graph is unloaded. */
-typedef struct fastbev_binding {
-  const char* name;
-  fastbev_tensor tensor;
-} fastbev_binding;
-
-/* The struct and what it points to last only for the call of `load`; the tensors' memory stays. */
+/* The struct and what it points to last only for the call of `load`; the tensors keep their
+ * addresses until the graph is unloaded. */
 typedef struct fastbev_graph {
   const char* name; /* of lower-case letters, digits and underscores */
   const void* onnx; /* standard operators, and no reference to a file */
@@ -184,6 +190,10 @@ FASTBEV_API fastbev_status fastbev_pipeline_collect(fastbev_pipeline* pipeline,
 FASTBEV_API fastbev_status fastbev_pipeline_step(fastbev_pipeline* pipeline,
                                                  const fastbev_frame* frame,
                                                  fastbev_result* result);
+
+/* A named output of the frame collected last, in host memory that lasts as the result's does. */
+FASTBEV_API fastbev_status fastbev_pipeline_output(const fastbev_pipeline* pipeline,
+                                                   const char* name, fastbev_tensor* output);
 
 /* Forgets the history and reused results: the next frame gets the result of a fresh pipeline. */
 FASTBEV_API fastbev_status fastbev_pipeline_reset(fastbev_pipeline* pipeline);

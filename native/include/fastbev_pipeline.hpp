@@ -5,6 +5,7 @@
 
 #include <cstdio>
 #include <string_view>
+#include <vector>
 
 #include "fastbev.hpp"
 #include "fastbev_pipeline.h"
@@ -84,6 +85,12 @@ class Bundle : public detail::Handle<fastbev_bundle, fastbev_bundle_close> {
     check(fastbev_bundle_describe(get(), &described));
     return described;
   }
+  std::vector<fastbev_binding> outputs() const {
+    const fastbev_binding* first = nullptr;
+    int32_t count = 0;
+    check(fastbev_bundle_outputs(get(), &first, &count));
+    return {first, first + count};
+  }
   std::string_view entry(const char* name) const {
     const void* bytes = nullptr;
     size_t size = 0;
@@ -130,6 +137,13 @@ class Pipeline : public detail::Handle<fastbev_pipeline, fastbev_pipeline_close>
   Result step(const fastbev_frame& frame) {
     Result result{};
     return finished(result, fastbev_pipeline_step(get(), &frame, &result));
+  }
+
+  // Of the frame collected last.
+  fastbev_tensor output(const char* name) const {
+    fastbev_tensor found{};
+    check(fastbev_pipeline_output(get(), name, &found));
+    return found;
   }
 
   void reset() { check(fastbev_pipeline_reset(get())); }

@@ -68,6 +68,10 @@ class Pipeline {
     cells_ = size_t(info.grid.rows) * size_t(info.grid.columns);
     layers_ = size_t(info.map_class_count);
     stages_ = size_t(info.stage_count);
+    const fastbev_binding* outputs = nullptr;
+    int32_t count = 0;
+    check(fastbev_bundle_outputs(bundle.handle, &outputs, &count));
+    for (int32_t n = 0; n < count; ++n) outputs_.emplace_back(outputs[n].name);
     std::optional<Cameras> cameras;
     if (!rig.is_none()) cameras.emplace(rig);
     const auto [mode, threshold_scale, max_age] = reuse;
@@ -135,18 +139,26 @@ class Pipeline {
   nb::tuple copied(fastbev_status status, const fastbev_result& result) const {
     const nb::object message = status == FASTBEV_OK ? nb::none() : latest_message();
     const size_t count = size_t(result.box_count);
+    nb::list outputs;
+    for (const std::string& name : outputs_) {
+      fastbev_tensor found{};
+      check(fastbev_pipeline_output(pipeline_.handle, name.c_str(), &found));
+      const auto words = size_t(found.shape[0] * found.strides[0]);
+      outputs.append(copy_of(static_cast<const uint32_t*>(found.data), words));
+    }
     return nb::make_tuple(message, result.stamp_ns,
                           copy_of(result.boxes, count * FASTBEV_BOX_VALUES),
                           copy_of(result.scores, count), copy_of(result.labels, count),
                           copy_of(result.segmentation, layers_ * cells_),
                           copy_of(result.sight, cells_), result.cameras, result.events,
                           result.history_age, copy_of(result.stage_milliseconds, stages_),
-                          result.tiles_computed, result.tile_count, result.work_share);
+                          result.tiles_computed, result.tile_count, result.work_share, outputs);
   }
 
   PythonEngine engine_;
   std::deque<nb::object> in_flight_;                          // what owns each frame's images
   Owned<fastbev_pipeline, fastbev_pipeline_close> pipeline_;  // last, so that it closes first
+  std::vector<std::string> outputs_;
   int device_;
   fastbev_stream stream_;
   size_t cells_ = 0, layers_ = 0, stages_ = 0;

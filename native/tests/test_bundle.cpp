@@ -210,7 +210,7 @@ HOST_TEST(reference_frames_that_check_no_output_of_a_graph_are_refused) {
 
 HOST_TEST(a_newer_bundle_is_refused_as_such) {
   Toy toy = lifting_toy();
-  toy.edit("'format':1", "'format':3").edit("'kind':'rays'", "'kind':'lidar'");
+  toy.edit("'format':1", "'format':4").edit("'kind':'rays'", "'kind':'lidar'");
   expect_bad(toy.edit("'precision'", "'renamed'").bytes(), "newer");
 }
 

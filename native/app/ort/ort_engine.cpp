@@ -143,7 +143,8 @@ std::unique_ptr<Engine::Loaded> OrtEngine::load(const fastbev_graph& graph) {
 }
 
 void OrtEngine::record(const std::string& graph, const Placement& placement) {
-  if (placement.count(provider_.name()) == 0) {
+  // A graph of constants has no nodes left.
+  if (!placement.empty() && placement.count(provider_.name()) == 0) {
     throw std::runtime_error("the " + provider_.name() + " provider ran none of its nodes");
   }
   if (provider_.cuda_graph() && placement.count("cpu") != 0) {

@@ -16,7 +16,7 @@ bool is_among(std::string_view kind, std::initializer_list<std::string_view> kin
 
 // Verification gives decoding an input of its own.
 bool needs_no_network(const char* kind) {
-  return is_among(kind, {"preprocess", "rays", "anchors", "decode"});
+  return is_among(kind, {"preprocess", "calibration", "rays", "anchors", "decode"});
 }
 
 std::vector<float> values_of(const Pipeline& pipeline, const Place& place,

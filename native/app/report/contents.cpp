@@ -22,7 +22,9 @@ void translated(const Work& work) {
 
 Contents::Contents(const fastbev_bundle* bundle) {
   const detail::Program& program = bundle->shared->program;
-  maps = program.tensors[program.find<detail::DecodeSpec>()->maps].name;
+  if (const auto* decode = program.find<detail::DecodeSpec>()) {
+    maps = program.tensors[decode->maps].name;
+  }
   if (const auto* reuse = program.find<detail::ReuseSpec>()) {
     signature = program.tensors[reuse->signature].name;
     tile_maps = program.tensors[reuse->tiles.outputs[0]].name;

@@ -67,10 +67,12 @@ size_t bev_stage_count(const fastbev_bundle_info& info) {
   size_t count = 0;
   for (int32_t n = 0; n < info.stage_count; ++n) {
     const std::string_view kind = info.stage_kinds[n];
-    if (kind == "project" || kind == "splat") count = n + 1;
+    if (kind == "project" || kind == "splat" || kind == "deform" || kind == "pool") {
+      count = n + 1;
+    }
     if (kind == "decode" && count == 0) return n;
   }
-  return count;
+  return count > 0 ? count : info.stage_count;
 }
 
 void describe(const Setup& setup, Findings& findings) {

@@ -57,6 +57,17 @@ fastbev_status fastbev_bundle_describe(const fastbev_bundle* bundle, fastbev_bun
   });
 }
 
+fastbev_status fastbev_bundle_outputs(const fastbev_bundle* bundle, const fastbev_binding** outputs,
+                                      int32_t* count) {
+  return guarded([&] {
+    FASTBEV_NOT_NULL(bundle);
+    FASTBEV_NOT_NULL(outputs);
+    FASTBEV_NOT_NULL(count);
+    *outputs = bundle->shared->outputs.data();
+    *count = int32_t(bundle->shared->outputs.size());
+  });
+}
+
 fastbev_status fastbev_bundle_entry(const fastbev_bundle* bundle, const char* name,
                                     const void** bytes, size_t* size) {
   return guarded([&] {

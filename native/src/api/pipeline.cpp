@@ -87,6 +87,17 @@ fastbev_status fastbev_pipeline_step(fastbev_pipeline* pipeline, const fastbev_f
   return status == FASTBEV_OK ? fastbev_pipeline_collect(pipeline, result) : status;
 }
 
+fastbev_status fastbev_pipeline_output(const fastbev_pipeline* pipeline, const char* name,
+                                       fastbev_tensor* output) {
+  return guarded([&] {
+    FASTBEV_NOT_NULL(output);
+    *output = {};
+    FASTBEV_NOT_NULL(pipeline);
+    FASTBEV_NOT_NULL(name);
+    *output = pipeline->output(name);
+  });
+}
+
 fastbev_status fastbev_pipeline_reset(fastbev_pipeline* pipeline) {
   return with(pipeline, [&] { pipeline->reset(); });
 }

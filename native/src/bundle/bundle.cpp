@@ -1,15 +1,16 @@
 #include "bundle/bundle.hpp"
 
 #include "core/error.hpp"
+#include "core/tensor.hpp"
 
 namespace fastbev::detail {
 namespace {
 
 constexpr double kMaxHistorySeconds = 60;
 
-std::vector<std::string> names(const Json& json, size_t least) {
+std::vector<std::string> names(const Json& json) {
   std::vector<std::string> result;
-  for (const Json& name : json.items(least, FASTBEV_MAX_CLASSES)) result.push_back(name.text());
+  for (const Json& name : json.items(0, FASTBEV_MAX_CLASSES)) result.push_back(name.text());
   return result;
 }
 
@@ -35,14 +36,21 @@ Bundle::Bundle(std::vector<char> bytes) : archive(std::move(bytes)) {
     stage_names_.push_back(stage.name.c_str());
     stage_kinds_.push_back(stage.kind.c_str());
   }
+  for (const OutputSpec& output : program.outputs) {
+    const TensorSpec& spec = program.tensors[output.tensor];
+    outputs.push_back(
+        {output.name.c_str(), dense_tensor(nullptr, spec.dtype, FASTBEV_HOST, spec.shape.data(),
+                                           int(spec.shape.size()))});
+  }
 }
 
 void Bundle::read(const Json& manifest) {
   manifest["precision"].choice({"float32", "float16", "int8"});
   precision = manifest["precision"].text();
-  classes = names(manifest["classes"], 1);
-  map_classes = names(manifest["map_classes"], 0);
-  grid = OwnedGrid(manifest["grid"]);
+  classes = names(manifest["classes"]);
+  map_classes = names(manifest["map_classes"]);
+  if (classes.empty() && !map_classes.empty()) manifest["map_classes"].refuse("need classes too");
+  if (!classes.empty() || manifest.find("grid")) grid = OwnedGrid(manifest["grid"]);
   rig = OwnedRig(manifest["rig"], archive);
   if (const Json* trained = manifest.find("trained_rig")) {
     if (trained_rig.emplace(*trained, archive).size() != rig.size()) {
@@ -64,7 +72,7 @@ fastbev_bundle_info Bundle::describe() const {
           map_class_names_.data(),
           int32_t(classes.size()),
           int32_t(map_classes.size()),
-          program.find<DecodeSpec>()->max_boxes,
+          classes.empty() ? 0 : program.find<DecodeSpec>()->max_boxes,
           history_seconds,
           *rig.view(),
           grid.view(),

@@ -16,12 +16,13 @@ class Bundle {
   const Archive archive;
   std::string precision;
   std::vector<std::string> classes, map_classes;
-  OwnedGrid grid;
+  OwnedGrid grid;  // with no cells if there is none
   OwnedRig rig;
   std::optional<OwnedRig> trained_rig;
   double history_seconds = 0;
   Program program;
   References references;
+  std::vector<fastbev_binding> outputs;  // with no data
 
  private:
   void read(const Json& manifest);

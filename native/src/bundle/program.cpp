@@ -6,11 +6,13 @@
 #include "bundle/onnx.hpp"
 #include "core/tensor.hpp"
 #include "ops/reuse.hpp"
+#include "plan/format.hpp"
 
 namespace fastbev::detail {
 namespace {
 
 constexpr size_t kMaxTensors = 256, kMaxName = 64, kMaxSignature = 32;
+constexpr size_t kMaxOutputs = 64, kMaxOutputName = 128;
 constexpr int64_t kMaxTileSide = 1024, kMaxReuseCells = 1 << 24;
 constexpr int32_t kFloating = -1;
 
@@ -46,14 +48,21 @@ std::string shape_text(const std::vector<int64_t>& shape) {
 // Reads stages in order, and holds each to the tensors that those before it wrote.
 class StageReader {
  public:
-  StageReader(const Program& program, const Archive& archive, const Outline& outline)
+  StageReader(Program& program, const Archive& archive, const Outline& outline)
       : program_(program), archive_(archive), outline_(outline), ready_(program.tensors.size()) {}
 
   StageSpec stage(const Json& json) {
     StageSpec stage{plain_name(json["name"], json["name"].text()), json["kind"].text(), {}, {}};
     written_.clear();
     stage.details = details(json);
-    for (const TensorId id : written_) ready_[id] = true;
+    const auto* network = std::get_if<GraphSpec>(&stage.details);
+    const bool of_calibration =
+        network ? network->on_calibration
+                : stage.kind == "calibration" || stage.kind == "rays" || stage.kind == "anchors";
+    for (const TensorId id : written_) {
+      ready_[id] = true;
+      program_.tensors[id].of_calibration = of_calibration;
+    }
     const auto* reusing = std::get_if<ReuseSpec>(&stage.details);
     stage.written = reusing ? reusing->whole.outputs : written_;
     return stage;
@@ -65,9 +74,9 @@ class StageReader {
   using Shape = std::vector<int64_t>;
 
   decltype(StageSpec::details) details(const Json& json) {
-    // In the variant's order.
-    switch (json["kind"].choice({"preprocess", "recall", "rays", "anchors", "graph", "project",
-                                 "splat", "decode", "reuse", "remember"})) {
+    switch (
+        json["kind"].choice({"preprocess", "recall", "rays", "anchors", "graph", "project", "splat",
+                             "decode", "reuse", "calibration", "deform", "pool", "remember"})) {
       case 0:
         return preprocess(json);
       case 1:
@@ -77,15 +86,22 @@ class StageReader {
       case 3:
         return anchors(json);
       case 4:
-        return graph(json);
+        return graph_stage(json);
       case 5:
         return project(json);
       case 6:
+        if (json.find("cells")) return cell_splat(json);
         return splat(json);
       case 7:
         return decode(json);
       case 8:
         return reuse(json);
+      case 9:
+        return calibration(json);
+      case 10:
+        return deform(json);
+      case 11:
+        return pool(json);
       default:
         return RememberSpec{};
     }
@@ -116,19 +132,29 @@ class StageReader {
     const TensorId history = named(json["history"]);
     const TensorSpec& kept = tensor(history);
     require(json["history"], history, kFloating, kept.shape);
-    RecallSpec spec{
-        write(json["output"], kept.dtype, kept.shape), history, kNoTensor, kNoTensor, {}};
+    RecallSpec spec{write(json["output"], kept.dtype, kept.shape),
+                    history,
+                    kNoTensor,
+                    kNoTensor,
+                    kNoTensor,
+                    {}};
     if (spec.output == history) json["output"].refuse("is the history itself");
     if (const Json* grid = json.find("grid")) {
       spec.grid.emplace(*grid);
       require(json["history"], history, kFloating,
               {1, spec.grid->rows(), spec.grid->columns(), kAnySize});
     }
-    if (const Json* flag = json.find("flag")) spec.flag = write(*flag, FASTBEV_FLOAT32, {1});
-    if (const Json* can_bus = json.find("can_bus")) {
-      spec.can_bus = write(*can_bus, FASTBEV_FLOAT32, {1, kCanBusValues});
-    }
+    spec.flag = write_any(json.find("flag"), {1});
+    spec.can_bus = write_any(json.find("can_bus"), {1, kCanBusValues});
+    spec.motion = write_any(json.find("motion"), {1, 4, 4});
     return spec;
+  }
+
+  CalibrationSpec calibration(const Json& json) {
+    const int cameras = outline_.cameras;
+    return {write_any(json.find("ego_from_camera"), {1, cameras, 3, 4}),
+            write_any(json.find("intrinsics"), {1, cameras, 2, 3}),
+            write_any(json.find("optics"), {1, cameras, FASTBEV_OPTICS})};
   }
 
   RaysSpec rays(const Json& json) {
@@ -178,6 +204,18 @@ class StageReader {
     return spec;
   }
 
+  GraphSpec graph_stage(const Json& json) {
+    GraphSpec spec = graph(json);
+    const Json* when = json.find("when");
+    spec.on_calibration = when != nullptr && when->choice({"frame", "calibration"}) == 1;
+    for (const TensorId id : spec.inputs) {
+      if (!spec.on_calibration || tensor(id).of_calibration) continue;
+      json["when"].refuse("is calibration, but the input %s changes with every frame",
+                          tensor(id).name.c_str());
+    }
+    return spec;
+  }
+
   static const std::vector<Json>& listed(const Json& names, const std::string& entry,
                                          const std::vector<GraphPort>& ports) {
     const std::vector<Json>& items = names.items(0, kMaxTensors);
@@ -202,9 +240,30 @@ class StageReader {
   }
 
   ProjectSpec project(const Json& json) {
-    ProjectSpec spec{features(json["input"]), kNoTensor, OwnedGrid(json["grid"])};
+    ProjectSpec spec{};
+    if (const Json* entry = json.find("plan")) {
+      spec.stored = stored_plan(archive_.entry(entry->text()));
+      const Extent map = spec.stored->forward.from, grid = spec.stored->forward.to;
+      spec.input = read(json["input"], kFloating, {map.layers, map.rows, map.columns, kAnySize});
+      spec.output = write(json["output"], tensor(spec.input).dtype,
+                          {1, grid.rows, grid.columns, grid.layers * size(spec.input, 3)});
+      return spec;
+    }
+    spec.input = features(json["input"]);
+    spec.grid = OwnedGrid(json["grid"]);
     spec.output = view(json["output"], spec.input, spec.grid);
+    if (const Json* how = json.find("sampling"))
+      spec.sampling = how->choice({"bilinear", "nearest"});
+    if (const Json* how = json.find("overlap"))
+      spec.overlap = how->choice({"mean", "first", "last"});
     return spec;
+  }
+
+  static std::unique_ptr<Plan> stored_plan(std::string_view bytes) {
+    return read_plan(bytes.size(), [&](void* data, size_t part) {
+      std::memcpy(data, bytes.data(), part);
+      bytes.remove_prefix(part);
+    });
   }
 
   SplatSpec splat(const Json& json) {
@@ -217,9 +276,86 @@ class StageReader {
     if (!(spec.z[0] < spec.z[1])) json["z"].refuse("does not rise");
     Shape shape = tensor(spec.features).shape;
     shape[3] = int64_t(spec.depths.size());
-    const bool single = tensor(spec.features).dtype == FASTBEV_FLOAT32;
-    spec.depth = read(json["depth"], single ? int32_t{FASTBEV_FLOAT32} : kFloating, shape);
+    spec.depth = read(json["depth"], weights_for(spec.features), shape);
     spec.output = view(json["output"], spec.features, spec.grid);
+    return spec;
+  }
+
+  CellSplatSpec cell_splat(const Json& json) {
+    CellSplatSpec spec{};
+    spec.features = read(json["features"], kFloating, Shape(4, kAnySize));
+    require_map(spec.features);
+    const Shape& map = tensor(spec.features).shape;
+    spec.depth =
+        read(json["depth"], weights_for(spec.features), {map[0], map[1], map[2], kAnySize});
+    const int64_t depths = size(spec.depth, 3);
+    if (depths > FASTBEV_MAX_DEPTHS || tensor(spec.depth).elements > FASTBEV_MAX_SAMPLES) {
+      json["depth"].refuse("is past the limits of %d depths and %d points", FASTBEV_MAX_DEPTHS,
+                           FASTBEV_MAX_SAMPLES);
+    }
+    spec.cells = read(json["cells"], FASTBEV_INT32, {map[0], depths, map[1], map[2]});
+    spec.heights = int32_t(json["heights"].whole(1, INT32_MAX));
+    spec.output = write(json["output"], tensor(spec.features).dtype,
+                        {1, kAnySize, kAnySize, spec.heights * map[3]});
+    require_grid_extent(
+        {spec.heights, int32_t(size(spec.output, 1)), int32_t(size(spec.output, 2))});
+    return spec;
+  }
+
+  DeformSpec deform(const Json& json) {
+    DeformSpec spec{};
+    spec.values = read(json["values"], kFloating, Shape(5, kAnySize));
+    const Shape& values = tensor(spec.values).shape;
+    const int64_t batch = values[0], cameras = values[1], heads = values[3];
+    int64_t pixels = 0;
+    for (const Json& level : json["levels"].items(1, FASTBEV_MAX_LEVELS)) {
+      const auto side = [&](int axis) {
+        return int32_t(level.items(2, 2)[axis].whole(1, FASTBEV_MAX_SIDE));
+      };
+      spec.levels.push_back({side(0), side(1), int32_t(pixels)});
+      require_map_extent({int32_t(cameras), side(0), side(1)});
+      pixels += int64_t{side(0)} * side(1);
+    }
+    if (pixels != values[2]) {
+      json["levels"].refuse("have %" PRId64 " pixels, but the values have %" PRId64, pixels,
+                            values[2]);
+    }
+    const auto levels = int64_t(spec.levels.size());
+    const int32_t floats = weights_for(spec.values);
+    spec.locations = read(json["locations"], floats, {batch, kAnySize, heads, levels, kAnySize, 2});
+    const int64_t queries = size(spec.locations, 1), points = size(spec.locations, 4);
+    spec.weights = read(json["weights"], floats, {batch, queries, heads, levels, points});
+    spec.anchors = spec.seen = kNoTensor;
+    if (cameras > 1 || json.find("anchors") || json.find("seen")) {
+      spec.anchors = read(json["anchors"], floats, {batch, cameras, queries, kAnySize, 2});
+      spec.seen = read(json["seen"], FASTBEV_INT32, {batch, cameras, queries});
+    }
+    spec.output =
+        write(json["output"], tensor(spec.values).dtype, {batch, queries, heads * values[4]});
+    return spec;
+  }
+
+  PoolSpec pool(const Json& json) {
+    PoolSpec spec{};
+    spec.rows = read(json["rows"], kFloating, {kAnySize, kAnySize});
+    const Json* weights = json.find("weights");
+    spec.weights = weights ? read(*weights, weights_for(spec.rows), {kAnySize}) : kNoTensor;
+    int64_t terms = kAnySize;
+    const auto indices = [&](const char* key) {
+      const TensorId id = json.find(key) ? read(json[key], FASTBEV_INT32, {terms}) : kNoTensor;
+      if (id != kNoTensor) terms = size(id, 0);
+      return id;
+    };
+    spec.sum_of = indices("sum_of");
+    spec.row_of = indices("row_of");
+    spec.weight_of = indices("weight_of");
+    if (terms == kAnySize || terms > FASTBEV_MAX_TERMS) {
+      json.refuse("needs sum_of or row_of, of at most %d terms", FASTBEV_MAX_TERMS);
+    }
+    if (!weights && spec.weight_of != kNoTensor)
+      json["weight_of"].refuse("is given without weights");
+    spec.ordered = json.find("ordered") && json["ordered"].boolean();
+    spec.output = write(json["output"], tensor(spec.rows).dtype, {kAnySize, size(spec.rows, 1)});
     return spec;
   }
 
@@ -330,7 +466,12 @@ class StageReader {
   }
 
   void require_map(TensorId id) const {
-    require_map_extent({outline_.cameras, int32_t(size(id, 1)), int32_t(size(id, 2))});
+    require_map_extent({int32_t(size(id, 0)), int32_t(size(id, 1)), int32_t(size(id, 2))});
+  }
+
+  // Weights and coordinates are float32, or have the type of their data.
+  int32_t weights_for(TensorId data) const {
+    return tensor(data).dtype == FASTBEV_FLOAT32 ? int32_t{FASTBEV_FLOAT32} : kFloating;
   }
 
   const TensorSpec& tensor(TensorId id) const { return program_.tensors[id]; }
@@ -369,7 +510,11 @@ class StageReader {
     return written_.emplace_back(id);
   }
 
-  const Program& program_;
+  TensorId write_any(const Json* name, const Shape& shape) {
+    return name != nullptr ? write(*name, FASTBEV_FLOAT32, shape) : kNoTensor;
+  }
+
+  Program& program_;
   const Archive& archive_;
   const Outline& outline_;
   std::vector<bool> ready_;
@@ -398,18 +543,21 @@ Program::Program(const Json& manifest, const Archive& archive, const Outline& ou
     return std::count_if(stages.begin(), stages.end(),
                          [&](const StageSpec& stage) { return stage.kind == kind; });
   };
-  if (stages.front().kind != "preprocess" || count("preprocess") != 1 || count("decode") != 1) {
-    listed.refuse("must preprocess once, at the start, and decode once");
+  if (stages.front().kind != "preprocess" || count("preprocess") != 1 ||
+      count("decode") != (outline.classes > 0)) {
+    listed.refuse("must preprocess once, at the start, and decode once just if there are classes");
   }
+  if (const Json* named = manifest.find("outputs")) read_outputs(*named);
+  if (outputs.empty() && count("decode") == 0) listed.refuse("must decode if there are no outputs");
   if (count("recall") != outline.has_history || count("remember") != outline.has_history ||
       (outline.has_history && stages.back().kind != "remember")) {
     listed.refuse("must recall once and remember at the end just if there is a history");
   }
   if (const ReuseSpec* reuse = find<ReuseSpec>()) {
-    const DecodeSpec& decode = *find<DecodeSpec>();
-    const std::vector<TensorId>& outputs = reuse->whole.outputs;
-    if (count("reuse") > 1 || decode.head == FASTBEV_HEAD_QUERIES || decode.maps != outputs[0] ||
-        (outputs.size() > 1 && decode.segmentation != outputs[1])) {
+    const DecodeSpec* decode = find<DecodeSpec>();
+    const std::vector<TensorId>& made = reuse->whole.outputs;
+    if (count("reuse") > 1 || !decode || decode->head == FASTBEV_HEAD_QUERIES ||
+        decode->maps != made[0] || (made.size() > 1 && decode->segmentation != made[1])) {
       listed.refuse(
           "may reuse once, and only the maps of centres and segmentation that they decode");
     }
@@ -419,6 +567,27 @@ Program::Program(const Json& manifest, const Archive& archive, const Outline& ou
   }
   for (TensorId id = 0; id < TensorId(tensors.size()); ++id) {
     if (!reader.ready(id)) listed.refuse("never write the tensor %s", tensors[id].name.c_str());
+  }
+}
+
+void Program::read_outputs(const Json& json) {
+  for (const Json& output : json.members(kMaxOutputs)) {
+    const std::string& name = output.key();
+    const auto is_control = [](unsigned char letter) { return letter < ' ' || letter == 0x7f; };
+    if (name.empty() || name.size() > kMaxOutputName ||
+        std::any_of(name.begin(), name.end(), is_control)) {
+      json.refuse("has a name that is not 1 to %zu bytes of printable text", kMaxOutputName);
+    }
+    const TensorId id = find_tensor(output.text());
+    const auto writes = [&](const StageSpec& stage) {
+      return std::count(stage.written.begin(), stage.written.end(), id) > 0;
+    };
+    if (std::none_of(stages.begin(), stages.end(), writes) ||
+        tensors[id].dtype == FASTBEV_FLOAT16) {
+      output.refuse("is %.64s, which is not a float32 or int32 tensor of a whole frame",
+                    output.text().c_str());
+    }
+    outputs.push_back({name, id});
   }
 }
 

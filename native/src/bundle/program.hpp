@@ -1,6 +1,7 @@
 // A manifest's tensors and stages, checked against each other. docs/bundle-file.md describes them.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <variant>
 
@@ -18,6 +19,7 @@ struct TensorSpec {
   int32_t dtype;
   std::vector<int64_t> shape;
   int64_t elements;
+  bool of_calibration = false;  // it changes only when the cameras do
 
   size_t bytes() const;
 };
@@ -30,8 +32,12 @@ struct PreprocessSpec {
 };
 
 struct RecallSpec {
-  TensorId output, history, flag, can_bus;
+  TensorId output, history, flag, can_bus, motion;
   std::optional<OwnedGrid> grid;
+};
+
+struct CalibrationSpec {
+  TensorId ego_from_camera, intrinsics, optics;
 };
 
 struct RaysSpec {
@@ -47,6 +53,7 @@ struct AnchorsSpec {
 struct GraphSpec {
   std::string_view onnx;
   std::vector<TensorId> inputs, outputs;
+  bool on_calibration = false;  // it runs only when the cameras change
 };
 
 constexpr const char* kTileGraphName = "tiles";
@@ -66,6 +73,8 @@ struct ReuseSpec {
 struct ProjectSpec {
   TensorId input, output;
   OwnedGrid grid;
+  int32_t sampling = FASTBEV_BILINEAR, overlap = FASTBEV_OVERLAP_MEAN;
+  std::shared_ptr<const fastbev_plan> stored;  // in place of the three above
 };
 
 struct SplatSpec {
@@ -73,6 +82,22 @@ struct SplatSpec {
   OwnedGrid grid;
   std::vector<double> depths;
   double z[2];
+};
+
+// A splat whose cells a graph gives.
+struct CellSplatSpec {
+  TensorId features, depth, cells, output;
+  int32_t heights;
+};
+
+struct DeformSpec {
+  TensorId values, locations, weights, anchors, seen, output;
+  std::vector<fastbev_level> levels;
+};
+
+struct PoolSpec {
+  TensorId rows, weights, sum_of, row_of, weight_of, output;
+  bool ordered;
 };
 
 struct DecodeSpec {
@@ -86,9 +111,15 @@ struct RememberSpec {};
 struct StageSpec {
   std::string name, kind;
   std::variant<PreprocessSpec, RecallSpec, RaysSpec, AnchorsSpec, GraphSpec, ProjectSpec, SplatSpec,
-               DecodeSpec, ReuseSpec, RememberSpec>
+               DecodeSpec, ReuseSpec, RememberSpec, CalibrationSpec, CellSplatSpec, DeformSpec,
+               PoolSpec>
       details;
   std::vector<TensorId> written;  // without tiles, which a frame may leave as they were
+};
+
+struct OutputSpec {
+  std::string name;
+  TensorId tensor;
 };
 
 // What the stages must agree with.
@@ -104,7 +135,7 @@ struct Program {
 
   TensorId find_tensor(std::string_view name) const;
 
-  // The first stage of a kind, or -1. There is always one to preprocess and one to decode.
+  // The first stage of a kind, or -1. There is always one to preprocess.
   template <class Spec>
   int index_of() const {
     for (size_t i = 0; i < stages.size(); ++i) {
@@ -121,6 +152,10 @@ struct Program {
 
   std::vector<TensorSpec> tensors;
   std::vector<StageSpec> stages;
+  std::vector<OutputSpec> outputs;
+
+ private:
+  void read_outputs(const Json& json);
 };
 
 }  // namespace fastbev::detail

@@ -75,6 +75,7 @@ ReferenceFrame frame_of(const Json& json, const Archive& archive, const Program&
     }
   }
   if (const Json* peaks = json.find("peaks")) {
+    if (!program.find<DecodeSpec>()) peaks->refuse("are given, but no stage decodes");
     frame.peaks = peaks_of(*peaks, archive, program.tensors[program.find<DecodeSpec>()->maps]);
   }
   return frame;
@@ -150,10 +151,13 @@ References::References(const Json& json, const Archive& archive, const Program& 
     frames.push_back(frame_of(frame, archive, program, cameras));
   }
   for (const StageSpec& stage : program.stages) {
-    if ((stage.kind == "graph" || stage.kind == "reuse") && !is_sketched(stage, frames.front())) {
+    const auto* graph = std::get_if<GraphSpec>(&stage.details);
+    if ((graph ? !graph->on_calibration : stage.kind == "reuse") &&
+        !is_sketched(stage, frames.front())) {
       json["frames"].refuse("have no sketch of what the stage %s writes", stage.name.c_str());
     }
   }
+  if (!program.find<DecodeSpec>()) return;
   const DecodeSpec& decode = *program.find<DecodeSpec>();
   boxes = floats(json["decoded"]["boxes"], archive, kReferenceBoxValues, 1, decode.max_boxes);
   if (decode.segmentation != kNoTensor) {

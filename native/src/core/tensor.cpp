@@ -182,4 +182,15 @@ void CheckedTensor::require_output_for(const CheckedTensor& input) const {
                   input.name_);
 }
 
+fastbev_tensor dense_tensor(void* data, int32_t dtype, int device, const int64_t* shape, int rank) {
+  fastbev_tensor tensor{data, dtype, device, rank, {}, {}};
+  int64_t stride = 1;
+  for (int axis = rank - 1; axis >= 0; --axis) {
+    tensor.shape[axis] = shape[axis];
+    tensor.strides[axis] = stride;
+    stride *= shape[axis];
+  }
+  return tensor;
+}
+
 }  // namespace fastbev::detail

@@ -48,4 +48,6 @@ class CheckedTensor {
   uintptr_t begin_ = 0, end_ = 0;
 };
 
+fastbev_tensor dense_tensor(void* data, int32_t dtype, int device, const int64_t* shape, int rank);
+
 }  // namespace fastbev::detail

@@ -53,17 +53,6 @@ void Arena::allocate(Region& region, bool on_host) const {
 #endif
 }
 
-fastbev_tensor dense_tensor(void* data, int32_t dtype, int device, const int64_t* shape, int rank) {
-  fastbev_tensor tensor{data, dtype, device, rank, {}, {}};
-  int64_t stride = 1;
-  for (int axis = rank - 1; axis >= 0; --axis) {
-    tensor.shape[axis] = shape[axis];
-    tensor.strides[axis] = stride;
-    stride *= shape[axis];
-  }
-  return tensor;
-}
-
 fastbev_tensor permuted(const fastbev_tensor& tensor, std::initializer_list<int> axes) {
   fastbev_tensor result{tensor.data, tensor.dtype, tensor.device, 0, {}, {}};
   for (const int axis : axes) {

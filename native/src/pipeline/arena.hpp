@@ -4,6 +4,7 @@
 #include <initializer_list>
 #include <vector>
 
+#include "core/tensor.hpp"
 #include "pipeline/device.hpp"
 
 namespace fastbev::detail {
@@ -68,8 +69,6 @@ class Arena {
   Device device_;
   Region on_device_, on_host_;
 };
-
-fastbev_tensor dense_tensor(void* data, int32_t dtype, int device, const int64_t* shape, int rank);
 
 inline fastbev_tensor dense_tensor(void* data, int32_t dtype, int device,
                                    std::initializer_list<int64_t> shape) {

@@ -30,6 +30,7 @@ class Scaled {
     reach_ = lesser(std::max({-grid.x0, -grid.y0, grid.x0 + grid.cell * grid.columns,
                               grid.y0 + grid.cell * grid.rows}),
                     kFarthest);
+    if (grid.rows == 0) reach_ = kFarthest;
   }
 
   int bottom() const { return rows_ - height_; }

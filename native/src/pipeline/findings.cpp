@@ -52,7 +52,7 @@ StagePointer make_stage(const Surroundings& in, const DecodeSpec& spec, const ch
 Findings::Findings(const Bundle& bundle, const Device& device, Arena& arena)
     : device_(device),
       grid_(bundle.grid.view()),
-      boxes_(bundle.program.find<DecodeSpec>()->max_boxes),
+      boxes_(bundle.describe().max_boxes),
       layers_(int64_t(bundle.map_classes.size())),
       rows_(bundle.grid.rows()),
       columns_(bundle.grid.columns()),

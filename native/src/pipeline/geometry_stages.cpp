@@ -12,7 +12,9 @@ class HostStage : public StageOf<Spec> {
  public:
   HostStage(const Surroundings& in, const Spec& spec, std::initializer_list<TensorId> outputs)
       : StageOf<Spec>(in, spec) {
-    for (const TensorId id : outputs) outputs_.push_back(in.arena.mirror(in.tensors[id]));
+    for (const TensorId id : outputs) {
+      outputs_.push_back(id == kNoTensor ? Mirrored{} : in.arena.mirror(in.tensors[id]));
+    }
   }
 
   void run(const Moment& moment) final {
@@ -33,6 +35,29 @@ class HostStage : public StageOf<Spec> {
 
  private:
   std::vector<Mirrored> outputs_;
+};
+
+class Cameras : public HostStage<CalibrationSpec> {
+ public:
+  Cameras(const Surroundings& in, const CalibrationSpec& spec)
+      : HostStage(in, spec, {spec.ego_from_camera, spec.intrinsics, spec.optics}) {}
+
+ private:
+  void fill(const Viewpoint& viewpoint, int slot) const override {
+    float *poses = output<float>(0, slot), *intrinsics = output<float>(1, slot);
+    float* const optics = output<float>(2, slot);
+    for (int camera = 0; camera < viewpoint.mounting->size(); ++camera) {
+      const Eye<double>& eye = viewpoint.mounting->eyes[camera];
+      const Pose& pose = viewpoint.ego_from_camera[camera];
+      for (int i = 0; i < 12 && poses != nullptr; ++i) {
+        *poses++ = viewpoint.works(camera) ? float(pose.m[i / 4][i % 4]) : NAN;
+      }
+      for (int i = 0; i < 6 && intrinsics != nullptr; ++i) {
+        *intrinsics++ = float(eye.pixel_from_plane[i / 3][i % 3]);
+      }
+      if (optics != nullptr) write_optics(eye, optics + int64_t{camera} * FASTBEV_OPTICS);
+    }
+  }
 };
 
 // Where the ray (x, y, z) from xi behind the centre leaves the unit sphere.
@@ -192,6 +217,10 @@ class Anchors : public HostStage<AnchorsSpec> {
 };
 
 }  // namespace
+
+StagePointer make_stage(const Surroundings& in, const CalibrationSpec& spec, const char*) {
+  return std::make_unique<Cameras>(in, spec);
+}
 
 StagePointer make_stage(const Surroundings& in, const RaysSpec& spec, const char*) {
   return std::make_unique<Rays>(in, spec);

@@ -5,13 +5,18 @@ namespace {
 
 class Graph : public Stage {
  public:
-  Graph(const Surroundings& in, const GraphSpec& spec, const char* name) : graph_(in, spec, name) {}
+  Graph(const Surroundings& in, const GraphSpec& spec, const char* name)
+      : graph_(in, spec, name), every_frame_(!spec.on_calibration) {}
 
   void bind() override { graph_.load(); }
-  void run(const Moment&) override { graph_.run(); }
+  void run(const Moment& moment) override {
+    if (every_frame_ || moment.moved) graph_.run();
+  }
+  bool steady() const override { return every_frame_; }
 
  private:
   LoadedGraph graph_;
+  bool every_frame_;
 };
 
 }  // namespace

@@ -27,17 +27,24 @@ void write_can_bus(const Moment& moment, float* can_bus) {
 class Recall : public StageOf<RecallSpec> {
  public:
   Recall(const Surroundings& in, const RecallSpec& spec) : StageOf(in, spec) {
-    if (spec.grid) motion_ = in.arena.mirrored(12 * sizeof(float));
+    if (spec.motion != kNoTensor) {
+      motion_ = in.arena.mirror(in.tensors[spec.motion]);
+    } else if (spec.grid) {
+      motion_ = in.arena.mirrored(16 * sizeof(float));
+    }
     if (spec.flag != kNoTensor) flag_ = in.arena.mirror(in.tensors[spec.flag]);
     if (spec.can_bus != kNoTensor) can_bus_ = in.arena.mirror(in.tensors[spec.can_bus]);
   }
 
   void upload_inputs(const Moment& moment) const {
     const bool recalls = moment.turn.recalled != kNoPlace;
-    if (recalls && spec_.grid) {
-      const Pose motion = relative(moment.world_from_ego, moment.turn.world_from_before);
+    if (spec_.motion != kNoTensor || (recalls && spec_.grid)) {
       float* const values = motion_.host[moment.slot].data<float>();
-      for (int i = 0; i < 12; ++i) values[i] = float(motion.m[i / 4][i % 4]);
+      for (int i = 0; i < 16; ++i) values[i] = i % 5 == 0;
+      if (recalls) {
+        const Pose motion = relative(moment.world_from_ego, moment.turn.world_from_before);
+        for (int i = 0; i < 12; ++i) values[i] = float(motion.m[i / 4][i % 4]);
+      }
       motion_.upload(in_.device, moment.slot);
     }
     if (spec_.flag != kNoTensor) *flag_.host[moment.slot].data<float>() = recalls;

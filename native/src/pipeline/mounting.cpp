@@ -160,8 +160,8 @@ Mounting::Mounting(const Bundle& bundle, const fastbev_rig& given, bool any_rig,
 }
 
 void Mounting::find_coverage(const OwnedGrid& owned) {
-  const fastbev_grid grid = owned.view();
-  const Scene scene(input.view(), &grid, FASTBEV_OVERLAP_MEAN);
+  const fastbev_grid grid = owned.view(), any{0, 0, 1, 1, 1, nullptr, 0};
+  const Scene scene(input.view(), owned.cells() > 0 ? &grid : &any, FASTBEV_OVERLAP_MEAN);
   fingerprint = scene.fingerprint();
   coverage_.resize(owned.cells());
   parallel_for(grid.rows, [&](int64_t row) {

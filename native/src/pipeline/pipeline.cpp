@@ -72,6 +72,7 @@ Pipeline::Pipeline(std::shared_ptr<const Bundle> bundle, const fastbev_engine& e
       watch_(*bundle_, opened_, device_, arena_, options.device_images != 0),
       calibration_(*bundle_, opened_, device_, arena_),
       findings_(*bundle_, device_, arena_),
+      outputs_(bundle_->program, tensors_, arena_),
       surroundings_{*bundle_,
                     opened_,
                     device_,
@@ -123,6 +124,7 @@ void Pipeline::queue(const Moment& moment) {
   findings_.update_sight(moment.viewpoint, moment.slot);
   if (moment.moved && !moment.planned) calibration_.update(moment.viewpoint, moment.slot);
   schedule_.run(moment);
+  outputs_.fetch(device_, moment.slot);
   last_ = moment.viewpoint;
 }
 
@@ -131,6 +133,7 @@ void Pipeline::submit(const fastbev_frame& frame) {
     fail(FASTBEV_OUT_OF_ORDER, "%d frames are in flight already: collect one first", kSlots);
   }
   const Range range(device_, "fastbev frame");
+  result_slot_ = -1;
   const bool reusable = std::exchange(reusable_, false);  // until this frame has got through
   Intake intake(frame, mounted_, device_, uploads_.takes_host_images());
   const int slot = int(submitted_ % kSlots);
@@ -179,6 +182,7 @@ void Pipeline::submit(const fastbev_frame& frame) {
 const char* Pipeline::collect(fastbev_result& result) {
   if (in_flight() == 0) fail(FASTBEV_OUT_OF_ORDER, "no frame is in flight: submit one first");
   const int slot = int(collected_++ % kSlots);
+  result_slot_ = -1;
   Ticket& ticket = tickets_[slot];
   if (!device_.is_host()) FASTBEV_ON_CUDA(wait_for(ticket.done.get()));
   if (const uint64_t failed = watch_.conclude(slot, ticket.faults)) {
@@ -189,11 +193,13 @@ const char* Pipeline::collect(fastbev_result& result) {
     reusable_ = false;
   }
   fastbev_result found{};
-  if (!findings_.read(slot, found)) {
+  const char* spoiled = outputs_.spoiled(slot);
+  if (!findings_.read(slot, found) || spoiled != nullptr) {
     timeline_.forget_from(collected_);
     reusable_ = false;
     fail(FASTBEV_ENGINE_ERROR,
-         "the network gave numbers that are not finite: verify the bundle with this engine");
+         "the network gave numbers that are not finite%s%s: verify the bundle with this engine",
+         spoiled != nullptr ? " in " : "", spoiled != nullptr ? spoiled : "");
   }
   findings_.scale_velocities(slot, ticket.velocity_scale);
   found.stamp_ns = ticket.stamp_ns;
@@ -203,7 +209,16 @@ const char* Pipeline::collect(fastbev_result& result) {
   found.work_share = 1;
   schedule_.report(slot, found);
   result = found;
+  result_slot_ = slot;
   return ticket.faults.text;
+}
+
+fastbev_tensor Pipeline::output(const char* name) const {
+  if (result_slot_ < 0) {
+    fail(FASTBEV_OUT_OF_ORDER,
+         "there is no result: outputs last from a collect to the next submit");
+  }
+  return outputs_.tensor(name, result_slot_);
 }
 
 void Pipeline::reset() {

@@ -5,6 +5,7 @@
 #include "pipeline/findings.hpp"
 #include "pipeline/intake.hpp"
 #include "pipeline/live_calibration.hpp"
+#include "pipeline/outputs.hpp"
 #include "pipeline/schedule.hpp"
 #include "pipeline/uploads.hpp"
 
@@ -22,6 +23,8 @@ class Pipeline {
   void submit(const fastbev_frame& frame);
   // Returns what a usable result lacks, or an empty text.
   const char* collect(fastbev_result& result);
+  // Of the frame collected last.
+  fastbev_tensor output(const char* name) const;
   void reset();
   void set_rig(const fastbev_rig& rig);
 
@@ -69,10 +72,12 @@ class Pipeline {
   CameraWatch watch_;
   LiveCalibration calibration_;
   Findings findings_;
+  const Outputs outputs_;
   const Surroundings surroundings_;
   Schedule schedule_;
   Ticket tickets_[kSlots];
   uint64_t submitted_ = 0, collected_ = 0;
+  int result_slot_ = -1;  // while a collected result lasts
   int32_t reuse_;
   bool reusable_ = false, had_history_ = false;  // of the last frame
 };

@@ -75,7 +75,9 @@ struct Surroundings {
 
   const TensorSpec& spec(TensorId id) const { return bundle.program.tensors[id]; }
 
+  // Of rank 0 for none, as operators take what is left out.
   fastbev_tensor tensor(TensorId id) const {
+    if (id == kNoTensor) return {};
     return dense_tensor(tensors[id].data(), spec(id).dtype, device.index, spec(id).shape.data(),
                         int(spec(id).shape.size()));
   }
@@ -116,6 +118,10 @@ StagePointer make_stage(const Surroundings& in, const AnchorsSpec& spec, const c
 StagePointer make_stage(const Surroundings& in, const GraphSpec& spec, const char* name);
 StagePointer make_stage(const Surroundings& in, const ProjectSpec& spec, const char* name);
 StagePointer make_stage(const Surroundings& in, const SplatSpec& spec, const char* name);
+StagePointer make_stage(const Surroundings& in, const CalibrationSpec& spec, const char* name);
+StagePointer make_stage(const Surroundings& in, const CellSplatSpec& spec, const char* name);
+StagePointer make_stage(const Surroundings& in, const DeformSpec& spec, const char* name);
+StagePointer make_stage(const Surroundings& in, const PoolSpec& spec, const char* name);
 StagePointer make_stage(const Surroundings& in, const DecodeSpec& spec, const char* name);
 StagePointer make_stage(const Surroundings& in, const ReuseSpec& spec, const char* name);
 StagePointer make_stage(const Surroundings& in, const RememberSpec& spec, const char* name);

@@ -54,6 +54,7 @@ class Verifier {
 
   void check_decoding() {
     const int stage = in_.bundle.program.index_of<DecodeSpec>();
+    if (stage < 0) return;
     const DecodeSpec& spec = *in_.bundle.program.find<DecodeSpec>();
     fill_with_noise(spec.maps, kMapsSeed);
     if (spec.segmentation != kNoTensor) fill_with_noise(spec.segmentation, kSegmentationSeed);
@@ -77,11 +78,11 @@ class Verifier {
  private:
   // Float bundles have no allowances, so their tolerance is stricter than this already.
   void check_heads(int stage, const ReferenceFrame& reference, const std::string& where) {
-    const DecodeSpec& decode = *in_.bundle.program.find<DecodeSpec>();
-    if (in_.bundle.precision != "int8" || decode.head == FASTBEV_HEAD_QUERIES) return;
+    const DecodeSpec* decode = in_.bundle.program.find<DecodeSpec>();
+    if (in_.bundle.precision != "int8" || !decode || decode->head == FASTBEV_HEAD_QUERIES) return;
     const StageSpec& spec = in_.bundle.program.stages[stage];
     for (const TensorId id : spec.written) {
-      if (id != decode.maps && id != decode.segmentation) continue;
+      if (id != decode->maps && id != decode->segmentation) continue;
       std::vector<float> values(in_.spec(id).elements);
       in_.device.transfer(values.data(), in_.tensors[id].data(), in_.spec(id).bytes());
       in_.device.synchronize();

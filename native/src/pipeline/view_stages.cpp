@@ -23,10 +23,11 @@ class Preprocess : public StageOf<PreprocessSpec> {
 class Project : public StageOf<ProjectSpec> {
  public:
   Project(const Surroundings& in, const ProjectSpec& spec) : StageOf(in, spec) {
+    if (spec.stored) return;
     const std::vector<int64_t>& shape = in.spec(spec.input).shape;
     const fastbev_grid grid = spec.grid.view();
-    const fastbev_plan_options options{int32_t(shape[1]), int32_t(shape[2]), FASTBEV_BILINEAR,
-                                       FASTBEV_OVERLAP_MEAN};
+    const fastbev_plan_options options{int32_t(shape[1]), int32_t(shape[2]), spec.sampling,
+                                       spec.overlap};
     fastbev_plan* plan = nullptr;
     require_ok(fastbev_plan_build(in.opened.input.view(), &grid, &options, &plan));
     plan_.reset(plan);
@@ -34,11 +35,12 @@ class Project : public StageOf<ProjectSpec> {
 
   void run(const Moment& moment) override {
     const fastbev_tensor features = in_.camera_maps(spec_.input), bev = in_.maps(spec_.output);
-    if (moment.planned) {
-      return require_ok(fastbev_plan_project(plan_.get(), &features, &bev, in_.device.stream));
+    if (moment.planned || spec_.stored) {
+      const fastbev_plan* plan = spec_.stored ? spec_.stored.get() : plan_.get();
+      return require_ok(fastbev_plan_project(plan, &features, &bev, in_.device.stream));
     }
-    const fastbev_live_plan live{in_.calibration.view(), spec_.grid.view(), FASTBEV_BILINEAR,
-                                 FASTBEV_OVERLAP_MEAN};
+    const fastbev_live_plan live{in_.calibration.view(), spec_.grid.view(), spec_.sampling,
+                                 spec_.overlap};
     require_ok(fastbev_live_project(&live, &features, &bev, in_.device.stream));
   }
 
@@ -98,7 +100,59 @@ class Splat : public StageOf<SplatSpec> {
   Owned<fastbev_splat_plan> plan_{nullptr, fastbev_splat_plan_destroy};
 };
 
+class CellSplat : public StageOf<CellSplatSpec> {
+ public:
+  using StageOf::StageOf;
+
+  void reserve_scratch() override {
+    scratch_ = in_.scratch_for([&](fastbev_workspace* none) { return splat(false, none); });
+  }
+
+  void run(const Moment& moment) override {
+    fastbev_workspace workspace{scratch_.data(), scratch_.size()};
+    require_ok(splat(moment.planned && plan_, &workspace));
+  }
+
+  // The first run has left the opening's cells, which need then be sorted only once.
+  void rehearse(const Moment& moment, bool) override {
+    const TensorSpec &cells = in_.spec(spec_.cells), &bev = in_.spec(spec_.output);
+    if (!cells.of_calibration) return;
+    std::vector<int32_t> fixed(cells.elements);
+    in_.device.transfer(fixed.data(), in_.tensors[spec_.cells].data(), cells.bytes());
+    in_.device.synchronize();
+    fastbev_tensor on_host = batched_cells();
+    on_host.data = fixed.data();
+    on_host.device = FASTBEV_HOST;
+    fastbev_splat_plan* plan = nullptr;
+    require_ok(fastbev_splat_plan_build(&on_host, spec_.heights, int32_t(bev.shape[1]),
+                                        int32_t(bev.shape[2]), &plan));
+    plan_.reset(plan);
+    run(moment);
+  }
+
+ private:
+  fastbev_tensor batched_cells() const {
+    return permuted(in_.tensor(spec_.cells), {kNewAxis, 0, 1, 2, 3});
+  }
+
+  fastbev_status splat(bool planned, fastbev_workspace* workspace) const {
+    const fastbev_splatting splatting =
+        planned ? fastbev_splatting{plan_.get(), {}, 0}
+                : fastbev_splatting{nullptr, batched_cells(), spec_.heights};
+    const fastbev_tensor features = in_.camera_maps(spec_.features),
+                         depth = in_.camera_maps(spec_.depth), bev = in_.maps(spec_.output);
+    return fastbev_splat(&splatting, &features, &depth, &bev, workspace, in_.device.stream);
+  }
+
+  Block scratch_;
+  Owned<fastbev_splat_plan> plan_{nullptr, fastbev_splat_plan_destroy};
+};
+
 }  // namespace
+
+StagePointer make_stage(const Surroundings& in, const CellSplatSpec& spec, const char*) {
+  return std::make_unique<CellSplat>(in, spec);
+}
 
 StagePointer make_stage(const Surroundings& in, const PreprocessSpec& spec, const char*) {
   return std::make_unique<Preprocess>(in, spec);

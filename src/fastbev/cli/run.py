@@ -71,6 +71,10 @@ def run(
     options.require_folder_of(output)
     files.protect_inputs(output, {bundle_name, checkpoint} - {"demo"})
     bundle = Bundle.open(bundle_name)
+    if not bundle.decodes and (with_map or kind != ".jsonl"):
+        raise Error(
+            f"{bundle_name} gives no boxes or map: write its outputs to .jsonl, without --map"
+        )
     source: RecordedFrames | StoredFrames
     if (dataset := dataset_among(data, bundle.rig.names, root, version, drives)) is None:
         source = RecordedFrames(bundle, data, output, rig, odometry, standing, fps, tolerance)

@@ -49,13 +49,17 @@ class Bundle:
         self.stage_kinds: dict[str, str] = {s["name"]: s["kind"] for s in manifest["stages"]}
         self.stages = tuple(self.stage_kinds)
         self.reuses = "reuse" in self.stage_kinds.values()
-        self.grid = _grid(manifest["grid"])
+        self.decodes = "decode" in self.stage_kinds.values()  # into boxes, and any map
+        made = {n: manifest["tensors"][t] for n, t in (manifest.get("outputs") or {}).items()}
+        # The type and shape of each of a result's `outputs`.
+        self.outputs = {n: (t["dtype"], tuple(map(int, t["shape"]))) for n, t in made.items()}
+        self._grid = _grid(manifest["grid"]) if manifest.get("grid") else None
         self.rig = self._rig(manifest["rig"])
         # The cameras at the size of the network's input, if the bundle records them.
         self.trained_rig = self._rig(manifest.get("trained_rig") or manifest["rig"])
         about = manifest.get("about")
         self.warning = str(about.get("warning") or "") if isinstance(about, dict) else ""
-        self.lidar_position = _lidar_position(manifest, self.grid)  # of a published BEVFormer
+        self.lidar_position = _lidar_position(manifest, self._grid)  # of a published BEVFormer
 
     @staticmethod
     def open(path: PathLike) -> Bundle:
@@ -69,6 +73,13 @@ class Bundle:
         if not isinstance(data, bytes | bytearray | memoryview):
             raise Error(f"data is of type {type(data).__name__}, expected bytes")
         return Bundle(_native.Bundle.from_bytes(bytes(data)))
+
+    @property
+    def grid(self) -> Grid:
+        """Of the boxes and the map."""
+        if self._grid is None:
+            raise Error(f"the bundle gives no boxes or map, only {', '.join(self.outputs)}")
+        return self._grid
 
     @property
     def manifest(self) -> dict[str, Any]:
@@ -137,12 +148,12 @@ def c_text(text: PathLike) -> bytes:
     return encoded
 
 
-def _lidar_position(manifest: dict[str, Any], grid: Grid) -> tuple[float, ...] | None:
+def _lidar_position(manifest: dict[str, Any], grid: Grid | None) -> tuple[float, ...] | None:
     about = manifest.get("about")
     if isinstance(about, dict) and "lidar_position" in about:
         return tuple(checks.finite("lidar_position", about["lidar_position"], (3,)).tolist())
     # 0.1.0 did not record it, but a published model's grid is centred on it.
-    centred = np.allclose(
+    centred = grid is not None and np.allclose(
         [np.mean(grid.x), np.mean(grid.y)], nuscenes.LIDAR_POSITION[:2], atol=1e-3
     )
     return nuscenes.LIDAR_POSITION if centred and "can_bus" in manifest["tensors"] else None

@@ -69,15 +69,15 @@ def _record(step: Step, bundle: Bundle, with_map: bool) -> dict[str, Any]:
     if result is None:
         return record
     found = zip(result.labels, _rounded(result.scores), _rounded(result.boxes), strict=True)
-    record |= {
-        "events": result.events,
-        "history_age": round(result.history_age, _DECIMALS),
-        "boxes": [{"label": bundle.classes[i], "score": s, "box": box} for i, s, box in found],
-    }
+    record |= {"events": result.events, "history_age": round(result.history_age, _DECIMALS)}
+    if bundle.decodes:
+        record["boxes"] = [{"label": bundle.classes[i], "score": s, "box": b} for i, s, b in found]
     if with_map:
         _, rows, columns = result.segmentation.shape
         layers = dict(zip(bundle.map_classes, map(_runs, result.segmentation), strict=True))
         record["map"] = {"rows": rows, "columns": columns, "layers": layers}
+    if result.outputs:
+        record["outputs"] = {name: _exact(values) for name, values in result.outputs.items()}
     return record
 
 
@@ -114,6 +114,11 @@ def _entries(step: Step, names: list[str]) -> list[dict[str, Any]]:
 
 def _rounded(values: NDArray[np.float32]) -> Any:
     return values.astype(np.float64).round(_DECIMALS).tolist()
+
+
+def _exact(values: NDArray[Any]) -> Any:
+    """With no more digits than tell one float32 from the next."""
+    return (values.astype(str).astype(float) if values.dtype.kind == "f" else values).tolist()
 
 
 def _compact(value: object) -> str:

@@ -1,6 +1,6 @@
 """What a pipeline finds in one frame."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -44,6 +44,7 @@ class Result:
     tile_count: int = 0  # 0 if the bundle has no reuse
     work_share: float = 1.0  # the multiply-adds run in decoder and heads, over the full graph's
     warning: str = ""  # the bundle's, such as that its model knows only the simulator
+    outputs: dict[str, NDArray[Any]] = field(default_factory=dict)  # as the module gave them
 
     @property
     def seen(self) -> NDArray[np.bool_]:
@@ -61,12 +62,13 @@ class ResultReader:
 
     def __init__(self, bundle: Bundle, rig: Rig) -> None:
         self._stages, self._cameras = bundle.stages, rig.names
-        self._warning = bundle.warning
-        self._shape = len(bundle.map_classes), *bundle.grid.shape[1:]
+        self._warning, self._outputs = bundle.warning, bundle.outputs.items()
+        cells = bundle.grid.shape[1:] if bundle.manifest.get("grid") else (0, 0)
+        self._shape = len(bundle.map_classes), *cells
 
     def __call__(self, fields: tuple[Any, ...]) -> Result:
         message, stamp, boxes, scores, labels, layers, sight, cameras, events, *rest = fields
-        age, times, tiles_computed, tile_count, work_share = rest
+        age, times, tiles_computed, tile_count, work_share, outputs = rest
         return Result(
             stamp,
             np.frombuffer(boxes, np.float32).reshape(-1, BOX_VALUES),
@@ -84,6 +86,10 @@ class ResultReader:
             tile_count,
             work_share,
             self._warning,
+            {
+                name: np.frombuffer(values, dtype).reshape(shape)
+                for (name, (dtype, shape)), values in zip(self._outputs, outputs, strict=True)
+            },
         )
 
 
