@@ -181,6 +181,18 @@ def test_small_degrees_are_no_doubt(angles):
     assert geometry_findings(rig_of(dash=((1.9, 0, 1.3), *angles))) == []
 
 
+@pytest.mark.parametrize("name", ["builtin", "fisheyes", "lorry"])
+def test_a_calibrated_camera_that_looks_ahead_is_not_in_radians(name):
+    rng = np.random.default_rng(0)
+    near_level = [(0, 0.3, 0), (0, 0, np.pi / 4), *rng.uniform(-1, 1, (30, 3)) * (0.1, 0.4, 1.2)]
+    for roll, pitch, yaw in near_level:
+        front = SOUND[name]["front"]
+        level = pose(front.ego_from_camera[:3, 3], roll_deg=roll, pitch_deg=pitch, yaw_deg=yaw)
+        others = [camera for camera in SOUND[name] if camera is not front]
+        rig = Rig([replace(front, ego_from_camera=level), *others])
+        assert geometry_findings(rig) == geometry_findings(anonymous(rig)) == []
+
+
 @pytest.mark.parametrize(("rig", "name"), [("robot", "b"), ("fisheyes", "back")])
 def test_a_quaternion_that_passes_for_another_slip_is_offered_too(rig, name):
     (found,) = geometry_findings(plant(SOUND[rig], "quaternion_order", [name]))

@@ -24,9 +24,17 @@ def in_radians(poses: Mapping[str, Floats]) -> dict[str, Floats]:
         if is_small and oddness(name, turned, None) < SENSIBLE:
             meant[name] = turned
     yaws = {name: yaw for name, turned in meant.items() if abs(yaw := aim(turned)[2]) >= LEAST_TURN}
-    outward = {name for name in yaws if _faces_outward(meant[name], poses)}
-    rounded = {name for name in outward if abs(yaws[name] - 5 * round(yaws[name] / 5)) < 0.2}
-    named = {name for name in yaws if (name_agreement(name, meant[name]) or 0) > 0.2}
+    # A calibrated forward camera has small angles too, so the other reading must make more sense.
+    outward = {
+        name
+        for name in yaws
+        if _outwardness(meant[name], poses) > max(_outwardness(poses[name], poses), 0.5)
+    }
+    rounded = {name for name in outward if _is_round(meant[name])}
+    fits = {name: name_agreement(name, poses[name]) or 0 for name in yaws}
+    named = {n for n in yaws if (name_agreement(n, meant[n]) or 0) > max(fits[n], 0.2)}
+    if len(named) == 1:  # a front left camera may well look ahead
+        named = {name for name in named if fits[name] < 0.5 or name in rounded}
     # The cameras of a stereo pair are also called left and right, and are never quite parallel.
     telling = {
         name
@@ -44,8 +52,10 @@ def maybe_in_radians(name: str, poses: Mapping[str, Floats]) -> Floats | None:
     A roll of exactly 0 was typed, and people type 15 degrees or 0.26 radians, not 0.26 degrees.
     """
     angles = np.array(aim(poses[name]))
-    if abs(angles[0]) > 1e-9 or np.abs(angles).max() > 2 * math.pi or _has_twin(name, poses):
+    if abs(angles[0]) > 1e-9 or _has_twin(name, poses):
         return None
+    if any(np.abs(aim(other)).max() > 2 * math.pi + 0.01 for other in poses.values()):
+        return None  # the rig's other angles are degrees
     as_meant = np.degrees(angles)
     is_round = _off(as_meant, 5) < 0.3 or (abs(angles[2]) < 1e-9 and 0 < angles[1] < 1)
     if np.abs(as_meant).max() < 2.5 or _off(angles, 0.5) < 1e-6 or not is_round:
@@ -59,10 +69,16 @@ def _off(angles: Floats, step: float) -> float:
     return float(np.abs(angles - step * np.round(angles / step)).max())
 
 
-def _faces_outward(turned: Floats, poses: Mapping[str, Floats]) -> bool:
-    away = turned[:2, 3] - np.mean([given[:2, 3] for given in poses.values()], axis=0)
-    heading = turned[:2, 2]
-    return bool(away @ heading > 0.5 * np.hypot(*away) * np.hypot(*heading))
+def _is_round(turned: Floats) -> bool:
+    angles = np.array(aim(turned))
+    return _off(angles[2:], 5) < 0.2 and _off(angles[:2], 1) < 0.3
+
+
+def _outwardness(placed: Floats, poses: Mapping[str, Floats]) -> float:
+    """The cosine between a camera's heading and the way to it from the middle of the rig."""
+    away = placed[:2, 3] - np.mean([given[:2, 3] for given in poses.values()], axis=0)
+    heading = placed[:2, 2]
+    return float(away @ heading / (np.hypot(*away) * np.hypot(*heading) + 1e-12))
 
 
 def _fills_a_gap(name: str, turned: Floats, poses: Mapping[str, Floats]) -> bool:
