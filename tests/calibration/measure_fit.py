@@ -62,7 +62,7 @@ if __name__ == "__main__":
             )
             print(
                 f"{case} {seed}: worst tilt {tilts[0]:.2f} -> {tilts[1]:.3f} degrees "
-                f"(reported {max(move.tilt_doubt_deg for move in fit.moves):.2f}), "
+                f"(reported {max(move.tilt_doubt_deg for move in fit.moves):.2f}), ok {fit.ok}, "
                 f"seams in cm {seams}, "
                 f"left alone {list(fit.left_alone)}, {seconds:.1f} s",
                 flush=True,

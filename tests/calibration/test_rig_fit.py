@@ -2,6 +2,7 @@ import json
 from dataclasses import replace
 from functools import cache
 
+import cv2
 import numpy as np
 import pytest
 from calibration.yard import fisheye_car, knocked, photograph, tilt_errors, true_seam_errors
@@ -9,15 +10,17 @@ from numpy.testing import assert_allclose
 from rigs import blotched_mask, by_homography
 
 from fastbev import Error, data
-from fastbev.calibration import GroundPoints, fit_rig
+from fastbev.calibration import GroundPoints, fit_rig, measure_seams
 from fastbev.calibration.overlaps import pyramid
-from fastbev.calibration.refine import refine
+from fastbev.calibration.refine import CHANCE, refine
+from fastbev.data.recordings import read_moment
 from fastbev.geometry import Rig, builtin_rig, pose
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 CAR = fisheye_car(288)  # few pixels make it quicker, and no easier
 CORNER = Rig([CAR["front"], CAR["left"]])
+TILT = pose((0, 0, 0), cv2.Rodrigues(np.radians([0, 1.5, 0]))[0])
 
 
 @cache
@@ -64,13 +67,82 @@ def test_points_hold_the_rig_that_overlaps_refine():
     assert_allclose(positions(fit.rig), positions(CAR), atol=0.02)
 
 
-def test_a_seam_that_was_not_aligned_is_named():
+def test_only_the_knocked_camera_moves():
+    rough = CAR.map(lambda c: knocked(CAR, 1)["left"] if c.name == "left" else c)
+    fit = fit_rig(rough, yard(0))
+    assert [move.camera for move in fit.moves] == ["left"]
+    assert all(fit.rig[name] == CAR[name] for name in ("front", "back", "right"))
+    assert_fitted(fit.rig, CAR)
+    worst = max(seam.after for seam in fit.seams)
+    assert fit.ok
+    assert fit.as_json()["seam_error"]["after"] == worst
+    assert str(fit).splitlines()[0].endswith(f"-> {100 * worst:.1f} cm")
+
+
+def test_a_seam_that_was_not_aligned_is_named_and_fails_the_command(run, tmp_path):
     images = yard(0) | {"left": yard(0)["left"].copy()}
     images["left"][:, CAR["left"].width // 2 :] = 110  # all that it shares with the front camera
-    fit = fit_rig(knocked(CAR, 0), images)
-    assert not fit.left_alone
-    assert "The seam of front and left was not aligned, and may be far off" in str(fit)
-    assert "The seam of front and right" not in str(fit)
+    (rough := knocked(CAR, 0)).save("rig.yaml")
+    for name, image in images.items():
+        data.write_image(tmp_path / f"{name}.png", image)
+    result = run("rig", "fit", "rig.yaml", ".", "-o", "out.yaml")
+    assert result.status == 1
+    assert result.out.splitlines()[0].endswith("-> not measurable")
+    assert "The seam of front and left was not aligned, and may be far off" in result.out
+    assert "The seam of front and right" not in result.out
+    before, after = (true_seam_errors(rig, CAR) for rig in (rough, Rig.load("out.yaml")))
+    assert all(after[pair] < before[pair] / 2 for pair in before)
+
+
+def test_a_ring_of_thin_overlaps_that_one_obstacle_opens_is_refused():
+    truth = builtin_rig().map(lambda camera: camera.resize(480, 270))
+    images = photograph(truth, 0, boxes=0)
+    images["front"][:, :240] = images["back"][:, :240]
+    with pytest.raises(Error, match=r"cannot be confirmed.*'front' and 'front_left'.*hidden"):
+        fit_rig(knocked(truth, 0), images)
+
+
+@pytest.mark.parametrize("is_rough", [False, True])
+def test_a_mirrored_ceiling_is_not_taken_for_the_ground(is_rough):
+    truth = Rig(builtin_rig()[name].resize(480, 270) for name in ("front", "front_left"))
+    floor = photograph(truth, 0, contrast=8, boxes=0)
+    ceiling = photograph(truth.map(lambda c: c.moved(pose((0, 0, 2.6)))), 1, boxes=0)
+    images = {name: floor[name] // 2 + ceiling[name] // 2 for name in truth.names}
+    with pytest.raises(Error, match="far below the ground: a reflection"):
+        fit_rig(knocked(truth, 0) if is_rough else truth, images)
+    assert measure_seams(truth, images)[0].error is None
+
+
+def test_a_road_that_falls_away_does_not_tilt_a_sound_rig():
+    truth = Rig(c.resize(480, 270) for c in builtin_rig() if "front" in c.name)
+    images = photograph(truth.map(lambda c: c.moved(TILT)), 0, boxes=0)
+    with pytest.raises(Error, match="a slope, camber or kerbs would look the same"):
+        fit_rig(truth, images)
+
+
+def test_a_whole_ring_that_is_tilted_is_set_level():
+    rough = CAR.map(lambda camera: camera.moved(TILT))
+    assert_fitted(fit_rig(rough, yard(0)).rig, CAR)
+
+
+def test_lamps_that_match_by_chance_fail_on_held_back_ground():
+    corner, reasons = Rig(fisheye_car(480)[name] for name in CORNER.names), []
+    for seed in range(3):
+        rng, lamps = np.random.default_rng(seed), np.zeros((600, 600), np.float32)
+        for x, y in rng.integers(0, 600, (120, 2)):
+            lamps[y : y + 12, x : x + 3] = 1
+        lamps, images = cv2.GaussianBlur(lamps, (0, 0), 1.5), {}
+        for camera in corner:
+            pixels = np.mgrid[: camera.width, : camera.height].T
+            points, hit = camera.moved(pose((0, 0, 3))).ground_points(pixels)
+            at = (10 * points[..., :2] + 300).astype(np.float32)
+            lit = hit * cv2.remap(lamps, at, None, cv2.INTER_LINEAR)
+            grey = 100 + 150 * lit + rng.normal(0, 1, hit.shape)
+            images[camera.name] = pyramid(grey.astype(np.uint8)[..., None].repeat(3, 2))
+        refinement = refine(corner, [images], {})
+        assert refinement.rig == corner
+        reasons += refinement.unused.values()
+    assert CHANCE in reasons
 
 
 def test_a_recording_is_fitted_and_the_rest_of_the_rig_survives(run, tmp_path):
@@ -86,7 +158,7 @@ def test_a_recording_is_fitted_and_the_rest_of_the_rig_survives(run, tmp_path):
     report = json.loads(run(*["rig", "fit", "rig.yaml", "drive", "-o", "out.yaml", "--json"]).out)
     assert report["moments"] == 2
     assert "near the given rig" in report["notes"][0]
-    assert list(report["left_alone"]) == ["back"]
+    assert (report["ok"], list(report["left_alone"])) == (False, ["back"])
     assert "too little texture" in report["left_alone"]["back"]
     fitted = Rig.load("out.yaml")
     assert fitted["back"] == rough["back"]
@@ -114,6 +186,17 @@ def test_the_real_car_gets_better_seams_and_keeps_its_ground(run, shared):
         assert_allclose(new.ground_points(pixels[seen])[0], corners[seen], atol=0.12)
 
 
+def test_the_real_car_needs_no_footprint_or_field_of_view(shared):
+    folder = shared / "data/fisheye-car"
+    rig = Rig.load(folder / "rig.yaml")
+    bare = Rig(replace(c, footprint=None, lens=replace(c.lens, fov_deg=None)) for c in rig)
+    fit = fit_rig(bare, read_moment(rig, [folder]).images)
+    assert fit.ok
+    assert fit.worst[1] < 0.015
+    assert fit.rig.footprint is None
+    assert all(camera.mask is None for camera in fit.rig)
+
+
 @pytest.mark.parametrize(
     ("width", "contrast", "words"),
     [
@@ -134,7 +217,7 @@ def test_plain_or_very_faint_ground_is_refused(run, tmp_path, width, contrast, w
 
 def test_a_right_rig_is_kept_and_an_unused_camera_is_named():
     images = {"front": yard(0)["front"], "left": yard(0)["left"], "back": None}
-    with pytest.raises(Error, match=r"not better.*camera 'back' was left out"):
+    with pytest.raises(Error, match=r"not better.*camera 'back' was left out.*image is missing"):
         fit_rig(Rig([*CORNER, CAR["back"]]), images)
 
 
@@ -151,3 +234,7 @@ def test_what_cannot_be_fitted_is_named():
         fit_rig(Rig([CAR["front"]]), {"front": yard(0)["front"]})
     with pytest.raises(Error, match="its calibration is for 960 x 640"):
         fit_rig(fisheye_car(), yard(0))
+    with pytest.raises(Error, match="a mapping for each moment"):
+        fit_rig(CAR, [yard(0)] * 2, motions={"left": np.eye(4)})
+    with pytest.raises(Error, match="a motion for 'top'"):
+        fit_rig(CAR, yard(0), motions={"top": np.eye(4)})

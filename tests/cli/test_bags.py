@@ -38,7 +38,7 @@ def long_bag(run, tmp_path, monkeypatch):
     path = write_bag(tmp_path, entries)
     rig = import_rig(path)
     rig.save("rig.yaml")
-    fit = SimpleNamespace(rig=rig, notes=[])
+    fit = SimpleNamespace(rig=rig, notes=[], ok=True)
     monkeypatch.setattr("fastbev.calibration.fit.fit_rig", lambda *_: fit)
     return path
 

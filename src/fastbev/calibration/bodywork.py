@@ -13,9 +13,10 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from fastbev.calibration.mounts import mount
 from fastbev.data.frame import Frame
 from fastbev.data.images import Image
-from fastbev.geometry import Camera, Rig
+from fastbev.geometry import Camera, Footprint, Rig
 from fastbev.geometry.checks import Bools, Floats
 
 LEAST_FRAMES, MOST_FRAMES = 8, 32
@@ -30,6 +31,7 @@ _ALONG = math.radians(4)  # an edge this near to the direction of travel may be 
 _REACH = 40  # how far an outline is followed while it runs in that direction
 _AHEAD = 0.1  # radians from that direction, within which the street hardly moves
 _DARK = 24  # grey levels
+_STANDING = 0.9  # of the edges
 
 Grey = NDArray[np.uint8]
 
@@ -74,12 +76,7 @@ class Bodywork:
         greys = [frame[camera.name] for frame in self._frames if camera.name in frame]
         if not greys:
             return camera
-        hidden = _hidden(camera.resize(*_small_size(camera)), np.stack(greys))
-        if not hidden.any():
-            return camera
-        size = camera.width, camera.height
-        shown = cv2.resize(hidden.astype(np.uint8) * 255, size) < 128
-        return replace(camera, mask=shown if camera.mask is None else shown & camera.mask)
+        return _hiding(camera, _hidden(camera.resize(*_small_size(camera)), np.stack(greys)))
 
 
 def find_bodywork(frames: Iterable[Frame], rig: Rig, poses: bool = True) -> Rig:
@@ -88,6 +85,64 @@ def find_bodywork(frames: Iterable[Frame], rig: Rig, poses: bool = True) -> Rig:
     for frame in frames:
         bodywork.add(frame.images, frame.world_from_ego if poses else None)
     return bodywork.masked_rig()
+
+
+def without_vehicle(rig: Rig, moments: Iterable[Mapping[str, Image]], moving: bool = False) -> Rig:
+    """The rig blind to its lenses' rims and its own body, as far as even one moment shows them.
+
+    For cameras that fired while `moving`, the footprint becomes a mask, which moves with them.
+    """
+    guessed = None if rig.footprint else _between_the_cameras(rig)
+    bodywork = Bodywork(Rig(rig, guessed))
+    for images in moments:
+        bodywork.add(images)
+    masked = bodywork.masked_rig()
+    return (
+        masked.map(lambda c: _footprint_masked(c, bool(guessed))) if moving or guessed else masked
+    )
+
+
+def stands(rig: Rig, before: Mapping[str, Image], now: Mapping[str, Image]) -> bool:
+    """Whether hardly an edge has moved between two moments, in most cameras."""
+    first, second = ({c.name: _shrunk(m[c.name], c) for c in rig} for m in (before, now))
+    return _kept_edges(first, second) > _STANDING
+
+
+def _between_the_cameras(rig: Rig) -> Footprint | None:
+    """Cameras that look outwards all round have the vehicle between them."""
+    poses = np.array([mount(camera) for camera in rig])
+    places, headings = poses[:, :2, 3], poses[:, :2, 2]
+    low, high = places.min(axis=0), places.max(axis=0)
+    away = places - (low + high) / 2
+    outward = (away * headings).sum(axis=1) > 0.1 * np.linalg.norm(away, axis=1)
+    if len(rig) < 3 or not outward.all() or (high - low).min() < 0.01:
+        return None
+    return Footprint((low[0], high[0]), (low[1], high[1]))
+
+
+def _footprint_masked(camera: Camera, and_behind: bool) -> Camera:
+    """`and_behind` also hides the ground that a camera would see through the vehicle."""
+    if (footprint := camera.footprint) is None:
+        return camera
+    small = replace(camera.resize(*_small_size(camera)), mask=None, footprint=None)
+    points, hit = small.ground_points(np.mgrid[: small.width, : small.height].T)
+    hidden, eye = footprint.contains(points[..., :2]), mount(camera)[:2, 3]
+    corners = np.transpose([footprint.x, footprint.y])
+    inner = corners + 0.01 * (corners[::-1] - corners) - eye
+    if and_behind and (inner[0] * inner[1] > 0).any():
+        with np.errstate(all="ignore"):
+            crossings = inner / (points[..., None, :2] - eye)
+        enters, leaves = crossings.min(axis=-2).max(axis=-1), crossings.max(axis=-2).min(axis=-1)
+        hidden |= (enters > 0) & (enters < np.minimum(leaves, 1))
+    return _hiding(camera, hit & hidden)
+
+
+def _hiding(camera: Camera, hidden: Bools) -> Camera:
+    """With `hidden`, which is of the shrunk image, added to its mask."""
+    if not hidden.any():
+        return camera
+    shown = cv2.resize(hidden.astype(np.uint8) * 255, (camera.width, camera.height)) < 128
+    return replace(camera, mask=shown if camera.mask is None else shown & camera.mask)
 
 
 def _small_size(camera: Camera) -> tuple[int, int]:
@@ -108,13 +163,18 @@ def _gradient(grey: Grey) -> NDArray[Any]:
 
 def _differ(before: Mapping[str, Grey], now: Mapping[str, Grey]) -> bool:
     """Whether most edges have moved in most cameras, which passing traffic does not do."""
+    return _kept_edges(before, now) < 0.5
+
+
+def _kept_edges(before: Mapping[str, Grey], now: Mapping[str, Grey]) -> float:
+    """The share of the strong edges that stayed in place, in the median camera."""
     shares = []
     for name in before.keys() & now.keys():
         first, second = _gradient(before[name]), _gradient(now[name])
         strong = np.abs(first) > 4 * _FAINT
         kept = np.abs(first - second) < 0.5 * np.abs(first)
         shares.append(kept[strong].mean() if strong.any() else 1.0)
-    return not shares or bool(np.median(shares) < 0.5)
+    return float(np.median(shares)) if shares else 0.0
 
 
 def _hidden(camera: Camera, greys: Grey) -> Bools:

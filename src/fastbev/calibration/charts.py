@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import cv2
@@ -24,6 +25,7 @@ _SURVEY_CELL = math.radians(1)
 _CELLS = 25000  # in an overlap, at the finest
 _FINEST, _COARSEST = math.radians(0.08), math.radians(0.3)
 _HALF = 7  # cells each way from the middle of a patch
+PATCH = 2 * _HALF + 1
 _MOST_PATCHES = 500  # of a pair, over all moments
 _LEAST_PATCHES = 150  # of a moment, if there is room
 # Grey levels, as a standard deviation. Asphalt lies between the two, and so does noise.
@@ -65,15 +67,24 @@ class Chart:
         return np.asarray(np.moveaxis(moved[1:] - moved[0], 0, -1) / nudges.STEP)
 
 
+class Exposures(NamedTuple):
+    """Two cameras' images of one moment, with each camera where it fired."""
+
+    cameras: Sequence[Camera]
+    images: Sequence[Pyramid]
+
+
 class Matches(NamedTuple):
     """Places on a chart that look alike in two cameras. A patch may have several."""
 
     patch: Integers  # (N,)
+    moment: Integers  # (N,)
     first: Floats  # (N, 2)
     second: Floats  # (N, 2)
     sharpness: Floats  # (N, 2, 2): weights of at most 1 by direction, and 0 along an edge
     correlation: Floats  # (N,)
-    bold: Bools  # (N,): whether there is clearly more than noise
+    bold: Bools  # (patches,): whether both cameras show clearly more than noise, matched or not
+    middles: Floats  # (patches, 2)
     cell: float
     reach: float
 
@@ -110,42 +121,37 @@ class Shared:
         cell = coarseness * min(math.sqrt(self.area / _CELLS), _COARSEST)
         return max(cell, _FINEST, 0.7 * pixel)
 
-    def draw(
-        self, cameras: Sequence[Camera], images: Sequence[Pyramid], cell: float
-    ) -> tuple[Floats, Bools, list[Singles]]:
+    def draw(self, moment: Exposures, cell: float) -> tuple[Floats, Bools, list[Singles]]:
         """A lattice of places, where both cameras show ground, and what each shows there."""
+        cameras, images = moment
         places = _lattice(self.low - _SURVEY_CELL, self.high + _SURVEY_CELL, cell)
         looks = [_look(camera, self.chart, places, self.dip) for camera in cameras]
         views = [_View(*look)(levels) for look, levels in zip(looks, images, strict=True)]
         return places, ~_grown(~(looks[0][1] & looks[1][1]), 3), views
 
-    def match(
-        self,
-        cameras: tuple[Camera, Camera],
-        moments: Sequence[tuple[Pyramid, Pyramid]],
-        cell: float,
-        reach: float,
-    ) -> Matches:
+    def match(self, moments: Sequence[Exposures], cell: float, reach: float) -> Matches:
         """Seeks patches of the first camera in the second, up to `reach` away on the chart."""
         radius = math.ceil(reach / cell) + 1
-        margin = (radius + _HALF) * cell
-        places = _lattice(self.low - margin, self.high + margin, cell)
-        first, second = (_View(*_look(c, self.chart, places, self.dip)) for c in cameras)
-        room = first.whole & _grown(second.whole, radius)
         border = radius + _HALF
-        room[:border] = room[-border:] = room[:, :border] = room[:, -border:] = False
+        places = _lattice(self.low - border * cell, self.high + border * cell, cell)
         wanted = max(_MOST_PATCHES / len(moments), _LEAST_PATCHES)
-        stride = max(round(math.sqrt(room.sum() / wanted)), _HALF // 2 + 1)
-        centres = np.argwhere(room[::stride, ::stride]) * stride
-        found = [
-            _correlate(first(one), second(other), second.whole, centres, radius)
-            for one, other in moments
-        ]
-        scores, bold = map(np.concatenate, zip(*found, strict=True))
+        view = cache(lambda camera: _View(*_look(camera, self.chart, places, self.dip)))
+        found = []
+        for index, (cameras, (one, other)) in enumerate(moments):
+            first, second = map(view, cameras)
+            room = first.whole & _grown(second.whole, radius)
+            room[:border] = room[-border:] = room[:, :border] = room[:, -border:] = False
+            stride = max(round(math.sqrt(room.sum() / wanted)), _HALF // 2 + 1)
+            centres = np.argwhere(room[::stride, ::stride]) * stride
+            scores, bold = _correlate(first(one), second(other), second.whole, centres, radius)
+            found.append((scores, bold, places[tuple(centres.T)], np.full(len(centres), index)))
+        scores, bold, middles, moment = map(np.concatenate, zip(*found, strict=True))
         patch, shift, sharpness, correlation = _peaks(scores)
-        at = places[tuple(centres[patch % max(len(centres), 1)].T)]
+        at = middles[patch]
         there = at + (shift - radius) * cell
-        return Matches(patch, at, there, sharpness, correlation, bold[patch], cell, reach)
+        return Matches(
+            patch, moment[patch], at, there, sharpness, correlation, bold, middles, cell, reach
+        )
 
 
 class _View:

@@ -1,13 +1,15 @@
 """Checking a rig, and its images if there are any."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 from fastbev.calibration import check_pictures, swaps
+from fastbev.calibration.bodywork import without_vehicle
 from fastbev.calibration.coverage import Coverage, measure_coverage
 from fastbev.calibration.findings import Finding
 from fastbev.calibration.mistakes import geometry_findings
-from fastbev.calibration.seams import Seam, measure_seams, require_images
+from fastbev.calibration.motions import Motions, along_the_ground, as_fired
+from fastbev.calibration.seams import MOVING, Seam, measure_seams, require_images
 from fastbev.data.images import Image
 from fastbev.errors import Error
 from fastbev.geometry import Rig
@@ -25,10 +27,19 @@ class RigCheck:
     doubts: list[Finding]
     coverage: Coverage
     seams: list[Seam]
+    motions: Motions = field(default_factory=dict, repr=False)
 
     @property
     def ok(self) -> bool:
         return not self.mistakes
+
+    def without_seam_errors(self) -> "RigCheck":
+        """For images between which the vehicle moved by an unknown amount."""
+        seams = [
+            Seam(s.cameras, s.area, s.centre, s.texture, reason=s.reason or MOVING)
+            for s in self.seams
+        ]
+        return replace(self, seams=seams, doubts=[d for d in self.doubts if d.kind != "misaligned"])
 
     def grid_picture(self, name: str) -> Image:
         """A camera's image, or a blank one, with the ground's grid drawn in."""
@@ -41,7 +52,8 @@ class RigCheck:
         """The view from above, with each pair's misalignment."""
         if not self.images:
             raise Error("the view from above needs images: pass them to check_rig")
-        return check_pictures.seam_picture(self.rig, self.images, self.coverage.grid, self.seams)
+        rig = as_fired(self.rig, self.motions)
+        return check_pictures.seam_picture(rig, self.images, self.coverage.grid, self.seams)
 
     def as_json(self) -> dict[str, object]:
         def picked(source: object, *keys: str) -> dict[str, object]:
@@ -60,22 +72,28 @@ class RigCheck:
         }
 
 
-def check_rig(rig: Rig, images: Mapping[str, Image | None] | None = None) -> RigCheck:
-    """Checks the geometry, and with an RGB image of one moment for each camera, the images too."""
+def check_rig(
+    rig: Rig, images: Mapping[str, Image | None] | None = None, motions: Motions | None = None
+) -> RigCheck:
+    """Checks the geometry, and with an RGB image of one moment for each camera, the images too.
+
+    `motions` give `ego_now_from_ego_then` for each camera that fired at another time.
+    """
     if not isinstance(rig, Rig):
         raise Error(f"rig is a {type(rig).__name__}, expected a Rig: use Rig.load(path)")
     found, seams = geometry_findings(rig), []
-    given = {}
+    given, motions = {}, along_the_ground(rig, motions)
     if images is not None:
         require_images(rig, images)
         given = {name: image for name in rig.names if (image := images[name]) is not None}
         found += [*swaps.size_findings(rig, given), *swaps.repeat_findings(given)]
         found = _with_swaps(rig, given, found)
         usable = {n: image for n, image in given.items() if swaps.fits(rig[n], image)}
-        seams = measure_seams(rig, dict.fromkeys(rig.names) | usable)
+        clear = without_vehicle(rig, [usable], bool(motions))
+        seams = measure_seams(clear, dict.fromkeys(rig.names) | usable, motions)
         found += _misaligned(seams, _at_fault(found))
     mistakes, doubts = ([one for one in found if one.sure == sure] for sure in (True, False))
-    return RigCheck(rig, given, mistakes, doubts, measure_coverage(rig), seams)
+    return RigCheck(rig, given, mistakes, doubts, measure_coverage(rig), seams, motions)
 
 
 def _at_fault(found: list[Finding]) -> set[str]:
@@ -106,5 +124,5 @@ def _misaligned(seams: list[Seam], at_fault: set[str]) -> list[Finding]:
         return []
     names = tuple(dict.fromkeys(name for pair in angles for name in pair))
     problem = f"they disagree about the ground by up to {max(angles.values()):.1f} degrees"
-    remedy = "Refine the poses with `fastbev rig fit`. Sloping ground and motion also cause this."
+    remedy = "Refine the poses with `fastbev rig fit`. Sloping ground also causes this."
     return [Finding("misaligned", names, problem, remedy, sure=False)]

@@ -1,9 +1,6 @@
 """What fitting a rig changed, as data and in words."""
 
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-
-import numpy as np
 
 from fastbev.calibration.mounts import mount, separation
 from fastbev.geometry import Camera, Rig
@@ -25,13 +22,18 @@ class PointsFit:
 class SeamFit:
     """A pair's seam error in metres, or None where it could not be measured.
 
-    `patches` agreed with the result. With none, the fit did not use this overlap.
+    `patches` agreed with the result. With none, the fit did not use this overlap, for a `reason`.
+    `doubt` is two standard deviations of the error that the fit may have left, in metres, or None
+    if a camera was left out. `good` says that the seam is known to be closed.
     """
 
     cameras: tuple[str, str]
     before: float | None
     after: float | None
     patches: int
+    doubt: float | None
+    good: bool
+    reason: str | None
 
 
 @dataclass(frozen=True)
@@ -59,9 +61,23 @@ class RigFit:
     left_alone: dict[str, str]
     notes: list[str]
 
+    @property
+    def ok(self) -> bool:
+        """Whether every seam is known to be good. Otherwise the rig is better, but unfinished."""
+        return all(seam.good for seam in self.seams)
+
+    @property
+    def worst(self) -> tuple[float | None, float | None]:
+        """The largest seam error measured before, and after unless an open seam has no measure."""
+        before = [seam.before for seam in self.seams if seam.before is not None]
+        after = [seam.after for seam in self.seams if seam.after is not None]
+        is_known = all(seam.good or seam.after is not None for seam in self.seams)
+        return max(before, default=None), max(after, default=None) if is_known else None
+
     def as_json(self) -> dict[str, object]:
-        before, after = mean_errors(self.seams)
+        before, after = self.worst
         return {
+            "ok": self.ok,
             "seam_error": {"before": before, "after": after},
             "seams": [asdict(seam) for seam in self.seams],
             "points": [asdict(points) for points in self.points],
@@ -79,13 +95,11 @@ class RigFit:
             )
             lines.append(f"  {each.camera}: {change} ({each.count} points)")
         if self.seams:
-            lines.append("Seam error, before and after:")
+            lines.append(f"Worst seam, before and after: {seam_change(*self.worst)}")
         for seam in self.seams:
-            use = f"{seam.patches} patches" if seam.patches else "not used"
+            use = f"{seam.patches} patches" if seam.patches else f"not used: {seam.reason}"
             change = seam_change(seam.before, seam.after)
             lines.append(f"  {' and '.join(seam.cameras)}: {change} ({use})")
-        if (means := mean_errors(self.seams))[0] is not None:
-            lines.append(f"  mean of the pairs measured both times: {seam_change(*means)}")
         lines.append("Moved:")
         for move in self.moves:
             line = f"  {move.camera}: {move.degrees:.2f} degrees and {100 * move.metres:.1f} cm"
@@ -97,16 +111,9 @@ class RigFit:
         return "\n".join([*lines, *self.notes])
 
 
-def mean_errors(seams: Sequence[SeamFit]) -> tuple[float, float] | tuple[None, None]:
-    """Before and after, over the pairs that were measured both times."""
-    both = [(s.before, s.after) for s in seams if s.before is not None and s.after is not None]
-    if not both:
-        return None, None
-    before, after = np.mean(both, axis=0).tolist()
-    return before, after
+def length(metres: float | None) -> str:
+    return "not measurable" if metres is None else f"{100 * metres:.1f} cm"
 
 
 def seam_change(before: float | None, after: float | None) -> str:
-    return " -> ".join(
-        "not measurable" if m is None else f"{100 * m:.1f} cm" for m in (before, after)
-    )
+    return f"{length(before)} -> {length(after)}"

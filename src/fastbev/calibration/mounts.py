@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fastbev.geometry import Camera
+from fastbev.geometry import Camera, Rig
 from fastbev.geometry.checks import Floats
 
 
@@ -28,6 +28,17 @@ def placed(camera: Camera, ego_from_camera: Floats) -> Camera:
 def posed(camera: Camera) -> Camera:
     """A camera placed by a ground homography gets the nearest pose, since objects have height."""
     return placed(camera, mount(camera)) if camera.ego_from_camera is None else camera
+
+
+def placed_as(rig: Rig, other: Rig) -> Rig:
+    """The rig, with its own lenses, masks and footprint, and each camera where `other` has it."""
+    return rig.map(
+        lambda camera: replace(
+            camera,
+            ego_from_camera=other[camera.name].ego_from_camera,
+            ray_from_ground=other[camera.name].ray_from_ground,
+        )
+    )
 
 
 def height_of(camera: Camera) -> float:

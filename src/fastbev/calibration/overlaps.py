@@ -36,6 +36,7 @@ class Overlap:
     area: float
     low: Floats
     high: Floats
+    points: Floats  # (N, 2), spread evenly over it
 
     @property
     def names(self) -> tuple[str, str]:
@@ -125,7 +126,7 @@ def _overlap(first: Camera, second: Camera) -> Overlap | None:
     reach = max(NEAR_ENOUGH * height, 2.2 * float(ranges.min()))
     xy, step = xy[ranges <= reach], PROBE_STEP * height
     low, high = xy.min(axis=0) - step, xy.max(axis=0) + step
-    return Overlap(first, second, height, reach, len(xy) * step**2, low, high)
+    return Overlap(first, second, height, reach, len(xy) * step**2, low, high, xy)
 
 
 def _farther_range(first: Camera, second: Camera, xy: Floats) -> Floats:

@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastbev.calibration import nudges
-from fastbev.calibration.charts import Pyramid, Shared
+from fastbev.calibration.charts import Exposures, Pyramid, Shared
+from fastbev.calibration.motions import Motions, fired
 from fastbev.calibration.mounts import mount
 from fastbev.calibration.overlaps import Singles
 from fastbev.geometry import Camera, Rig
@@ -41,6 +42,7 @@ def polish(
     rig: Rig,
     state: Floats,
     moments: Sequence[Mapping[str, Pyramid]],
+    motions: Sequence[Motions],
     pairs: Sequence[tuple[int, int]],
     prior: Floats,
 ) -> tuple[Floats, Floats]:
@@ -52,9 +54,9 @@ def polish(
     overlaps = {(a, b): Shared.of(cameras[a], cameras[b]) for a, b in pairs}
     for coarsenesses in _ROUNDS:
         tiles = [
-            _tiles(overlap, (rig[a], rig[b]), moment, leaning[[a, b]], unknowns, cell)
+            _tiles(overlap, (rig[a], rig[b]), moment, motion, leaning[[a, b]], unknowns, cell)
             for (a, b), overlap in overlaps.items()
-            for moment, leaning in zip(moments, leanings, strict=True)
+            for moment, motion, leaning in zip(moments, motions, leanings, strict=True)
             if overlap is not None and moment.keys() >= {rig[a].name, rig[b].name}
             for cell in {overlap.cell((rig[a], rig[b]), each) for each in coarsenesses}
         ]
@@ -82,12 +84,14 @@ def _tiles(
     overlap: Shared,
     given: tuple[Camera, Camera],
     moment: Mapping[str, Pyramid],
+    motions: Motions,
     leaning: Floats,
     unknowns: Floats,
     cell: float,
 ) -> _Tiles:
     state, images = leaning @ unknowns, [moment[camera.name] for camera in given]
-    places, seen, views = overlap.draw(list(map(nudges.nudged, given, state)), images, cell)
+    cameras = [fired(camera, motions) for camera in map(nudges.nudged, given, state)]
+    places, seen, views = overlap.draw(Exposures(cameras, images), cell)
     kept = _cut(seen[None]).mean((1, 2)) > _LEAST_SEEN
     inside = _cut(seen[None])[kept].astype(np.float32)
     one, other = (_normalised(_cut(_detail(view, seen))[kept], inside) for view in views)
@@ -103,11 +107,12 @@ def _tiles(
     values, axes = np.linalg.eigh((left[:, 1:3, 3:] + left[:, 3:, 1:3]) / 2)
     edges = np.square(mean[:, 1:3]).sum(1, keepdims=True) + 1e-12 * inside
     middles = (_cut(np.moveaxis(places, -1, 0))[kept] * edges).sum(2) / edges.sum(2)
+    slopes = overlap.chart.slopes(middles, [fired(camera, motions) for camera in given], state)
     return _Tiles(
         sums[:, 0, 0],
         (left[:, 0, 1:3] + left[:, 0, 3:]) / 2,
         axes * values.clip(0)[:, None] @ axes.swapaxes(1, 2),
-        overlap.chart.slopes(middles, given, state) / cell @ np.concatenate(leaning),
+        slopes / cell @ np.concatenate(leaning),
     )
 
 

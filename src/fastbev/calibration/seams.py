@@ -7,6 +7,7 @@ import numpy as np
 
 from fastbev.calibration.consensus import Consensus, find_consensus, settle
 from fastbev.calibration.correlation import Patches, correlate, place_patches, textured
+from fastbev.calibration.motions import Motions, along_the_ground, as_fired
 from fastbev.calibration.mounts import mount
 from fastbev.calibration.overlaps import (
     Overlap,
@@ -16,6 +17,7 @@ from fastbev.calibration.overlaps import (
     on_ground,
     pyramid,
 )
+from fastbev.calibration.parallax import is_reflection, triangulate
 from fastbev.data.images import Image
 from fastbev.errors import Error
 from fastbev.geometry import Camera, Rig
@@ -25,6 +27,7 @@ CELLS_PER_HEIGHT = 25  # of the search; the measurement has twice as many
 HALF_PATCH, REACH, MOST_PATCHES = 7, 20, 100
 FINE_HALF_PATCH, FINE_REACH = 12, 7
 MIN_MATCHES = 5
+FAR_OFF = 0.25  # camera heights. A wide search finds more by chance, so it needs twice the matches.
 MIN_AGREEING = 0.25  # of the patches that have texture
 MAX_OBSTACLES = 2
 STEEP = 0.9  # the cosine of a slope that is no longer ground
@@ -38,6 +41,8 @@ UNLIKE = "the images have too little in common there: plain or hidden ground, or
 REPEATS = "several offsets fit equally well, as on a repeated pattern"
 STREAKS = "there are only streaks towards the cameras, as upright things and far ground give"
 RAISED = "what both cameras see there stands above the ground"
+REFLECTED = "what matches lies far below the ground: a reflection, a slope or a wrong position"
+MOVING = "the cameras fired at different times, and the vehicle's motion is not known"
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,9 +70,21 @@ class Seam:
     weights: Floats = field(default_factory=lambda: np.empty((0, 2, 2)), repr=False)
 
 
-def measure_seams(rig: Rig, images: Mapping[str, Image | None]) -> list[Seam]:
-    """A Seam for each pair that shares ground nearby, from RGB images of one moment."""
+def measure_seams(
+    rig: Rig, images: Mapping[str, Image | None], motions: Motions | None = None
+) -> list[Seam]:
+    """A Seam for each pair that shares ground nearby, from RGB images of one moment.
+
+    `motions` give `ego_now_from_ego_then` for each camera that fired at another time.
+    """
     require_images(rig, images)
+    require_sizes(rig, images)
+    levels = {name: pyramid(image) for name, image in images.items() if image is not None}
+    overlaps = find_overlaps(as_fired(rig, along_the_ground(rig, motions)))
+    return [Gauge(overlap).measure(*map(levels.get, overlap.names)) for overlap in overlaps]
+
+
+def require_sizes(rig: Rig, images: Mapping[str, Image | None]) -> None:
     for camera in rig:
         image = images[camera.name]
         if image is not None and image.shape[:2] != (camera.height, camera.width):
@@ -75,10 +92,6 @@ def measure_seams(rig: Rig, images: Mapping[str, Image | None]) -> list[Seam]:
                 f"the image of camera {camera.name!r} is {image.shape[1]} x {len(image)} pixels, "
                 f"but its calibration is for {camera.width} x {camera.height}"
             )
-    levels = {name: pyramid(image) for name, image in images.items() if image is not None}
-    return [
-        Gauge(overlap).measure(*map(levels.get, overlap.names)) for overlap in find_overlaps(rig)
-    ]
 
 
 def require_images(rig: Rig, images: Mapping[str, Image | None]) -> None:
@@ -126,29 +139,29 @@ class Gauge:
             found = find_consensus(patches)
             if found is None or not _is_enough(found):
                 break
-            if not self._stands_up(patches, found):
-                if found.repeats:
-                    return replace(seam, reason=REPEATS)
+            elsewhere = self._off_the_ground(patches, found)
+            if found.repeats and elsewhere != RAISED:
+                return replace(seam, reason=REPEATS)
+            if elsewhere is None:
                 return self._refined(seam, first, second, found) or replace(seam, reason=reason)
-            patches, reason = patches.only(~found.agreeing), RAISED
+            patches, reason = patches.only(~found.agreeing), elsewhere
         return replace(seam, reason=reason)
 
-    def _stands_up(self, patches: Patches, found: Consensus) -> bool:
-        """Whether the matches' rays meet on something steep. A car's side is a plane too."""
+    def _off_the_ground(self, patches: Patches, found: Consensus) -> str | None:
+        """Whether the matches' rays meet on something steep, such as a car's side, or mirrored."""
         here = self._xy[0, 0] + self._cell * patches.centres[found.agreeing]
         there = here + self._cell * found.shifts[found.agreeing]
-        one, other = mount(self.overlap.first)[:3, 3], mount(self.overlap.second)[:3, 3]
-        rays = np.stack([on_ground(here) - one, other - on_ground(there)], axis=-1)
-        lengths = np.linalg.pinv(rays) @ (other - one)
-        met = one + rays[..., 0] * lengths[:, :1]
-        missed = np.linalg.norm(other - rays[..., 1] * lengths[:, 1:] - met, axis=-1)
+        eyes = np.array([mount(c)[:3, 3] for c in (self.overlap.first, self.overlap.second)])
+        met, missed = triangulate(eyes, here, there)
+        if is_reflection(eyes, met, missed):
+            return REFLECTED
         if (
             not 0.08 < np.median(met[:, 2]) / self.overlap.height < 1
             or np.median(missed) > self._cell
         ):
-            return False
+            return None
         along, _, normal = np.linalg.svd(met - met.mean(axis=0), full_matrices=False)[2]
-        return bool(abs(normal[2]) < STEEP or np.hypot(*along[:2]) < STEEP)
+        return RAISED if abs(normal[2]) < STEEP or np.hypot(*along[:2]) < STEEP else None
 
     def _points_at_a_camera(self, points: Floats, across: Floats) -> Bools:
         """Which lines do, as every upright edge does once it is laid on the ground."""
@@ -196,13 +209,16 @@ class Gauge:
             if kept.sum() < max(MIN_MATCHES, len(kept) / 2):
                 return replace(seam, reason=STREAKS)
         points, offsets, weights = points[kept], offsets[kept], weights[kept]
+        error = float(np.median(np.hypot(*offsets.T)))
+        if error > FAR_OFF * self.overlap.height and len(points) < 2 * MIN_MATCHES:
+            return None
         cameras = self.overlap.first, self.overlap.second
         angles = [_angles(camera, points, offsets) for camera in cameras]
         ranges = np.linalg.norm([camera.rays_to(on_ground(points)) for camera in cameras], axis=-1)
         return replace(
             seam,
             centre=_middle(points),
-            error=float(np.median(np.hypot(*offsets.T))),
+            error=error,
             degrees=float(np.median(angles)),
             distance=float(np.median(ranges)),
             lines_only=lines_only,

@@ -3,7 +3,7 @@ import re
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 
@@ -11,6 +11,8 @@ from fastbev import data, files
 from fastbev.calibration import check_pictures
 from fastbev.calibration.check import RigCheck, check_rig
 from fastbev.calibration.findings import Finding
+from fastbev.calibration.footage import UnknownMotion, motions_of
+from fastbev.calibration.motions import Motions
 from fastbev.cli.options import JsonOption, print_json
 from fastbev.cli.streaming import finish, scanning_bar, unwinding_when_killed
 from fastbev.data.images import Image, WrongSize
@@ -26,6 +28,13 @@ _SIGNATURE = b'{\n  "command": "fastbev rig check",'
 _PICTURE = re.compile(r"(coverage|seams|grid-\d+(-[\w-]+)?)\.png")
 
 
+class _Seen(NamedTuple):
+    images: dict[str, Image] | None
+    motions: Motions | None  # None if the vehicle moved by an unknown amount
+    inputs: tuple[Path, ...]
+    notes: list[str]
+
+
 @unwinding_when_killed()
 def command(
     rig_path: Annotated[Path, typer.Argument(metavar="RIG", help="The rig file.")],
@@ -36,6 +45,9 @@ def command(
         Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")
     ] = Path("rig-check"),
     at: Annotated[float, typer.Option(metavar="S", help="Seconds into a recording.")] = 0.0,
+    odometry: Annotated[
+        str | None, typer.Option(metavar="TOPIC", help="Where a bag has the vehicle's poses.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Look for the usual mistakes in a rig, and draw its ground grid, coverage and seams."""
@@ -44,10 +56,15 @@ def command(
     cameras, footprint, masks = rig_file.read(rig_path)
     rig = Rig(cameras, footprint)
     earlier = _earlier_pictures(folder)
-    frames, inputs, notes = _read(rig, images, at, [folder, *masks]) if images else (None, (), [])
+    if odometry and not images:
+        raise Error("--odometry needs a recording")
+    seen = _read(rig, images, at, odometry, [folder, *masks]) if images else _Seen(None, {}, (), [])
+    frames, motions, inputs, notes = seen
     for path in (*earlier, folder / REPORT):
         files.protect_inputs(path, [rig_path, *masks, *filter(Path.is_file, inputs)])
-    check = check_rig(rig, frames)
+    check = check_rig(rig, frames, motions)
+    if motions is None:
+        check = check.without_seam_errors()
     report = _write(check, folder, earlier)
     if as_json:
         print_json(report)
@@ -57,8 +74,8 @@ def command(
 
 
 def _read(
-    rig: Rig, sources: Sequence[str], at: float, ignored: Sequence[Path]
-) -> tuple[dict[str, Image], tuple[Path, ...], list[str]]:
+    rig: Rig, sources: Sequence[str], at: float, odometry: str | None, ignored: Sequence[Path]
+) -> _Seen:
     """Images are read at their own size, so that a wrong one is a finding and not a refusal."""
     sized: dict[str, Camera] = {}
     while True:
@@ -79,7 +96,11 @@ def _read(
             sized[wrong.camera] = rig[wrong.camera].resize(width, height)
         else:
             notes = [*recording.notes, *recording.problems, *recording.unmet_damage]
-            return moment.images, moment.inputs, notes
+            try:
+                motions = motions_of(recording, moment, at, odometry)
+            except UnknownMotion as error:
+                return _Seen(moment.images, None, moment.inputs, [*notes, str(error)])
+            return _Seen(moment.images, motions, moment.inputs, notes)
 
 
 def _earlier_pictures(folder: Path) -> list[Path]:

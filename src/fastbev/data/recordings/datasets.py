@@ -11,6 +11,7 @@ from fastbev.data.images import image_bytes, read_image
 from fastbev.data.layouts import open_dataset
 from fastbev.data.recordings.stream import Shot, Stream
 from fastbev.errors import Error
+from fastbev.geometry import inverse
 
 _FIRST_STEP_NS = 500_000_000
 
@@ -48,8 +49,11 @@ def _shots(dataset: Dataset, camera: str) -> Iterator[Shot]:
             step = frame.stamp_ns - before.stamp_ns
         now, before = frame.stamp_ns if before is None else now + step, frame
         if isinstance(frame.images, ImageFiles) and camera in frame.images:
-            path = frame.images.paths[camera]
+            path, fired = frame.images.paths[camera], frame.rig[camera]
+            mount, motion = (frame.ego_from_mounts or {}).get(camera), None
+            if mount is not None and fired.ego_from_camera is not None:
+                motion = fired.ego_from_camera @ inverse(mount)
             if bits := frame.images.bits:
-                yield Shot(now, str(path), partial(read_image, path, frame.rig[camera], bits))
+                yield Shot(now, str(path), partial(read_image, path, fired, bits), None, motion)
             else:
-                yield Shot(now, str(path), partial(image_bytes, path, frame.rig[camera]), path)
+                yield Shot(now, str(path), partial(image_bytes, path, fired), path, motion)

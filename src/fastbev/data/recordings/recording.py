@@ -26,6 +26,7 @@ from fastbev.data.recordings.stream import Poses, Shot, Stream, Sweep
 from fastbev.data.recordings.threads import ahead
 from fastbev.errors import Error
 from fastbev.geometry import Rig
+from fastbev.geometry.checks import Floats
 
 MAX_PROBLEMS = 20  # that are kept to be shown
 _PROBED_SHOTS = 32
@@ -43,6 +44,7 @@ class Moment:
     stamps_ns: dict[str, int]  # when each of them was taken
     inputs: tuple[Path, ...]  # the recording's files and folders
     paths: dict[str, Path] = field(default_factory=dict)  # of images that are 8-bit files
+    motions: dict[str, Floats] = field(default_factory=dict)  # each Shot's that has one
 
 
 class Recording:
@@ -153,7 +155,8 @@ class Recording:
                 images = {name: image for name, image in loaded if image is not None}
                 stamps = {name: paired[name].stamp_ns for name in images}
                 paths = {n: p for n in images if (p := paired[n].path) and n not in self._bits}
-                yield Moment(stamp, images, stamps, self.inputs, paths)
+                motions = {n: m for n in images if (m := paired[n].motion) is not None}
+                yield Moment(stamp, images, stamps, self.inputs, paths, motions)
                 made, empty = made + 1, empty and not images
                 if made == frames:
                     break

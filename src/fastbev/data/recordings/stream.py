@@ -26,6 +26,7 @@ class Shot:
     name: str  # for messages: a file, or a topic and a time
     load: Callable[[], Content]  # raises Error if this one is unreadable; any thread may call it
     path: Path | None = None  # if it is a file of its own
+    motion: Floats | None = None  # ego_now_from_ego_then, where a data set gives it for the stamp
 
 
 @dataclass(frozen=True)
