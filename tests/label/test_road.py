@@ -187,3 +187,13 @@ def test_the_feet_of_tracks_tell_the_height_of_the_ground_off_the_path():
     yard = (np.abs(world[..., 0] - 45) < 3) & (world[..., 1] < -16) & (world[..., 1] > -20)
     assert (Road(poses, lambda i: load(i, False)).map(10)[yard] == 1).mean() < 0.2
     assert (Road(poses, lambda i: load(i, True)).map(10)[yard] == 1).mean() > 0.8
+
+
+def test_the_ground_far_behind_the_roads_edge_may_be_hidden_and_is_unknown():
+    poses = drive(16, 4.5)
+    found = Road(poses, lambda i: seen(RIG, poses[i])).map(9)
+    x, y, _ = np.moveaxis(POINTS @ poses[9, :3, :3].T + poses[9, :3, 3], -1, 0)
+    behind = np.where((x > 15) & (x < 55), y - 6 * np.sin(x / 25) - 7, 0)
+    assert (found[(behind > 3) & (behind < 8)] == 0).all()
+    assert (found[behind > 30] == UNKNOWN).all()
+    assert (behind > 30).any()

@@ -248,11 +248,15 @@ def _evidence(view: Patches, weights: Plane) -> Plane:
     """Each patch's part in a raster's sums. Road lies on the ground, but all else may hide it."""
     chance = expit(view.logits(weights))
     depth = -np.diff(view.range, axis=0, append=view.range[-1:])
-    off_road = depth * view.shown * np.where(view.open, np.maximum(1 - 2 * chance, 0), 1)
-    behind = np.cumsum(off_road[::-1], axis=0)[::-1]
-    trust = np.exp(-np.minimum(behind, REACH) / _FADING).clip(_LEAST_TRUST)
-    weight = view.open * np.maximum(trust, chance)
-    clear = view.open & ((behind < _HIDDEN) | (chance > 0.5))
+
+    def behind(share: Plane | Bools) -> Plane:
+        """Metres of ground up to each patch, counting that share of each, and all of an object."""
+        crossed = depth * view.shown * np.where(view.open, share, np.float32(1))
+        return np.cumsum(crossed[::-1], axis=0)[::-1]
+
+    trust = np.exp(-behind(np.maximum(1 - 2 * chance, 0)).clip(max=REACH) / _FADING)
+    weight = view.open * np.maximum(trust.clip(_LEAST_TRUST), chance)
+    clear = view.open & (behind(chance < 0.5) < _HIDDEN)
     return np.dstack([weight * chance, weight, clear]).astype(np.float32)
 
 
@@ -267,6 +271,7 @@ def _decided(sums: Plane) -> tuple[Plane, Plane]:
     road, weight = (blurred(each, CELL) + blurred(each, _GAP) / 1000 for each in (road, weight))
     chance = road / (weight + 1e-12)
     faint = _weight(np.float32(REACH))
-    clear = (sums[..., 2] > faint) | ((sums[..., 1] > faint * _LEAST_TRUST) & (chance > 0.5))
+    clear = sums[..., 2] > np.maximum(faint, sums[..., 1] / 2)
+    clear |= (sums[..., 1] > faint * _LEAST_TRUST) & (chance > 0.5)
     known = clear | (blurred(clear.astype(np.float32), _GAP) > 0.5)
     return chance.astype(np.float32), known.astype(np.float32)
