@@ -18,8 +18,8 @@ from fastbev import Calibration, Error, Rig, builtin_rig
 from fastbev.export import bundle_bytes
 from fastbev.geometry import pose
 from fastbev.nn.bevformer import VARIANTS, queries
+from fastbev.nn.bevformer.lists import capacity
 from fastbev.nn.deploy import deploy
-from fastbev.nn.deploy.bevformer_lists import capacity
 from fastbev.nn.engine import TorchEngine
 from fastbev.runtime import Bundle, Pipeline
 from fastbev.train.following import Follower, Moment
@@ -144,9 +144,10 @@ def test_the_lists_hold_every_allowed_calibration_and_little_more(rig):
 def test_half_precision_survives_values_whose_squares_overflow_it():
     model, rig = kinds.reduced()
     model.decoder.layers[0].feedforward[3].bias.data[::2] = 2000
-    bev = torch.randn(deploy(model, rig).tensors["bev"].shape)
+    deployment = deploy(model, rig, "float16")
+    bev = torch.randn(1, *deployment.program.tensors["bev"].shape)
     exact, half = (
-        deploy(model, rig, name).graphs["heads"].module(bev.to(getattr(torch, name)))[0]
-        for name in ("float32", "float16")
+        program.graph("heads")({"bev": bev.to(program.tensors["bev"].dtype)})["maps"]
+        for program in (deployment.program, deployment.typed(deployment.program))
     )
     assert (half - exact).norm() < 0.01 * exact.norm()

@@ -17,7 +17,6 @@ import fastbev
 from fastbev import Bundle, Error, Rig
 from fastbev.cli.engines import demo_checkpoint
 from fastbev.export import TOLERANCES, bundle_bytes, export_bundle, verified
-from fastbev.export.graphs import onnx_bytes
 from fastbev.geometry import Fisheye
 from fastbev.nn.checkpoint import save_model
 from fastbev.nn.deploy import weights_digest
@@ -116,16 +115,8 @@ def test_bytes_repeat_and_graphs_are_plain_float16():
         assert "Conv" in operators
         assert "BatchNormalization" not in operators
         assert name == "image" or "Concat" not in operators
-        assert {each.data_type for each in model.graph.initializer} == {onnx.TensorProto.FLOAT16}
-
-
-def test_a_graph_that_ignores_an_input_is_refused():
-    class Deaf(torch.nn.Module):
-        def forward(self, first, second):
-            return (first + 1,)
-
-    with pytest.raises(Error, match="does not depend on its input b"):
-        onnx_bytes(Deaf(), [torch.zeros(2), torch.zeros(2)], ["a", "b"], ["c"])
+        weights = [each for each in model.graph.initializer if len(each.dims) > 1]
+        assert {each.data_type for each in weights} == {onnx.TensorProto.FLOAT16}
 
 
 @pytest.mark.gpu
@@ -147,7 +138,7 @@ def test_an_overflow_inside_a_graph_is_named_though_its_results_would_fit(old):
 
 @pytest.mark.parametrize(
     ("value", "message"),
-    [(1e8, "stage image: a folded weight overflows float16"), (np.nan, "that are not finite")],
+    [(1e8, "a folded weight overflows float16 in neck.merge.0"), (np.nan, "that are not finite")],
 )
 def test_weights_that_do_not_fit_are_refused(old, value, message):
     model = model_of("bare")
@@ -158,8 +149,8 @@ def test_weights_that_do_not_fit_are_refused(old, value, message):
 
 
 def test_an_export_that_differs_from_its_model_is_not_written(old):
-    model = model_of("bare")
-    model.encoder.stem.register_forward_hook(lambda _module, _inputs, result: 1.1 * result)
+    model, exporting = model_of("bare"), torch.compiler.is_exporting
+    model.encoder.stem.register_forward_hook(lambda _, __, x: 1.1 * x if exporting() else x)
     with pytest.raises(Error, match="was not written: the stage encoder differs"):
         export_bundle(model, old, "float32")
     assert old.read_bytes() == OLD

@@ -1,5 +1,6 @@
 """Bundles of precision int8: the form of their graphs, their engines, and their verification."""
 
+import copy
 import functools
 
 import numpy as np
@@ -14,9 +15,12 @@ from onnx import numpy_helper
 from ops.conftest import one_torch_thread  # noqa: F401
 
 from fastbev import Bundle, Error
+from fastbev.compiler import write_onnx
+from fastbev.compiler.layer import Layer
+from fastbev.compiler.program import Given, Graph, Node, Port
+from fastbev.compiler.write_onnx import onnx_bytes
 from fastbev.export import bundle_bytes, export_bundle, export_onnx
 from fastbev.export.entries import Entries
-from fastbev.export.graphs import onnx_bytes
 from fastbev.export.int8_layers import require_same_layers
 from fastbev.export.qdq import with_float_weights
 from fastbev.nn.bevformer.slim import SlimImportedBEVFormer, SlimImportedConfig
@@ -25,8 +29,6 @@ from fastbev.nn.deploy import float32_copy
 from fastbev.nn.engine import TorchEngine
 from fastbev.nn.models import open_model
 from fastbev.nn.quant import calibrate, quantise
-from fastbev.nn.quant.rounding import Quantiser
-from fastbev.nn.quant.units import quantisable
 
 pytestmark = pytest.mark.usefixtures("one_torch_thread")
 
@@ -77,14 +79,23 @@ def test_an_imported_bevformer_with_slim_heads_is_written(tmp_path):
 
 
 def test_the_graph_rounds_as_the_module_does():
-    class Rounding(Quantiser):
-        def forward(self, maps):
-            return (super().forward(maps),)
-
-    module, values = Rounding("cpu"), torch.tensor([0.25, 0.75, 1.25, 100, -100])
-    module.scale.fill_(0.5)
-    session = onnxruntime.InferenceSession(onnx_bytes(module, [values], ["x"], ["y"]))
-    assert (session.run(None, {"x": values.numpy()})[0] / 0.5).tolist() == [0, 2, 2, 127, -128]
+    layer, values = (
+        Layer("one", torch.ones(1, 1, 1, 1), None, [(1, 1), (0, 0), (1, 1)], 1),
+        torch.tensor([[[[0.25, 0.75, 1.25, 100, -100]]]]),
+    )
+    layer.source.scale.fill_(0.5), layer.choose(True)
+    x = Node(Given("preprocess", "x"), (), values.shape, torch.float32, name="x")
+    y = Node(Port(False), (Node(layer, (x,), x.shape, x.dtype),), x.shape, x.dtype, name="y")
+    session = onnxruntime.InferenceSession(
+        onnx_bytes(Graph("rounding", [y], lambda node: node is x))
+    )
+    assert (session.run(None, {"x": values.numpy()})[0] / 0.5).ravel().tolist() == [
+        0,
+        2,
+        2,
+        127,
+        -128,
+    ]
 
 
 @pytest.mark.parametrize("name", ["image", "encoder", "heads"])
@@ -151,7 +162,11 @@ def test_each_layer_of_the_graphs_is_held_to_the_models():
     model = float32_copy(calibrated("conv", share=0.1))
     graphs = Entries.unzipped(exported("conv"))[1].graphs()
     require_same_layers(model, graphs)
-    unit = next(each for each in model.layers.values() if each.int8 and each.shortcut)
+    unit = next(
+        each
+        for each in model.layers.values()
+        if each.int8 and each.rounds_residual and each.bias is not None
+    )
     parts = {"shortcut scale": unit.shortcut.scale, "input scale": unit.source.scale}
     for part, tensor in (parts | {"bias": unit.bias, "weights": unit.weight}).items():
         tensor.mul_(1.02).add_(1e-6)
@@ -159,15 +174,15 @@ def test_each_layer_of_the_graphs_is_held_to_the_models():
             require_same_layers(model, graphs)
 
 
-def test_a_doubled_scale_in_the_first_layer_is_never_written(tmp_path):
-    def doubled(deployment):
-        units = quantisable(deployment.graphs["image"].module).values()
-        next(each for each in units if each.int8).source.scale.mul_(2)
-        return deployment
+def test_a_doubled_scale_in_the_first_layer_is_never_written(tmp_path, monkeypatch):
+    def doubled(writer, x, quantiser):
+        (quantiser := copy.deepcopy(quantiser)).scale.mul_(1 if writer.constants else 2)
+        return rounded(writer, x, quantiser)
 
-    model = calibrated("conv", share=0.1)
-    with pytest.raises(Error, match=r"not written: stage image: .* input scale"):
-        export_bundle(model, tmp_path / "a.bev", rig=model.rig, adapt=doubled)
+    model, rounded = calibrated("conv"), write_onnx._Writer._rounded
+    monkeypatch.setattr(write_onnx._Writer, "_rounded", doubled)
+    with pytest.raises(Error, match=r"not written: stage \w+: .* input scale"):
+        export_bundle(model, tmp_path / "a.bev", rig=model.rig)
     assert not list(tmp_path.iterdir())
 
 

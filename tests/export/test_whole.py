@@ -1,6 +1,5 @@
 """The single graph, and the stand-ins for libfastbev's stages in it."""
 
-import numpy as np
 import onnx
 import pytest
 import torch
@@ -11,9 +10,9 @@ from ops.conftest import one_torch_thread  # noqa: F401
 from rigs import blind_rig, lopsided_grid, lopsided_rig
 
 from fastbev import Calibration, Error, ops
-from fastbev.export import whole_stages
+from fastbev.export import whole_graph
 from fastbev.export.whole import export_onnx
-from fastbev.geometry import pose
+from fastbev.ops import standard
 
 pytestmark = pytest.mark.usefixtures("one_torch_thread")
 
@@ -21,28 +20,12 @@ _WARPED = ["images", "earlier_history", "has_history", "now_from_before"]
 _ALL = ["maps", "segmentation", "history"]
 
 
-def planes(maps):
-    return maps.movedim(-1, 1)
-
-
 @pytest.mark.parametrize("rig", [lopsided_rig(), blind_rig()], ids=["lopsided", "blind"])
-def test_gathers_do_what_project_and_splat_do(rig):
-    grid, depths = lopsided_grid(), np.linspace(0.5, 9, 7)
-    features, depth = torch.randn(len(rig), 11, 17, 3), torch.rand(len(rig), 11, 17, 7)
-    (found,) = whole_stages.Project(Calibration.of(rig), grid, (11, 17))(features)
-    expected = ops.project(planes(features)[None], ops.Plan.build(rig, grid, (11, 17)))
-    assert_allclose(planes(found), expected, atol=1e-3)
-    plan = ops.SplatPlan.build(rig, grid, (11, 17), depths, (-1, 2))
-    (found,) = whole_stages.Splat(plan.cells, grid)(features, depth)
-    expected = ops.splat(planes(features)[None], planes(depth)[None], plan)
-    assert_allclose(planes(found), expected, atol=1e-4)
-
-
-def test_the_warp_is_the_operator_s_on_a_slope_too():
-    grid, before = lopsided_grid(), torch.randn(1, 37, 53, 3)
-    motion = pose((-2.3, 0.9, 0.4), quaternion_wxyz=np.array([12, 0.6, -0.8, 2]) / 149**0.5)
-    found = whole_stages.Warp(grid)(before, torch.tensor(motion).float())
-    assert_allclose(planes(found), ops.warp(planes(before), grid, motion), atol=1e-3)
+def test_gathers_do_what_project_does(rig):
+    grid, features = lopsided_grid(), torch.randn(1, len(rig), 3, 11, 17)
+    taps = whole_graph._taps(Calibration.of(rig), grid, 11, 17)
+    expected = ops.project(features, ops.Plan.build(rig, grid, (11, 17)))
+    assert_allclose(standard.project_taps(features, taps, grid.shape), expected, atol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -71,7 +54,7 @@ def test_a_wrong_graph_leaves_the_old_file(tmp_path, monkeypatch, fault):
     (model, rig), path = kinds.conv(), tmp_path / "model.onnx"
     path.write_bytes(b"old")
     if fault == "unwarped":
-        monkeypatch.setattr(whole_stages.Warp, "forward", lambda _, old, move: old * move[3, 3])
+        monkeypatch.setattr(standard, "warp_bev", lambda old, move, *_: old + 0 * move[0, 0, 0])
     elif fault == "overflow":
         # Only between two layers, and with weights that fit.
         model.backbone.stem[0].weight.data *= 3e4

@@ -1,12 +1,9 @@
 """Toy models whose every weight and statistic matters, in each configuration that deploys."""
 
-import numpy as np
 import torch
-from nn import small, toy
+from nn import toy
 from torch import nn
 
-from fastbev import Calibration
-from fastbev.nn.deploy import Moment
 from fastbev.nn.models import build_model
 
 RIG = toy.RIG.map(lambda camera: camera.resize(240, 135))
@@ -67,14 +64,6 @@ def model_of(variant="both_views", seed=0):
         if model.decoder.mask is not None:
             model.decoder.mask.uniform_(0.5, 1.5)
     return model
-
-
-def second_frame(model, deployment):
-    """The original model's tensors for a frame that has a history."""
-    images, calibration = toy.inputs(model)[0], Calibration.of(model.rig).to("cpu")
-    first = deployment.reference(Moment(images[:1], calibration, np.eye(4), np.zeros(9)))
-    now = images[1:], calibration, small.placed(1.7, 0.4, 6), np.zeros(9)
-    return deployment.reference(Moment(*now, first.history, np.eye(4))).tensors
 
 
 def distance(found, expected):

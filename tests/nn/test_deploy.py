@@ -2,52 +2,50 @@ import copy
 
 import pytest
 import torch
-from nn.deployable import RIG, VARIANTS, distance, model_of, second_frame
-from torch import nn
+from nn.deployable import RIG, VARIANTS, distance, model_of
+from nn.int8 import batch_for
 
 from fastbev import Error, Rig
+from fastbev.compiler.program import Cameras
 from fastbev.nn.checkpoint import save_model
 from fastbev.nn.deploy import deploy, float32_copy, true_float32, weights_digest
-from fastbev.nn.deploy.folding import folded
-from fastbev.nn.deploy.units import Unit
 from fastbev.nn.models import open_model
-from fastbev.nn.resnet import ResNet, ResNetConfig
+from fastbev.nn.tracing import Frame, given_to, results_of
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_each_graph_gives_what_the_original_model_does(variant):
+@torch.no_grad()
+def test_a_program_gives_what_the_model_does_for_a_whole_batch(variant):
     model = model_of(variant)
-    weights = copy.deepcopy(model.state_dict())
-    deployment = deploy(model)
-    expected = second_frame(model, deployment)
-    assert {name: (t.dtype, t.shape) for name, t in expected.items()} == deployment.tensors
-    for module, inputs, outputs in deployment.graphs.values():
-        for name, found in zip(outputs, module(*(expected[n] for n in inputs)), strict=True):
-            assert distance(found, expected[name]) < 1e-5, name
+    weights, batch = copy.deepcopy(model.state_dict()), batch_for(model)
+    program = deploy(model).program
+    frame = Frame(*batch.now, model.history_of(*batch.before), *batch[2:4])
+    found = program.run(given_to(program, model, frame), Cameras(frame.calibration))
+    for name, expected in results_of(model, frame)[0].items():
+        assert distance(found[name][:, 0], expected) < 1e-5, name
+    assert program.graphs[-3:] == ("image", "encoder", "heads")
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("variant", ["both_views", "resnet"])
-def test_every_convolution_is_a_unit_and_no_norm_is_left(variant):
-    for graph in deploy(model_of(variant)).graphs.values():
-        kinds = {type(module) for module in graph.module.modules()}
-        assert Unit in kinds
-        assert not kinds & {nn.Conv2d, nn.BatchNorm2d}
-
-
-def test_bottlenecks_and_deformable_convolutions_fold():
-    resnet = ResNet(ResNetConfig(depth=50, width=4, stages=(1, 2), deformable_stages=(2,)))
-    images = torch.randn(2, 3, 32, 32)
-    with torch.no_grad():
-        resnet(3 * images + 1)  # moves the statistics
-        for found, expected in zip(folded(resnet)(images), resnet.eval()(images), strict=True):
-            assert distance(found, expected) < 1e-5
+def test_every_convolution_is_a_layer_and_no_norm_is_left(variant):
+    program = deploy(model_of(variant)).program
+    assert "convolution" not in {node.kind for node in program.nodes}
+    assert {name for node in program.nodes for name in node.origin.weights} == {"decoder.mask"}
 
 
 def test_geometry_and_results_stay_float32_in_a_float16_deployment():
-    tensors = deploy(model_of(), precision="float16").tensors
-    full = {name for name, spec in tensors.items() if spec.dtype == torch.float32}
-    assert full == {"directions", "origins", "spacing", "maps", "segmentation"}
+    deployment = deploy(model_of(), precision="float16")
+    tensors = deployment.typed(deployment.program).tensors
+    full = {name for name, node in tensors.items() if node.dtype == torch.float32}
+    assert {name for name in full if "geometry" not in name} == {
+        "directions",
+        "origins",
+        "spacing",
+        "maps",
+        "segmentation",
+    }
+    assert {"images", "features", "context", "depth", "projected", "splatted"} < tensors.keys()
 
 
 def test_cameras_are_put_in_the_models_order():

@@ -9,13 +9,13 @@ import torch
 from nn import toy
 from nn.int8 import KINDS, batch_for, calibrated, float_model, outputs_of
 
-from fastbev import Error
+from fastbev import Bundle, Error
+from fastbev.compiler.layer import Quantiser
 from fastbev.nn.checkpoint import save_model
 from fastbev.nn.deploy import float32_copy, weights_digest
-from fastbev.nn.models import build_model, open_model
+from fastbev.nn.models import DEMO_MODEL, build_model, open_model
 from fastbev.nn.profile import Meters, profile_model
 from fastbev.nn.quant import calibrate, keep_in_float, quantise, sensitivity
-from fastbev.nn.quant.rounding import Quantiser
 from fastbev.train.objective import Objective
 from fastbev.train.optimiser import Optimiser
 from fastbev.train.recipe import OptimiserSettings
@@ -66,22 +66,40 @@ def test_layers_that_read_one_map_share_its_scale_and_dead_channels_have_one():
     model.decoder.detection[0].weight.data[3] = 0
     quantised = quantise(model)
     calibrate(quantised, [batch_for(model)])
-    block = quantised.encoder.body.fuse[0]
-    assert block.body[0].source.scale == block.last.shortcut.scale != block.last.source.scale
-    assert (quantised.heads.decoder.detection.scales > 0).all()
+    first, last = (quantised.layers[f"encoder.fuse.1.{name}"] for name in ("first.0", "second"))
+    assert first.source.scale == last.shortcut.scale != last.source.scale
+    assert (quantised.layers["decoder.detection.0"].scales > 0).all()
     assert outputs_of(quantised).heads["codes"].isfinite().all()
 
 
 def test_the_layer_that_hurts_most_is_found_and_left_in_float():
     model, quantised = float_model("conv"), calibrated("conv")
-    quantised.layers["encoder.body.out"].source.scale *= 30
+    quantised.layers["encoder.out.0"].source.scale *= 30
     before, errors = miss(quantised, model), sensitivity(quantised, [batch_for(model)])
-    assert next(iter(errors)) == "encoder.body.out"
+    assert next(iter(errors)) == "encoder.out.0"
     assert sum(errors.values()) == pytest.approx(1)
-    assert "encoder.body.out" in keep_in_float(quantised, errors)
+    assert "encoder.out.0" in keep_in_float(quantised, errors)
     assert 0 < quantised.float_share() <= 0.15
     assert miss(quantised, model) < before / 3
     assert keep_in_float(quantised, errors, 0) == quantised.float_layers == []
+
+
+def test_a_block_is_in_one_precision():
+    quantised = calibrated("resnet")
+    block = {f"backbone.layer2.0.{name}" for name in ("conv1", "conv2", "downsample.0")}
+    assert set(keep_in_float(quantised, {"backbone.layer2.0.conv1": 1.0}, 0.5)) == block
+    separable = ["decoder.smooth.0", "decoder.smooth.1.0"]
+    assert keep_in_float(quantised, {separable[1]: 1.0}, 0.5) == separable == quantised.float_layers
+
+
+def test_a_released_file_opens_saves_in_todays_format_and_is_known_to_its_bundle(tmp_path):
+    released = open_model(DEMO_MODEL.with_name("int8.safetensors"))
+    save_model(released, tmp_path / "int8.safetensors")
+    again = open_model(tmp_path / "int8.safetensors")
+    torch.testing.assert_close(again.state_dict(), released.state_dict(), rtol=0, atol=0)
+    assert weights_digest(released) == Bundle.open("demo").manifest["about"]["weights"]
+    released.layers["encoder.out.0"].bias.data += 1
+    assert weights_digest(released) != Bundle.open("demo").manifest["about"]["weights"]
 
 
 @pytest.mark.parametrize("kind", ["conv", "reduced"])
@@ -115,7 +133,9 @@ def test_a_file_holds_int8_weights_and_opens_as_the_same_model(tmp_path, kind):
     save_model(model, path)
     opened, stored = open_model(path), safetensors.torch.load_file(path)
     for name, unit in model.layers.items():
-        assert stored[f"{name}.weight"].dtype == (torch.int8 if unit.int8 else torch.float16)
+        assert stored[f"units.{name.replace('.', '/')}.weight"].dtype == (
+            torch.int8 if unit.int8 else torch.float16
+        )
     assert opened.float_layers == model.float_layers != []
     assert opened.simulator_only
     assert weights_digest(float32_copy(opened)) == weights_digest(float32_copy(model))
@@ -136,7 +156,7 @@ def test_a_state_restores_the_scales_and_the_choice_of_layers():
     ],
 )
 def test_a_damaged_file_is_refused(tmp_path, name, change, words):
-    path, name = tmp_path / "int8.safetensors", f"heads.decoder.detection.{name}"
+    path, name = tmp_path / "int8.safetensors", f"units.decoder/detection/0.{name}"
     save_model(calibrated("conv"), path)
     with safetensors.safe_open(path, "pt") as file:
         metadata = file.metadata()

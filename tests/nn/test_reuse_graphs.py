@@ -8,12 +8,12 @@ from ops.conftest import one_torch_thread  # noqa: F401
 
 import fastbev
 from fastbev.export import bundle_bytes
-from fastbev.nn.deploy import deploy
 from fastbev.nn.engine import TorchEngine
 from fastbev.nn.models import build_model
-from fastbev.nn.reuse import Probe, Reuse, ReuseSettings, costs_of, fit_probe
+from fastbev.nn.reuse import Probe, Reuse, ReuseSettings, fit_probe
 from fastbev.nn.reuse.probe import wanted_signature
 from fastbev.runtime import Bundle, Pipeline
+from fastbev.train.slim.features import bev_width
 from fastbev.train.slim.reuse_trials import exported_costs
 
 MODELS = {
@@ -28,10 +28,14 @@ MODELS = {
 
 def reuse_of(model, **settings):
     """Tiles of 5 leave a remainder both ways, and so does the last batch."""
-    channels = deploy(model, precision=None).tensors["bev"].shape[-1]
+    channels = bev_width(model)
     torch.manual_seed(0)
     probe = Probe(channels, len(model.map_classes)).requires_grad_(False)
     return Reuse(probe, ReuseSettings(**{"tile": 5, "batch": 3} | settings))
+
+
+def reuse_stage(bundle):
+    return next(stage for stage in bundle.manifest["stages"] if stage["kind"] == "reuse")
 
 
 def outputs_of(bundle, reuse, device="cpu", engine=None):
@@ -53,7 +57,8 @@ def test_every_tile_gives_the_full_graphs_result(kind):
     whole = outputs_of(bundle, False)
     assert whole.std((1, 2)).min() > 1e-3
     assert np.abs(outputs_of(bundle, "all_tiles") - whole).max() < 1e-4
-    assert exported_costs(bundle) == costs_of(reuse(deploy(model, precision=precision)))
+    costs = exported_costs(bundle)
+    assert reuse_stage(bundle)["batch_cost"] == pytest.approx(costs.tiles / costs.heads)
 
 
 def test_a_bundle_with_reuse_verifies_and_runs_in_torch(device):
@@ -68,12 +73,12 @@ def test_a_bundle_with_reuse_verifies_and_runs_in_torch(device):
 
 def test_costs_count_halos_and_every_place_of_a_batch():
     model = deployable.model_of()
-    adapted = reuse_of(model)(deploy(model))
+    bundle = Bundle.from_bytes(bundle_bytes(model, references=False, adapt=reuse_of(model)))
     reduce, smooth, dense, last = 32 * 16 // 4, 9 * 16 + 16 * 16, 2 * 9 * 16 * 16, 16 * (14 + 2)
     tile = 11**2 * reduce + 9**2 * smooth + 7**2 * dense + 5**2 * (dense + last)
     heads, probe = 18 * 24 * (reduce + smooth + 2 * dense + last), 18 * 24 * (32 * 8 + 9 * 8 * 3)
-    assert costs_of(adapted) == (heads, 3 * tile, probe)
-    assert adapted.stages[-3]["batch_cost"] == 3 * tile / heads
+    assert exported_costs(bundle) == (heads, 3 * tile, probe)
+    assert reuse_stage(bundle)["batch_cost"] == 3 * tile / heads
 
 
 def test_the_probe_learns_where_objects_and_roads_are():
@@ -92,11 +97,14 @@ def test_the_probe_learns_where_objects_and_roads_are():
 
 def test_what_cannot_reuse_is_refused():
     model, queries = deployable.model_of(), build_model(toy.REDUCED).eval()
-    reuse, plain = reuse_of(model), deploy(model)
+    reuse = reuse_of(model)
     for attempt, words in [
-        (lambda: reuse(deploy(queries)), "a query sees every cell"),
-        (lambda: reuse(reuse(plain)), "already has reuse"),
-        (lambda: Reuse(Probe(8, 2), reuse.settings)(plain), "the probe is for 8 channels"),
+        (lambda: bundle_bytes(queries, adapt=reuse), "a query sees every cell"),
+        (lambda: bundle_bytes(model, adapt=print), "expected a Reuse"),
+        (
+            lambda: bundle_bytes(model, adapt=Reuse(Probe(8, 2), reuse.settings)),
+            "the probe is for 8 channels",
+        ),
         (lambda: Reuse.from_bytes(reuse.to_bytes()[:-9]), "damaged"),
         (lambda: Reuse.from_bytes(reuse.to_bytes().replace(b't": 1', b't": 2')), "format 2"),
         (lambda: ReuseSettings(doubt=(0.5, 0.1)), "the lower first"),

@@ -1,4 +1,5 @@
 import copy
+import itertools
 
 import pytest
 import torch
@@ -6,15 +7,15 @@ from nn import toy
 from nn.deployable import distance
 from train.students import KINDS, batch_for, shots, student_of, teacher_of
 
-from fastbev import Error
-from fastbev.nn.deploy.parts import pixels, recorded
+from fastbev import Calibration, Error, pose
 from fastbev.nn.detection import DetectionMaps
 from fastbev.nn.detection_losses import detection_losses
 from fastbev.nn.profile import multiply_adds
 from fastbev.nn.quant import calibrate, quantise
+from fastbev.nn.tensors import pixels, recorded
 from fastbev.train.optimiser import Optimiser
 from fastbev.train.replay import Replay
-from fastbev.train.slim.cost import cost, whole_frame
+from fastbev.train.slim.cost import WholeFrame, cost, tune
 from fastbev.train.slim.distillation import DISTIL, Distillation
 
 
@@ -131,13 +132,24 @@ def test_a_soft_label_asks_for_a_lower_score():
 @torch.no_grad()
 def test_the_measured_frame_is_the_models(kind):
     student = student_of(teacher_of(kind), cells=16)
-    frame, batch = whole_frame(student, 2, torch.device("cpu"), torch.float32), batch_for(student)
-    history = student.history_of(*batch.before)
-    images = pixels(student.preprocess(batch.now.images, history))
-    _, logits, kept = frame.results(images, pixels(history))
-    outputs = student(*batch.now, history, frame.motion)
-    assert distance(logits, pixels(outputs.heads["segmentation"])) < 1e-3
-    assert distance(kept, pixels(outputs.history)) < 1e-4
+    frame, clock = (
+        WholeFrame(student, 2, torch.device("cpu"), torch.float32),
+        itertools.count(0, -1),
+    )
+    seeded, calibration = torch.Generator().manual_seed(0), Calibration.of(student.rig)
+    images = torch.randint(
+        256, (1, len(student.rig), *calibration.image_shape, 3), dtype=torch.uint8, generator=seeded
+    )
+    history = torch.randn(frame.given["recalled"].shape[1:], generator=seeded).movedim(-1, 1)
+    outputs = student(images, calibration, history, torch.tensor(pose((-4.1, 0, 0)))[None].float())
+    for _ in range(2):
+        found = frame.results()
+        assert distance(found["segmentation"][1], pixels(outputs.heads["segmentation"])) < 1e-3
+        assert (
+            distance(found[frame.program.outputs["history"].name][1], pixels(outputs.history))
+            < 1e-4
+        )
+        assert tune(frame, lambda _: next(clock))  # which picks the last form of each layer
 
 
 @pytest.mark.parametrize("kind", KINDS[:2])

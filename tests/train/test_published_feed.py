@@ -16,8 +16,8 @@ from fastbev.data.source import Source
 from fastbev.export import bundle_bytes
 from fastbev.nn.bevformer import Anchors, CanData, Detector
 from fastbev.nn.bevformer.imported import ImportedBEVFormer
-from fastbev.nn.deploy.parts import recorded
 from fastbev.nn.preprocessing import Preprocessing
+from fastbev.nn.tensors import recorded
 from fastbev.runtime import Bundle
 from fastbev.runtime.bundle import _lidar_position
 from fastbev.runtime.driving import Driver

@@ -1,3 +1,7 @@
+import json
+import sys
+from pathlib import Path
+
 import pytest
 import timm
 import torch
@@ -69,3 +73,21 @@ def test_what_would_fail_later_is_refused_by_name(name, message, small, recipe, 
     path = recipe(model=small | {"backbone": {"name": name}})
     assert message in refusal("train", path, "-o", tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_backbone_of_your_own_is_trained_slimmed_and_exported(run, small, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    own = "--backbone", "nn.deployable:OwnBackbone"
+    recipe = {"model": small, "data": "simulator", "steps": 1, "batch": 1, "validations": 0}
+    Path("recipe.yaml").write_text(json.dumps(recipe))
+    result = run("train", "recipe.yaml", "-o", "run", *own)
+    assert result.status == 0, result.err
+    assert "--backbone" in run("export", "run/model.safetensors", "-o", "own.bev").err
+    assert run("export", "run/model.safetensors", "-o", "own.bev", *own).status == 0
+    settings = (
+        "distil.steps=1 qat.steps=1 batch=1 frames=1 sample_batches=1 reuse_frames=0 resamples=2"
+    )
+    changes = [word for each in settings.split() for word in ("--set", each)]
+    result = run("slim", "run/model.safetensors", "simulator", "-o", "slim", *own, *changes)
+    assert result.status in (0, 1), result.err  # an untrained model cannot be judged
+    assert b"backbone.halve" in fastbev.Bundle.open("slim/model.bev").entry("image.onnx")

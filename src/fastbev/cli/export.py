@@ -2,18 +2,23 @@ import sys
 from collections.abc import Mapping
 from dataclasses import asdict
 from enum import Enum
+from inspect import signature
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
 from fastbev.cli.options import JsonOption, print_json, require_folder_of, unused_cameras
 from fastbev.cli.streaming import unwinding_when_killed
+from fastbev.cli.user_code import BackboneOption, called, is_function
 from fastbev.cli.verify import as_text
 from fastbev.errors import Error
 from fastbev.files import protect_inputs
 from fastbev.geometry import Rig
-from fastbev.runtime import Bundle
+from fastbev.runtime import Bundle, Verification
+
+if TYPE_CHECKING:
+    from fastbev.nn.interface import Model
 
 
 class Precision(str, Enum):
@@ -33,7 +38,10 @@ class _Written(NamedTuple):
 def export(
     model_name: Annotated[
         str,
-        typer.Argument(metavar="MODEL", help="A checkpoint or demo; with --target, also a bundle."),
+        typer.Argument(
+            metavar="MODEL",
+            help="A checkpoint, demo or package.module:function; with --target, also a bundle.",
+        ),
     ],
     output: Annotated[
         Path, typer.Option("-o", "--output", metavar="FILE", help="The .bev or .onnx to write.")
@@ -59,21 +67,43 @@ def export(
             help="Hold the graphs to jetpack-5.1, jetpack-6.0, jetpack-6.2, jetpack-7.2 or dla.",
         ),
     ] = None,
+    data: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--data", metavar="DATA", help="What `run` takes, or simulator, to calibrate INT8 on."
+        ),
+    ] = None,
+    input_size: Annotated[
+        tuple[int, int] | None,
+        typer.Option(metavar="W H", help="The images that a module of your own takes."),
+    ] = None,
+    backbone: BackboneOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Write a model as a bundle for the pipeline, once every stage has been verified."""
     from fastbev.export.lint import Target, Unfit  # imports torch
-    from fastbev.nn.models import DEMO_MODEL
+    from fastbev.nn.interface import Model
+    from fastbev.nn.models import DEMO_MODEL, open_model
 
-    protect_inputs(output, [DEMO_MODEL if model_name == "demo" else model_name, rig_file])
+    protect_inputs(
+        output, [DEMO_MODEL if model_name == "demo" else model_name, rig_file, *(data or ())]
+    )
     if onnx != (output.suffix.lower() == ".onnx"):
         raise Error(f"the output is {output}, expected a name in .bev, or in .onnx with --onnx")
+    if onnx and data:
+        raise Error("an INT8 model is not written as one graph: export a .bev")
     require_folder_of(output)
     target = None if target is None else Target.named(target).name
     try:
         if Path(model_name).suffix.lower() != ".bev":
-            written = _from_model(model_name, output, precision, rig_file, any_rig, target)
-        elif target is None or precision or rig_file or any_rig or onnx:
+            if (own := is_function(model_name)) and backbone:
+                raise Error("--backbone is for a checkpoint: a function makes the whole model")
+            made = called(model_name) if own else open_model(model_name, backbone=called(backbone))
+            options = {"rig": rig_file and Rig.load(rig_file), "any_rig": any_rig, "target": target}
+            options |= {"precision": precision and precision.value, "input_size": input_size}
+            write: Any = _from_model if isinstance(made, Model) else _from_module
+            written = write(made, output, data, **options)
+        elif target is None or any((precision, rig_file, any_rig, onnx, data, input_size, backbone)):
             raise Error(f"{model_name} is a bundle already: it takes --target, and no other option")
         else:
             written = _from_bundle(model_name, output, target)
@@ -87,38 +117,66 @@ def export(
 
 
 def _from_model(
-    name: str,
-    output: Path,
-    asked: Precision | None,
-    rig_file: Path | None,
-    any_rig: bool,
-    target: str | None,
+    model: "Model", output: Path, sources: list[str] | None, **options: Any
 ) -> _Written:
     from fastbev.export import export_bundle, export_onnx
     from fastbev.nn.checkpoint import mark
-    from fastbev.nn.deploy import precision_for
-    from fastbev.nn.models import open_model
+    from fastbev.nn.deploy import precision_for, raw_rig
 
-    rig = None if rig_file is None else Rig.load(rig_file)
-    model = open_model(name)
-    if rig is not None and not any_rig:
+    if options.pop("input_size"):
+        raise Error("--input-size is for a module of your own: this model knows its size")
+    if (rig := options["rig"]) is not None and not options["any_rig"]:
         for note in unused_cameras(rig.names, model.rig.names):
             print(f"fastbev: {note}", file=sys.stderr)
-    precision = precision_for(model, None if asked is None else asked.value)
-    if output.suffix.lower() == ".onnx":
-        errors = export_onnx(model, output, precision, rig, any_rig=any_rig, target=target)
-        table = "\n".join(f"{name}: error {error:.1e}" for name, error in errors.items())
-        return _Written(precision, errors, table, mark(model))
-    found = export_bundle(model, output, precision, rig, any_rig=any_rig, target=target)
-    return _Written(precision, found.errors, as_text(found), mark(model))
+    if output.suffix.lower() != ".onnx":
+        data = _opened(sources, raw_rig(model, rig)) if sources else None
+        return _about(export_bundle(model, output, data=data, **options), output)
+    errors = export_onnx(model, output, **options)
+    table = "\n".join(f"{name}: error {error:.1e}" for name, error in errors.items())
+    return _Written(precision_for(model, options["precision"]), errors, table, mark(model))
+
+
+def _from_module(made: Any, output: Path, sources: list[str] | None, **given: Any) -> _Written:
+    """The command line's options win over those that came with the module."""
+    from fastbev.export import export_module
+
+    if given.pop("any_rig") or output.suffix.lower() == ".onnx":
+        raise Error("a module takes no --any-rig, and torch.onnx.export writes it as one graph")
+    module, own = made if isinstance(made, tuple) and len(made) == 2 else (made, {})
+    known = list(signature(export_module).parameters)[2:]
+    if not isinstance(own, Mapping) or own.keys() - known:
+        raise Error(f"the function must give a module, or that and a dict of {', '.join(known)}")
+    options = {**own, **{key: value for key, value in given.items() if value is not None}}
+    if not isinstance(options.get("rig"), Rig):
+        raise Error("the function gives no rig: name the cameras' file with --rig")
+    options |= {"data": _opened(sources, options["rig"])} if sources else {}
+    return _about(export_module(module, output, **options), output)
+
+
+def _opened(sources: list[str], rig: Rig) -> Any:
+    """One path, or `simulator`, is as the library takes it. More are one recording."""
+    from fastbev.data.recordings import open_recording
+
+    single = len(sources) == 1 and "=" not in sources[0]
+    return sources[0] if single else open_recording(rig, sources)
+
+
+def _about(found: Verification, output: Path) -> _Written:
+    bundle = Bundle.open(output)
+    warning = {"warning": bundle.warning} if bundle.warning else {}
+    about = bundle.manifest.get("about")
+    rounded = about.get("int8_errors", {}) if isinstance(about, dict) else {}
+    lines = (
+        f"{name}: INT8 differs from float32 by {error:.1%} on the data"
+        for name, error in rounded.items()
+    )
+    return _Written(bundle.precision, found.errors, "\n".join([as_text(found), *lines]), warning)
 
 
 def _from_bundle(name: str, output: Path, target: str) -> _Written:
     from fastbev.export import convert_bundle
 
-    found, bundle = convert_bundle(name, output, target), Bundle.open(output)
-    warning = {"warning": bundle.warning} if bundle.warning else {}
-    return _Written(bundle.precision, found.errors, as_text(found), warning)
+    return _about(convert_bundle(name, output, target), output)
 
 
 def _show(written: _Written, output: Path, target: str | None, as_json: bool) -> None:

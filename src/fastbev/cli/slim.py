@@ -8,6 +8,7 @@ import typer
 
 from fastbev.cli import options
 from fastbev.cli.train import STOPPED
+from fastbev.cli.user_code import BackboneOption, called
 
 OVER_BUDGET = 1
 
@@ -44,6 +45,7 @@ def slim(
     root: options.RootOption = None,
     version: options.VersionOption = None,
     device: options.DeviceOption = options.Device.cpu,
+    backbone: BackboneOption = None,
     as_json: options.JsonOption = False,
 ) -> None:
     """Make a slim INT8 model from a heavy one, and judge it. Run it again to resume."""
@@ -62,6 +64,7 @@ def slim(
         SlimSettings(**given).changed(changes or ()),  # type: ignore[arg-type]
         validation=validation,
         against=against,
+        backbone=called(backbone),
         device=device.value,
         say=lambda line: print(line, file=sys.stderr),
     )

@@ -12,6 +12,7 @@ from fastbev.cli.options import (
     NodesOption,
     print_json,
 )
+from fastbev.cli.user_code import BackboneOption, called
 from fastbev.metrics.report import counted
 
 STOPPED = 3  # the exit status of a run that a signal ended early
@@ -32,6 +33,7 @@ def train(
     device: DeviceOption = Device.cpu,
     devices: DevicesOption = 1,
     nodes: NodesOption = 1,
+    backbone: BackboneOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Train a model. Run it again to resume."""
@@ -42,7 +44,7 @@ def train(
 
     from fastbev.train.fitting import MODEL, fit
 
-    outcome = fit(recipe, folder, device.value, devices, nodes)
+    outcome = fit(recipe, folder, device.value, devices, nodes, backbone=called(backbone))
     if not outcome.is_first_process:
         return  # and with status 0, or Lightning would kill the first
     if as_json:

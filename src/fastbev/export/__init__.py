@@ -9,6 +9,7 @@ if find_spec("torch") is None or find_spec("onnx") is None:
 
 from fastbev.export.bundle import TOLERANCES, bundle_bytes
 from fastbev.export.lint import Unfit
+from fastbev.export.module import export_module
 from fastbev.export.targeted import convert_bundle, lint_bundle
 from fastbev.export.verified import export_bundle
 from fastbev.export.whole import export_onnx
@@ -19,6 +20,7 @@ __all__ = [
     "bundle_bytes",
     "convert_bundle",
     "export_bundle",
+    "export_module",
     "export_onnx",
     "lint_bundle",
 ]

@@ -1,25 +1,24 @@
 """Writing a model as a bundle."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from fastbev.compiler import write_manifest
+from fastbev.compiler.stages import grid_keys
+from fastbev.compiler.write_onnx import onnx_bytes
 from fastbev.errors import Error
 from fastbev.export.entries import Entries, rig_keys
-from fastbev.export.graphs import onnx_bytes
-from fastbev.export.references import decoded_noise, int8_reference_frames, reference_frames
-from fastbev.geometry import Rig, checks
+from fastbev.export.references import decoded_noise, reference_frames
+from fastbev.geometry import Rig
 from fastbev.nn.checkpoint import mark
-from fastbev.nn.deploy import Deployment, deploy, float32_copy, precision_for, weights_digest
-from fastbev.nn.deploy.parts import Quantised, grid_keys
+from fastbev.nn.deploy import Deployment, deploy, weights_digest
 from fastbev.nn.interface import Model
+from fastbev.nn.reuse import Reuse
 from fastbev.ops.install import backends
 
 # docs/export.md and docs/int8.md have the errors of sound exports.
 TOLERANCES = {"float32": 5e-4, "float16": 5e-2, "int8": 5e-2}
-
-Adapt = Callable[[Deployment], Deployment]
 
 
 def bundle_bytes(
@@ -30,82 +29,78 @@ def bundle_bytes(
     any_rig: bool = False,
     device: torch.device | str = "cpu",
     references: bool = True,
-    adapt: Adapt | None = None,
+    adapt: Reuse | None = None,
 ) -> bytes:
     """A bundle that nothing has verified yet, for `Bundle.from_bytes`.
 
     Its references are made on `device`, in float32. Without them it cannot be verified.
-    `adapt` may change the graphs and stages before they are written.
+    `adapt` adds temporal reuse.
     """
-    model = float32_copy(model, device)
-    if any_rig:
-        model.take_every_camera()
-    precision = precision_for(model, precision)
-    deployment = deploy(model, rig, precision)
-    _require_usable(model, deployment.rig, any_rig)
-    if adapt is not None:
-        deployment = adapt(deployment)
-    entries = Entries()
-    manifest = _manifest(model, deployment, precision, entries)
-    for name, array in deployment.entries.items():
-        entries.add(name.removesuffix(".bin"), array)
-    for name, (module, inputs, outputs) in deployment.graphs.items():
-        with checks.about(f"stage {name}"):
-            halves = (w for w in module.state_dict().values() if w.dtype == torch.float16)
-            if not all(weight.isfinite().all() for weight in halves):
-                raise Error("a folded weight overflows float16: export in float32")
-            examples = deployment.blanks(inputs)
-            entries[f"{name}.onnx"] = onnx_bytes(module.cpu(), examples, inputs, outputs)
+    return bytes_of(deploy(model, rig, precision, any_rig, device), references, adapt)
+
+
+def bytes_of(deployment: Deployment, references: bool = True, reuse: Reuse | None = None) -> bytes:
+    if reuse is not None and not isinstance(reuse, Reuse):
+        raise Error(f"adapt is of type {type(reuse).__name__}, expected a Reuse")
+    deployment = deployment if reuse is None else reuse.probed(deployment)
+    program, entries = deployment.typed(deployment.program), Entries()
+    stages = write_manifest.stages_of(program, entries.add)
+    tensors = list(write_manifest.tensors_of(program).values())
+    graphs = [step for step in program.steps if step.name in program.graphs]
+    if reuse is not None:
+        tiles, keys = reuse.tiles(deployment, entries.add)
+        next(stage for stage in stages if stage["name"] == "heads").update(keys)
+        graphs, tensors = [*graphs, tiles], [*tensors, *tiles.inputs, *tiles.outputs]
+    entries |= {f"{graph.name}.onnx": onnx_bytes(graph) for graph in graphs}
+    stages[0] |= _preprocessing(deployment)
+    if decoding := deployment.decoding:
+        stages.append({"name": "decode", "kind": "decode", **decoding})
+    if deployment.model.history_seconds:
+        stages.append({"name": "remember", "kind": "remember"})
+    manifest = _manifest(deployment, entries) | {
+        "tensors": write_manifest.specs(tensors),
+        "stages": stages,
+    }
     if references:
-        if isinstance(model, Quantised):
-            other = deploy(model.jostled(), rig)
-            other = other if adapt is None else adapt(other)
-            frames = int8_reference_frames(model, deployment, other, entries, TOLERANCES[precision])
-        else:
-            frames = reference_frames(model, deployment, entries)
-        manifest["verification"] = {
-            "tolerance": TOLERANCES[precision],
-            "frames": frames,
-            "decoded": decoded_noise(deployment, entries),
-        }
-    return entries.zipped(manifest)
+        tolerance = TOLERANCES[deployment.precision]
+        frames = reference_frames(deployment, entries, tolerance)
+        manifest["verification"] = {"tolerance": tolerance, "frames": frames}
+        if decoding:
+            manifest["verification"]["decoded"] = decoded_noise(deployment, entries)
+    return entries.zipped({"format": write_manifest.format_of(manifest)} | manifest)
 
 
-def _require_usable(model: Model, rig: Rig, any_rig: bool) -> None:
-    for camera in rig:
-        if camera.ego_from_camera is None:
-            raise Error(f"camera {camera.name!r} is placed by a homography: a model needs its pose")
-    model.input_rig(rig, any_rig)
-    for name, weight in model.state_dict().items():
-        if not weight.isfinite().all():
-            raise Error(f"{name} holds values that are not finite")
+def _preprocessing(deployment: Deployment) -> dict[str, Any]:
+    model, rig, cropping = deployment.plain, deployment.rig, deployment.model.cropping
+    settings: Any = model.get_submodule("preprocess").preprocessing
+    keys = {"order": settings.order, "mean": list(settings.mean), "deviation": list(settings.std)}
+    if model.lidar_position:  # a published BEVFormer takes whole images
+        return keys | {"filter": "bilinear", "scale": settings.scale}
+    tops = cropping.tops(rig)
+    lowest = cropping.at_bottom and tops == [cropping.window.bottom(camera) for camera in rig]
+    return keys | {"filter": "area"} | ({} if lowest else {"tops": tops})
 
 
-def _manifest(
-    model: Model, deployment: Deployment, precision: str, entries: Entries
-) -> dict[str, Any]:
-    rigs = {"rig": deployment.rig, "trained_rig": deployment.trained_rig}
-    if deployment.trained_rig is not None and len(deployment.trained_rig) != len(deployment.rig):
-        rigs["trained_rig"] = model.input_rig(deployment.rig, any_rig=True)  # none correspond
+def _manifest(deployment: Deployment, entries: Entries) -> dict[str, Any]:
+    model, rigs = deployment.model, {"rig": deployment.rig}
+    if not model.lidar_position:  # which records none
+        alike = len(model.rig) == len(deployment.rig)
+        rigs["trained_rig"] = model.rig if alike else model.input_rig(deployment.rig, any_rig=True)
     return {
-        "format": 2 if "tops" in deployment.stages[0] else 1,  # the oldest that can hold it
-        "precision": precision,
+        "precision": deployment.precision,
         "classes": list(model.classes),
         "map_classes": list(model.map_classes),
-        "grid": grid_keys(model.grid),
-        **{key: rig_keys(rig, key, entries) for key, rig in rigs.items() if rig is not None},
+        **({"grid": grid_keys(model.grid)} if model.classes else {}),
+        **{key: rig_keys(rig, key, entries) for key, rig in rigs.items()},
         "history_seconds": model.history_seconds,
-        "tensors": {
-            name: {"dtype": str(dtype).removeprefix("torch."), "shape": list(shape)}
-            for name, (dtype, shape) in deployment.tensors.items()
-        },
-        "stages": deployment.stages,
+        **({"outputs": deployment.named_outputs} if deployment.named_outputs else {}),
         "about": {
             "fastbev": backends().version,
             "torch": str(torch.__version__),
             "kind": model.config.kind,
             "weights": weights_digest(model),
             **mark(model),
+            **({"int8_errors": errors} if (errors := getattr(model, "errors", None)) else {}),
             **({"lidar_position": model.lidar_position} if model.lidar_position else {}),
         },
     }

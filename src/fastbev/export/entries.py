@@ -27,9 +27,11 @@ class Entries(dict[str, bytes]):
         """By name, with no suffix."""
         return {n.removesuffix(GRAPH): graph for n, graph in self.items() if n.endswith(GRAPH)}
 
-    def add(self, stem: str, array: NDArray[Any]) -> str:
+    def add(self, stem: str, array: NDArray[Any] | bytes) -> str:
         """Gives the name of the new entry."""
-        self[name := f"{stem}.bin"] = array.astype(array.dtype.newbyteorder("<")).tobytes()
+        if not isinstance(array, bytes):
+            array = array.astype(array.dtype.newbyteorder("<")).tobytes()
+        self[name := f"{stem}.bin"] = array
         return name
 
     def zipped(self, manifest: dict[str, Any]) -> bytes:

@@ -9,10 +9,9 @@ from typing import NamedTuple
 from onnx import NodeProto
 from torch import Tensor, nn
 
+from fastbev.compiler.layer import Layer, Quantiser
 from fastbev.errors import Error
 from fastbev.export.lint.graph import Graph, label, operand, read_model
-from fastbev.nn.quant.rounding import Quantiser
-from fastbev.nn.quant.units import Int8Unit, quantisable
 
 _DEQUANTISE = "DequantizeLinear"
 Pair = tuple[bytes, ...]  # the scales of a QuantizeLinear and of its DequantizeLinear
@@ -27,7 +26,7 @@ class _Layer(NamedTuple):
 
 def require_same_layers(model: nn.Module, graphs: Mapping[str, bytes]) -> None:
     """`model` is in float32, and `graphs` are by the name of their stage."""
-    wanted = [_of_unit(unit) for unit in quantisable(model).values() if unit.int8]
+    wanted = [_of_unit(unit) for unit in model.modules() if isinstance(unit, Layer) and unit.int8]
     for stage, data in graphs.items():
         for node, found in _in_graph(Graph.of(read_model(data))):
             if found not in wanted:
@@ -37,12 +36,14 @@ def require_same_layers(model: nn.Module, graphs: Mapping[str, bytes]) -> None:
                 raise Error(f"stage {stage}: node {label(node)} {problem}")
 
 
-def _of_unit(unit: Int8Unit) -> _Layer:
-    def pair(quantiser: Quantiser | None) -> Pair:
-        return () if quantiser is None else (_bytes(quantiser.scale),) * 2
+def _of_unit(unit: Layer) -> _Layer:
+    def pair(quantiser: Quantiser) -> Pair:
+        return (_bytes(quantiser.scale),) * 2
 
     weights, bias = _bytes(unit.rounded_weight()), _bytes(unit.bias)
-    return _Layer(weights, bias, pair(unit.source), pair(unit.shortcut))
+    return _Layer(
+        weights, bias, pair(unit.source), pair(unit.shortcut) if unit.rounds_residual else ()
+    )
 
 
 def _bytes(tensor: Tensor | None) -> bytes:

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fastbev.compiler.program import GEOMETRY
+from fastbev.compiler.write_manifest import tensors_of
 from fastbev.errors import Error
 from fastbev.export import sketches
 from fastbev.export.entries import Entries, pose_numbers
@@ -37,40 +39,38 @@ class _Frame(NamedTuple):
 
 
 def reference_frames(
-    model: Model, deployment: Deployment, entries: Entries
+    deployment: Deployment, entries: Entries, tolerance: float
 ) -> list[dict[str, Any]]:
-    """The manifest's frames. Their arrays go into `entries`."""
-    return _replayed(model, deployment, entries)[0]
+    """The manifest's frames. Their arrays go into `entries`.
 
-
-def int8_reference_frames(
-    model: Model, deployment: Deployment, jostled: Deployment, entries: Entries, tolerance: float
-) -> list[dict[str, Any]]:
-    """The same with their allowances and peaks.
-
-    An engine's last bits flip some roundings, and those flip others. `jostled` is of a model that
-    is disturbed in that way.
+    An engine's last bits flip some of INT8's roundings, and those flip others. So such frames also
+    have allowances and peaks, from a model that is disturbed in that way.
     """
-    frames, maps = _replayed(model, deployment, entries)
-    _, other_maps = _replayed(model, jostled, other_entries := Entries())
+    prepared = _pictures(deployment, entries)
+    frames, found = _replayed(deployment, prepared, entries)
+    if deployment.precision != "int8":
+        return frames
+    _, jostled = _replayed(deployment.jostled(), prepared, other_entries := Entries())
     allowed = _allowances(frames, entries, other_entries, tolerance)
-    head = next(stage["head"] for stage in deployment.stages if stage["kind"] == "decode")
-    centres = 1 if head == "shared_centres" else len(model.classes)
+    for frame in frames:
+        frame["allowances"] = allowed
+    if (decoding := deployment.decoding) is None:
+        return frames
+    maps, other_maps = np.stack(found), np.stack(jostled)
+    centres = 1 if decoding["head"] == "shared_centres" else len(deployment.model.classes)
     cells = np.argsort(-maps[..., :centres].max(-1), kind="stable")[:, :_PEAKS]
     values, others = (np.take_along_axis(each, cells[..., None], 1) for each in (maps, other_maps))
     noise = np.sqrt(np.square(others - values, dtype=np.float64).mean((0, 1))).round(4).tolist()
     for number, frame in enumerate(frames):
         entry = entries.add(f"peaks_{number}", values[number])
-        frame["allowances"] = allowed
         frame["peaks"] = {"cells": cells[number].tolist(), "values": entry, "noise": noise}
     return frames
 
 
-def _replayed(
-    model: Model, deployment: Deployment, entries: Entries
-) -> tuple[list[dict[str, Any]], NDArray[np.float32]]:
-    """The frames, and their maps as (frames, cells, channels)."""
-    rig, device = deployment.rig, next(model.parameters()).device
+def _pictures(deployment: Deployment, entries: Entries) -> tuple[list[Any], list[torch.Tensor]]:
+    """For two times: the manifest's `images`, and what the model takes."""
+    model, rig = deployment.model, deployment.rig
+    device = next(model.parameters(), torch.empty(0)).device
     images, prepared = [], []
     for number, pictures in enumerate(_small_pictures(rig)):
         images.append([_image(entries, f"picture_{number}_{n}", p) for n, p in enumerate(pictures)])
@@ -80,7 +80,27 @@ def _replayed(
         }
         prepared.append(torch.from_numpy(_prepared(model, deployment, raw))[None].to(device))
 
-    fitted = model.input_rig(rig, any_rig=True)
+    return images, prepared
+
+
+def _replayed(
+    deployment: Deployment, pictures: tuple[list[Any], list[torch.Tensor]], entries: Entries
+) -> tuple[list[dict[str, Any]], list[NDArray[np.float32]]]:
+    """The frames, and any maps of each as (cells, channels)."""
+    (images, prepared), model = pictures, deployment.model
+    fitted, device = model.input_rig(deployment.rig, any_rig=True), prepared[0].device
+    # Which side of a border a point falls on is decided by the last bit, so geometry is left out.
+    sketched = [
+        name
+        for name, node in tensors_of(deployment.program).items()
+        if node.kind == "Stage"
+        or (
+            node.op.graph != GEOMETRY
+            if node.kind == "Port"
+            else node.op.kind not in ("anchors", "calibration")
+        )
+        if node.dtype.is_floating_point or node.kind == "Port"
+    ]
     described: list[dict[str, Any]] = []
     maps = []
     before: tuple[Any, ...] = ()
@@ -91,21 +111,22 @@ def _replayed(
         with torch.no_grad(), true_float32():
             reference = deployment.reference(Moment(*now, *(before if frame.follows else ())))
         before = reference.history, frame.world_from_ego
-        maps.append(reference.tensors["maps"].flatten(0, -2).float().cpu().numpy())
+        if model.classes:
+            maps.append(reference.tensors["maps"].flatten(0, -2).float().cpu().numpy())
         keys = {
             "stamp_ns": frame.stamp_ns,
             "world_from_ego": pose_numbers(frame.world_from_ego),
             "can": _CAN.tolist(),
             "images": images[frame.pictures],
             "sketches": {
-                name: entries.add(f"sketch_{number}_{name}", _sketch(name, tensor))
-                for name, tensor in reference.tensors.items()
+                name: entries.add(f"sketch_{number}_{name}", _sketch(name, reference.tensors[name]))
+                for name in sketched
             },
         }
         if frame.other_poses:
             keys["ego_from_camera"] = [pose_numbers(c.ego_from_camera) for c in cameras]
         described.append(keys)
-    return described, np.stack(maps)
+    return described, maps
 
 
 def _allowances(
@@ -123,11 +144,11 @@ def _allowances(
 
 def decoded_noise(deployment: Deployment, entries: Entries) -> dict[str, str]:
     """The manifest's `decoded`."""
-    maps = sketches.noise_maps(deployment.tensors["maps"].shape, sketches.MAPS_SEED)
+    maps = sketches.noise_maps(deployment.program.tensors["maps"].shape, sketches.MAPS_SEED)
     boxes, scores, labels = (each[0].cpu() for each in deployment.decode(torch.from_numpy(maps)))
     rows = torch.cat([boxes, scores[:, None], labels[:, None].float()], dim=1)[scores > 0]
     keys = {"boxes": entries.add("decoded_boxes", rows.numpy())}
-    if spec := deployment.tensors.get("segmentation"):
+    if spec := deployment.model.map_classes and deployment.program.tensors["segmentation"]:
         marked = sketches.noise_maps(spec.shape, sketches.SEGMENTATION_SEED) >= 0
         keys["segmentation"] = entries.add("decoded_segmentation", sketches.sketch(marked))
     return keys
@@ -142,7 +163,7 @@ def _prepared(
     exceed float32's tolerance. Any larger difference stays, for verification to find.
     """
     images = model.prepare(raw, deployment.rig)
-    if deployment.stages[0]["filter"] != "area":
+    if model.lidar_position:
         return images
     _, height, width, _ = images.shape
     tops = zip(deployment.rig, model.cropping.tops(deployment.rig), strict=True)

@@ -64,8 +64,12 @@ def _widen_allowances(manifest: dict[str, Any], forms: list[Entries]) -> None:
     So tensors inside the network get the room that both need. The heads' results get no more.
     """
     found = [Bundle.from_bytes(form.zipped(manifest)).verify() for form in forms]
-    decode = next(stage for stage in manifest["stages"] if stage["kind"] == "decode")
-    results = {decode["maps"], decode.get("segmentation")}
+    decode = next((stage for stage in manifest["stages"] if stage["kind"] == "decode"), {})
+    results = {
+        decode.get("maps"),
+        decode.get("segmentation"),
+        *manifest.get("outputs", {}).values(),
+    }
     for stage in manifest["stages"]:
         needed = _MARGIN * max((each.errors[stage["name"]] or 0) / each.tolerance for each in found)
         if not needed > 1 or stage["kind"] == "preprocess":

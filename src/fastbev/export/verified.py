@@ -4,15 +4,18 @@ import math
 from pathlib import Path
 
 from fastbev.errors import Error
-from fastbev.export.bundle import Adapt, bundle_bytes
+from fastbev.export.bundle import bytes_of
 from fastbev.export.entries import Entries
 from fastbev.export.int8_layers import require_same_layers
+from fastbev.export.samples import Data, in_int8
 from fastbev.export.targeted import bundle_for
 from fastbev.files import PathLike, write_atomically
 from fastbev.geometry import Rig, checks
-from fastbev.nn.deploy import float32_copy
+from fastbev.nn.deploy import deploy, float32_copy, raw_rig
 from fastbev.nn.engine import TorchEngine
 from fastbev.nn.interface import Model
+from fastbev.nn.quant import Int8Model
+from fastbev.nn.reuse import Reuse
 from fastbev.runtime import Bundle, Verification
 
 SUFFIX = ".bev"
@@ -25,34 +28,49 @@ def export_bundle(
     rig: Rig | None = None,
     *,
     any_rig: bool = False,
-    adapt: Adapt | None = None,
+    adapt: Reuse | None = None,
     target: str | None = None,
+    data: Data | None = None,
 ) -> Verification:
     """Writes the model for raw images of `rig`, by default its own, if every stage agrees with it.
 
     A rig unlike the one that the model was trained on is refused, unless `any_rig`.
     `precision` is by default float16, or int8 for an INT8 model. `adapt` is `bundle_bytes`'s.
     With `target`, the graphs must pass its lint, and take the form that it needs.
+    With `data` and the precision int8, a float model is calibrated on that first.
     """
     if Path(path).suffix.lower() != SUFFIX:  # which also keeps a checkpoint from being replaced
         raise Error(f"cannot write {path}: a bundle's name ends in {SUFFIX}")
     with checks.about(f"{path} was not written"):
-        data = bundle_bytes(model, precision, rig, any_rig=any_rig, adapt=adapt)
-        manifest, entries = Entries.unzipped(data)
-        if manifest["precision"] == "int8":
-            require_same_layers(float32_copy(model), entries.graphs())
+        if data is not None:
+            model = _calibrated(model, precision, data, rig, any_rig)
+        deployment = deploy(model, rig, precision, any_rig)
+        written = bytes_of(deployment, reuse=adapt)
+        if deployment.precision == "int8":
+            require_same_layers(deployment.model, Entries.unzipped(written)[1].graphs())
     if target is not None:
-        data = bundle_for(data, target)
+        written = bundle_for(written, target)
     with checks.about(f"{path} was not written"):
-        bundle = Bundle.from_bytes(data)
+        bundle = Bundle.from_bytes(written)
         if bundle.precision != "float32":
             # ONNX Runtime's CPU provider works in float32, so it would miss an overflow.
-            _require_fits_float16(bundle.verify(TorchEngine(model)), bundle.precision)
+            _require_fits_float16(bundle.verify(TorchEngine()), bundle.precision)
         found = bundle.verify()
         if not found.ok:
             raise Error(found.message)
-    write_atomically(path, data)
+    write_atomically(path, written)
     return found
+
+
+def _calibrated(
+    model: Model, precision: str | None, data: Data, rig: Rig | None, any_rig: bool
+) -> Model:
+    if precision != "int8" or isinstance(model, Int8Model):
+        raise Error("data only calibrates a float model for the precision int8: leave it out")
+    model = float32_copy(model)
+    if any_rig:
+        model.take_every_camera()
+    return in_int8(model, data, raw_rig(model, rig, any_rig), any_rig)
 
 
 def _require_fits_float16(found: Verification, precision: str) -> None:

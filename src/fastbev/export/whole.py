@@ -6,24 +6,23 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 import onnxruntime  # type: ignore[import-untyped]
 import torch
 from torch import Tensor
 
+from fastbev.compiler.program import Graph
+from fastbev.compiler.write_onnx import onnx_bytes
 from fastbev.errors import Error
 from fastbev.export.bundle import TOLERANCES
-from fastbev.export.graphs import onnx_bytes
 from fastbev.export.lint import Target, lint
 from fastbev.export.sketches import raw_image
-from fastbev.export.whole_graph import WholeGraph
+from fastbev.export.whole_graph import whole_graph
 from fastbev.files import PathLike, write_atomically
 from fastbev.geometry import Rig, pose
 from fastbev.nn.checkpoint import mark
-from fastbev.nn.deploy import Deployment, Moment, deploy, float32_copy, precision_for
-from fastbev.nn.deploy.parts import Quantised
-from fastbev.nn.engine.cpu import WideProducts
+from fastbev.nn.deploy import Deployment, Moment, deploy
 from fastbev.nn.interface import Model
+from fastbev.nn.quant import Int8Model
 from fastbev.ops import Calibration
 
 _POSES = (
@@ -56,19 +55,14 @@ def export_onnx(
         raise Error(
             "the single graph gathers between its convolutions: for the DLA, write a bundle"
         )
-    model = float32_copy(model)
-    if isinstance(model, Quantised):
+    if isinstance(model, Int8Model):
         raise Error("an INT8 model is not written as one graph: export a .bev, which holds each")
-    if any_rig:
-        model.take_every_camera()
-    precision = precision_for(model, precision)
-    deployment = deploy(model, rig, precision)
-    model.input_rig(deployment.rig, any_rig)
-    whole = WholeGraph(model, deployment)
-    graph = _graph_bytes(model, whole)
+    deployment = deploy(model, rig, precision, any_rig)
+    whole, precision = whole_graph(deployment), deployment.precision
+    graph = onnx_bytes(whole, mark(model))
     if target is not None:
         lint(graph, target, name=Path(path).stem, precision=precision).require_ok()
-    errors = _errors(graph, model, deployment, whole)
+    errors = _errors(graph, deployment, whole)
     for name, error in errors.items():
         if not error <= TOLERANCES[precision]:
             remedy = ": export in float32" if precision == "float16" else ""
@@ -80,39 +74,25 @@ def export_onnx(
     return errors
 
 
-def _graph_bytes(model: Model, whole: WholeGraph) -> bytes:
-    blanks = [torch.zeros(shape, dtype=dtype) for dtype, shape in whole.inputs.values()]
-    graph = onnx.load_from_string(onnx_bytes(whole, blanks, [*whole.inputs], [*whole.outputs]))
-    onnx.helper.set_model_props(graph, mark(model))
-    return bytes(graph.SerializeToString(deterministic=True))
-
-
-def _errors(
-    graph: bytes, model: Model, deployment: Deployment, whole: WholeGraph
-) -> dict[str, float]:
+def _errors(graph: bytes, deployment: Deployment, whole: Graph) -> dict[str, float]:
     """The worst of two frames. The graph is given its own history, and first one to ignore."""
-    session, worst = _session(graph), dict.fromkeys(whole.outputs, 0.0)
+    session, worst = _session(graph), {node.name: 0.0 for node in whole.outputs}
     found: dict[str, Tensor] = {}
-    for moment, expected in _frames(model, deployment):
-        motion = moment.now_from_before
-        given = expected | {
-            "earlier_history": found.get("history", torch.tensor(1)),
-            "has_history": torch.tensor(motion is not None),
-            "now_from_before": torch.eye(4) if motion is None else motion[0],
-        }
+    for expected in _frames(deployment):
+        given = expected | {"earlier_history": found.get("history", torch.tensor(1))}
+        given["now_from_before"] = given["motion"][0] if "motion" in given else torch.eye(4)
         feed = {
-            name: given[name].to(dtype).expand(shape).contiguous()
-            for name, (dtype, shape) in whole.inputs.items()
+            n.name: given[n.name].to(n.dtype).expand(n.shape).contiguous() for n in whole.inputs
         }
         arrays = session.run(None, {name: each.numpy() for name, each in feed.items()})
         found = dict(zip(worst, map(torch.from_numpy, arrays), strict=True))
         compared = list(found.items())
         if feed["images"].dtype == torch.float16:
             # ONNX Runtime's CPU provider works in float32, so it would miss an overflow.
-            with torch.no_grad(), WideProducts():
-                compared += zip(worst, whole(*feed.values()), strict=True)
+            rounded = whole({name: each[None] for name, each in feed.items()})
+            compared += ((name, each[0]) for name, each in rounded.items())
         for name, result in compared:
-            error = _error(result, expected[whole.outputs[name]])
+            error = _error(result, expected[deployment.program.outputs[name].name])
             worst[name] = max(worst[name], error if math.isfinite(error) else math.inf)
     return worst
 
@@ -127,8 +107,8 @@ def _session(graph: bytes) -> Any:
         raise Error(f"ONNX Runtime refuses the graph, so nothing was written: {reason}") from error
 
 
-def _frames(model: Model, deployment: Deployment) -> Iterator[tuple[Moment, dict[str, Tensor]]]:
-    rig, random = deployment.rig, np.random.default_rng(0)
+def _frames(deployment: Deployment) -> Iterator[dict[str, Tensor]]:
+    model, rig, random = deployment.model, deployment.rig, np.random.default_rng(0)
     calibration = Calibration.of(model.input_rig(rig, any_rig=True)).to("cpu")
     history, before = None, None
     for now in _POSES:
@@ -137,7 +117,7 @@ def _frames(model: Model, deployment: Deployment) -> Iterator[tuple[Moment, dict
         images = torch.from_numpy(model.prepare(raw, rig))[None]
         moment = Moment(images, calibration, now, _CAN, history, before)
         tensors, history = deployment.reference(moment)
-        yield moment, tensors
+        yield tensors
         before = now
 
 

@@ -1,117 +1,100 @@
-"""A deployment's graphs, joined by standard operators in place of libfastbev's stages."""
+"""A Program as one graph, with standard operators in place of libfastbev's stages."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fastbev.export.whole_stages import Project, Splat, Warp
+from fastbev.compiler.program import HISTORY, Given, Graph, Node, Port
+from fastbev.compiler.stages import grid_of, with_stages
+from fastbev.compiler.values import again, blank, emit, rebuilt
+from fastbev.errors import Error
 from fastbev.geometry import Grid
-from fastbev.nn.bevformer.imported import ImportedBEVFormer
-from fastbev.nn.bevformer.reduced import ReducedBEVFormer
-from fastbev.nn.deploy import Deployment, Network, Spec
-from fastbev.nn.deploy.bevformer_lists import LISTS, lists_of
-from fastbev.nn.deploy.parts import Stage
-from fastbev.nn.interface import Model
-from fastbev.nn.rays import feature_rays
-from fastbev.ops import Calibration, LiveSplatPlan
+from fastbev.nn.deploy import Deployment
+from fastbev.nn.tensors import pixels, planes
+from fastbev.nn.tracing import Frame, given_to
+from fastbev.ops import Calibration, LivePlan, LiveSplatPlan, SplatPlan, project, standard
+from fastbev.ops.calls import grid_numbers
 from fastbev.ops.splat_plan import ANY_HEIGHT
+from fastbev.ops.twins.sampling import Taps, camera_taps
 
-_RAYS = ("directions", "origins", "spacing")
-
-
-class WholeGraph(nn.Module):
-    """It takes the tensors of `inputs` and gives those of `outputs`, for the deployment's rig."""
-
-    def __init__(self, model: Model, deployment: Deployment) -> None:
-        super().__init__()
-        self.inputs = {"images": deployment.tensors["images"]}
-        self.outputs: dict[str, str] = {}  # each with its name in the deployment
-        self.steps: list[Network] = []
-        calibration = Calibration.of(model.input_rig(deployment.rig, any_rig=True))
-        for stage in deployment.stages:
-            if stage["kind"] == "decode":
-                results = {key: stage[key] for key in ("maps", "segmentation") if key in stage}
-                self.outputs = results | self.outputs
-            elif stage["kind"] == "recall":
-                self._add_recall(stage, deployment.tensors)
-            elif stage["kind"] not in ("preprocess", "remember"):
-                self.steps.append(_step(stage, model, deployment, calibration))
-        self.parts = nn.ModuleList(step.module for step in self.steps)
-        self.eval()
-
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        tensors = dict(zip(self.inputs, inputs, strict=True))
-        for module, needs, gives in self.steps:
-            results = module(*(tensors[name] for name in needs))
-            tensors.update(zip(gives, results, strict=True))
-        return tuple(tensors[name] for name in self.outputs.values())
-
-    def _add_recall(self, stage: Stage, specs: dict[str, Spec]) -> None:
-        """The stage's flag and `can_bus` are inputs here, under the names that they have there."""
-        needs = {
-            "earlier_history": specs[stage["history"]],
-            "has_history": Spec(torch.float32, (1,)),
-        }
-        warp = Warp(_grid(stage)) if "grid" in stage else None
-        if warp is not None:
-            needs["now_from_before"] = Spec(torch.float32, (4, 4))
-        self.inputs |= needs | ({"can_bus": specs["can_bus"]} if "can_bus" in stage else {})
-        self.outputs["history"] = stage["history"]
-        self.steps.append(Network(_Recall(warp), tuple(needs), (stage["output"],)))
+_INPUTS = ("images", "earlier_history", "has_history", "now_from_before", "can_bus")
 
 
-class _Recall(nn.Module):
-    def __init__(self, warp: Warp | None) -> None:
-        super().__init__()
-        self.warp = warp
+def whole_graph(deployment: Deployment) -> Graph:
+    """For the deployment's rig, so all that follows from the calibration is a constant."""
+    program, model = deployment.program, deployment.model
+    cameras = Calibration.of(model.input_rig(deployment.rig, any_rig=True))
+    images = torch.zeros(1, len(deployment.rig), *cameras.image_shape, 3, dtype=torch.uint8)
+    fixed, inputs = given_to(program, model, Frame(images, cameras)), dict[str, Any]()
 
-    def forward(self, history: Tensor, flag: Tensor, *motion: Tensor) -> tuple[Tensor]:
-        aligned = history if self.warp is None else self.warp(history, *motion)
-        return (torch.where(flag > 0.5, aligned, 0),)
+    def taken(name: str, *shape: int, key: str = "") -> Any:
+        if name not in inputs:
+            inputs[name] = emit(Given("recall", key), like=blank(shape, torch.float32), name=name)
+        return inputs[name]
 
-
-class _Constants(nn.Module):
-    def __init__(self, values: Sequence[Tensor]) -> None:
-        super().__init__()
-        self.values = tuple(value.contiguous() for value in values)
-
-    def forward(self) -> tuple[Tensor, ...]:
-        return self.values
-
-
-def _step(stage: Stage, model: Model, deployment: Deployment, calibration: Calibration) -> Network:
-    def shape(key: str) -> tuple[int, int]:
-        """The two sizes after the cameras'."""
-        return deployment.tensors[stage[key]].shape[1], deployment.tensors[stage[key]].shape[2]
-
-    def names(*keys: str) -> tuple[str, ...]:
-        return tuple(stage[key] for key in keys)
-
-    match stage["kind"]:
-        case "project":
-            project = Project(calibration, _grid(stage), shape("input"))
-            return Network(project, names("input"), names("output"))
-        case "splat":
-            grid, z = _grid(stage), stage.get("z", ANY_HEIGHT)
-            cells = LiveSplatPlan(calibration, grid, stage["depths"], z).cells(shape("features"))
-            return Network(
-                Splat(np.asarray(cells[0]), grid), names("features", "depth"), names("output")
+    def recalled(node: Node) -> Tensor:
+        history = taken("earlier_history", *node.shape, key="output")
+        if keys := program.settings.get("recall"):
+            motion, grid = (
+                taken("now_from_before", 4, 4)[None, :3],
+                grid_numbers(grid_of(keys["grid"])),
             )
-        case "rays":
-            rays = feature_rays(calibration, shape("directions"), torch.empty(0))
-            values = rays.directions[0], rays.origins[0], rays.spacing[0, ..., None]
-            return Network(_Constants(values), (), names(*_RAYS))
-        case "anchors":
-            assert isinstance(model, ImportedBEVFormer | ReducedBEVFormer)
-            lists = lists_of(model.anchors(calibration, torch.device("cpu")))
-            return Network(_Constants(lists), (), names(*LISTS))
-    return deployment.graphs[stage["name"]]
+            history = pixels(standard.warp_bev(planes(history), motion, grid, 0))
+        return torch.where(taken("has_history", 1) > 0.5, history, 0)
+
+    def rule(node: Node, *args: Any) -> Any:
+        if node.kind == "Stage":
+            return _standard(node, cameras, *args)
+        if node.kind == "Port":
+            return args[0]
+        if node.kind != "Given" or node.name in ("images", "can_bus"):
+            return again(node, *args)
+        if node.op.kind != "recall":
+            return fixed[node.name][0] if node.name in fixed else again(node)
+        if node.name == "recalled":
+            return recalled(node)
+        return (
+            taken("has_history", 1)
+            if node.op.key == "flag"
+            else taken("now_from_before", 4, 4)[None]
+        )
+
+    joined = rebuilt(program, rule)
+    outputs = {
+        name: Node(Port(name == HISTORY), (x,), tuple(x.shape), x.dtype, name=name)
+        for name, x in sorted(joined.outputs.items(), key=lambda item: item[0] == HISTORY)
+    }
+    typed = deployment.typed(with_stages(type(joined)(outputs, {}, {})))
+    graph = Graph("model", list(typed.outputs.values()), lambda node: node.kind == "Given")
+    graph.inputs.sort(key=lambda node: _INPUTS.index(node.name))
+    return graph
 
 
-def _grid(stage: Stage) -> Grid:
-    keys = stage["grid"]
-    x, y, cell = keys["x0"], keys["y0"], keys["cell"]
-    extents = (x, x + keys["columns"] * cell), (y, y + keys["rows"] * cell)
-    return Grid(*extents, cell, tuple(keys.get("heights", [0.0])))
+def _standard(node: Node, cameras: Calibration, maps: Tensor, *others: Tensor) -> Tensor:
+    keys, shape = node.op.keys, (maps.shape[1], maps.shape[2])
+    if "grid" not in keys or keys.keys() & {"sampling", "overlap"}:
+        raise Error(f"this {node.op.kind} is not written in one graph: use torch.onnx.export")
+    grid, operands = grid_of(keys["grid"]), [planes(each)[None] for each in (maps, *others)]
+    if node.op.kind == "project":
+        return pixels(standard.project_taps(operands[0], _taps(cameras, grid, *shape), grid.shape))
+    cells = LiveSplatPlan(cameras, grid, keys["depths"], keys.get("z", ANY_HEIGHT)).cells(shape)
+    plan = SplatPlan(cells[0], grid.shape)
+    return pixels(standard.splat_points(operands[0], operands[1], None, plan.key, grid.shape))
+
+
+def _taps(calibration: Calibration, grid: Grid, h: int, w: int) -> Taps:
+    """Found by projecting ramps, so that a cell on an image's edge is seen as the model sees it."""
+    cameras = calibration.matrices.shape[1]
+    ramps = np.stack([np.ones((h, w)), *np.mgrid[:h, :w]])
+    parts = []
+    for camera in range(cameras):
+        features = np.zeros((1, cameras, 3, h, w), np.float32)
+        features[0, camera] = ramps
+        view = project(features, LivePlan(calibration, grid)).astype(float)
+        weight, y, x = view.reshape(len(grid.heights), 3, -1).swapaxes(0, 1)
+        y, x = ((at / weight.clip(1e-9)).clip(0, side - 1) for at, side in ((y, h), (x, w)))
+        cell, pixel, share = camera_taps(x, y, weight, w)
+        parts.append((cell, pixel + camera * h * w, share))
+    return Taps(*map(np.concatenate, zip(*parts, strict=True)))

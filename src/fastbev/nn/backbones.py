@@ -63,7 +63,11 @@ def make_backbone(
     """An untrained backbone, or else the custom one, and the widths of its maps."""
     if (custom is None) == (config.name == "custom"):
         wanted = "the module that it was built with" if custom is None else "no module"
-        raise Error(f"the model's backbone is {config.name}: pass {wanted} as `backbone`")
+        raise Error(
+            f"the model's backbone is {config.name}: pass {wanted} as `backbone`, or --backbone"
+        )
+    if custom is not None and not isinstance(custom, nn.Module):
+        raise Error(f"backbone is of type {type(custom).__name__}, expected a torch module")
     if custom is not None:
         return custom, config.widths
     if config.name == "small":

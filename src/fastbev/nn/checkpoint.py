@@ -1,5 +1,6 @@
 """Model files: safetensors whose metadata holds a format version and the configuration."""
 
+import copy
 import json
 import os
 from collections.abc import Callable, Mapping
@@ -24,12 +25,13 @@ from fastbev.nn.bevformer.slim import (
 )
 from fastbev.nn.config import ConvConfig, ModelConfig, ReducedBEVFormerConfig
 from fastbev.nn.conv_model import ConvModel
+from fastbev.nn.deploy import digest_of, weights_digest
 from fastbev.nn.interface import Model
 from fastbev.nn.quant import Int8Model, stored
 from fastbev.nn.settings import Settings
 from fastbev.nn.weights import fitting, with_weights
 
-FORMAT, INT8_FORMAT = 1, "int8-1"
+FORMAT, INT8_FORMAT, _RELEASED_INT8 = 1, "int8-2", "int8-1"
 _METADATA_KEY, WARNING_KEY = "fastbev", "warning"
 
 # By the `kind` of a configuration. A model takes its configuration, and keeps it as `config`.
@@ -56,9 +58,9 @@ def save_model(model: nn.Module, path: PathLike) -> None:
     custom = [plain.backbone] if _has_custom_backbone(config) else []
     with checks.about(f"{path} was not written, since it would not load"):
         state = stored.packed(model) if isinstance(model, Int8Model) else model.state_dict()
-        weights = {name: tensor.cpu().contiguous() for name, tensor in state.items()}
+        weights = {name: tensor.detach().cpu().contiguous() for name, tensor in state.items()}
         check = fitting if plain is model else stored.opened
-        check(lambda: type(plain)(config, *custom), weights)
+        check(lambda: type(plain)(config, *copy.deepcopy(custom)), weights)
     version = FORMAT if plain is model else INT8_FORMAT
     header = json.dumps({"format": version, "config": config.model_dump(mode="json")})
     data = safetensors.torch.save(weights, {_METADATA_KEY: header} | mark(model))
@@ -70,16 +72,19 @@ def mark(model: nn.Module) -> dict[str, str]:
     return {WARNING_KEY: SIMULATOR_ONLY} if getattr(model, "simulator_only", False) else {}
 
 
-def load_model(path: PathLike, backbone: nn.Module | None = None) -> nn.Module:
+def load_model(
+    path: PathLike, backbone: nn.Module | None = None, required: bool = True
+) -> nn.Module:
     """The model in a file, on the CPU, in float32 and in evaluation mode.
 
     A file holds no code, so one with a custom backbone needs such a module to put its weights in.
+    Unless it is `required`, a file with a built-in backbone ignores that module.
     """
     try:
         with open(path, "rb"), safetensors.safe_open(os.fspath(path), "pt") as file:
             metadata = file.metadata() or {}
             with checks.about(str(path)):
-                config, build, int8 = _described(metadata)
+                config, build, version = _described(metadata)
             weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror or error}") from None
@@ -89,9 +94,16 @@ def load_model(path: PathLike, backbone: nn.Module | None = None) -> nn.Module:
         ) from None
     with checks.about(str(path)):
         if backbone is not None and not _has_custom_backbone(config):
-            raise Error("its backbone is built in: pass no `backbone`")
+            if required:
+                raise Error("its backbone is built in: pass no `backbone`")
+            backbone = None
         custom = [] if backbone is None else [backbone]
-        model = (stored.opened if int8 else with_weights)(lambda: build(config, *custom), weights)
+        read: Any = {INT8_FORMAT: stored.opened, _RELEASED_INT8: stored.migrated}.get(
+            str(version), with_weights
+        )
+        model: nn.Module = read(lambda: build(config, *copy.deepcopy(custom)), weights)
+    if isinstance(model, Int8Model) and version == _RELEASED_INT8:  # so that its bundles know it
+        model.released_digests = {weights_digest(model): digest_of(model, stored.unpacked(weights))}
     if isinstance(model, Model):
         model.simulator_only = metadata.get(WARNING_KEY) == SIMULATOR_ONLY
     return model
@@ -110,10 +122,10 @@ def _has_custom_backbone(config: Settings) -> bool:
     return isinstance(config, ModelConfig) and config.backbone.name == "custom"
 
 
-def _described(metadata: Mapping[str, str]) -> tuple[Settings, Callable[..., nn.Module], bool]:
+def _described(metadata: Mapping[str, str]) -> tuple[Settings, Callable[..., nn.Module], object]:
     try:
         header = json.loads(metadata[_METADATA_KEY])
-        if header["format"] not in (FORMAT, INT8_FORMAT):
+        if header["format"] not in (FORMAT, INT8_FORMAT, _RELEASED_INT8):
             found = checks.shown(header["format"])
             raise Error(f"its format is {found}, but this fastbev reads {FORMAT}: upgrade it")
         kind = header["config"]["kind"]
@@ -124,4 +136,4 @@ def _described(metadata: Mapping[str, str]) -> tuple[Settings, Callable[..., nn.
     config, build = KINDS[kind]
     if isinstance(stored_input := header["config"].get("input"), dict):
         stored_input.setdefault("crop", "bottom")  # the only one in 0.1.0
-    return config(**header["config"]), build, header["format"] == INT8_FORMAT
+    return config(**header["config"]), build, header["format"]

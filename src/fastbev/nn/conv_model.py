@@ -18,6 +18,10 @@ from fastbev.ops import Calibration
 
 class ConvModel(SlimHeads, TrainableModel):
     config: ConvConfig
+    training_heads = (
+        *(f"pixel_{name}" for name in ("depth", "objects", "headings")),
+        *(f"ray_{name}" for name in Rays._fields),
+    )
 
     def __init__(self, config: ConvConfig, backbone: nn.Module | None = None) -> None:
         super().__init__(config)

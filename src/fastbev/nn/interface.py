@@ -65,6 +65,7 @@ class Model(nn.Module):
     simulator_only: bool = False  # it has never seen a real image; its files say so
     # Of a published BEVFormer, which works in its lidar's frame and takes `can_bus` too.
     lidar_position: tuple[float, float, float] | None = None
+    training_heads: tuple[str, ...] = ()  # which only a loss reads; a bundle gives every other head
     _every_camera = False
 
     def forward(

@@ -1,5 +1,6 @@
 """Building a model from a configuration, and opening one by whatever names it."""
 
+import copy
 import os
 from pathlib import Path
 
@@ -52,7 +53,20 @@ def build_model(
     return model
 
 
-def open_model(name: PathLike, untrained: bool = False, backbone: nn.Module | None = None) -> Model:
+def own_backbone(model: Model) -> nn.Module | None:
+    """A copy of the model's backbone, on the CPU, if that is a user's module."""
+    if not isinstance(model.config, ModelConfig) or model.config.backbone.name != "custom":
+        return None
+    return copy.deepcopy(model.get_submodule("backbone")).cpu().requires_grad_()
+
+
+def open_model(
+    name: PathLike,
+    untrained: bool = False,
+    backbone: nn.Module | None = None,
+    *,
+    required: bool = True,
+) -> Model:
     """A checkpoint or `demo`, on the CPU and in evaluation mode.
 
     With `untrained`, a preset, a published BEVFormer's name or a YAML file gives random weights.
@@ -67,7 +81,7 @@ def open_model(name: PathLike, untrained: bool = False, backbone: nn.Module | No
         return build_model(config, backbone, pretrained=False).eval()
     if untrained and text != "demo" and not os.path.exists(text):
         raise Error(f"{text} is neither a file nor one of demo, {', '.join(PRESETS | PUBLISHED)}")
-    model = load_model(DEMO_MODEL if text == "demo" else name, backbone)
+    model = load_model(DEMO_MODEL if text == "demo" else name, backbone, required)
     if isinstance(model, BEVFormer):
         return ImportedBEVFormer(model).eval()
     assert isinstance(model, Model)

@@ -5,7 +5,7 @@ from typing import Literal, get_args
 
 import torch
 from pydantic import Field, PositiveFloat
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from fastbev.errors import Error
@@ -72,3 +72,12 @@ class Preprocessing(Settings):
             planes = functional.interpolate(planes, (height, width), mode="bilinear")
             images = planes.permute(0, 2, 3, 1)
         return functional.pad(images, (0, 0, 0, padded[1] - width, 0, padded[0] - height))
+
+
+class Normaliser(nn.Module):
+    def __init__(self, preprocessing: Preprocessing) -> None:
+        super().__init__()
+        self.preprocessing = preprocessing
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.preprocessing(images)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastbev.errors import Error
 from fastbev.ops.calibration import BY_HOMOGRAPHY, Calibration
@@ -16,6 +16,19 @@ class Rays(NamedTuple):
     origins: Tensor  # (B, N, 1, 1, 3)
     directions: Tensor  # (B, N, h, w, 3)
     spacing: Tensor  # (B, N, 1, 1): the metres between neighbouring rays at depth 1
+
+
+class FeatureRays(nn.Module):
+    """`ideal_lenses` promises pinholes with no distortion, unless a calibration knows better."""
+
+    def __init__(self, ideal_lenses: bool = False) -> None:
+        super().__init__()
+        self.ideal_lenses = ideal_lenses
+
+    def forward(self, calibration: Calibration, shape: tuple[int, int], like: Tensor) -> Rays:
+        return feature_rays(
+            calibration, shape, like, self.ideal_lenses and not calibration.distorted
+        )
 
 
 def feature_rays(

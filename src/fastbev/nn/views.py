@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fastbev import ops
 from fastbev.geometry import Grid
 from fastbev.nn.layers import ConvNorm, Predictor, channels_last, joined
-from fastbev.nn.rays import Rays, feature_rays
+from fastbev.nn.rays import FeatureRays, Rays
 from fastbev.nn.tensors import constant, expect_shape
 from fastbev.ops import Calibration
 from fastbev.ops.calibration import require_calibration
@@ -71,7 +71,11 @@ class SplatView(nn.Module):
         headings: bool = False,
     ) -> None:
         super().__init__()
-        self.grid, self.depths, self.ideal_lenses = grid, tuple(map(float, depths)), ideal_lenses
+        self.grid, self.depths, self.rays = (
+            grid,
+            tuple(map(float, depths)),
+            FeatureRays(ideal_lenses),
+        )
         self.in_channels, self.out_channels = in_channels, channels * len(grid.heights)
         self.mix = ConvNorm(in_channels + _CUES, in_channels, 3)
         self.context = nn.Conv2d(in_channels, channels, 1)
@@ -85,8 +89,7 @@ class SplatView(nn.Module):
         expect_shape("features", features, "B", "N", self.in_channels, "h", "w")
         require_calibration(calibration)
         cameras, shape = features.shape[:2], (features.shape[3], features.shape[4])
-        ideal = self.ideal_lenses and not calibration.distorted
-        rays = feature_rays(calibration, shape, features, ideal)
+        rays = self.rays(calibration, shape, features)
         slopes = ground_along(rays)
         cues = cues_of(rays, slopes).expand(*cameras, -1, -1, -1)
         mixed = self.mix(joined(features.flatten(0, 1), cues.flatten(0, 1).movedim(-1, 1)))

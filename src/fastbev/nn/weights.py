@@ -29,7 +29,11 @@ def fitting(build: Callable[[], AnyModule], weights: Mapping[str, Tensor]) -> An
     """The model on the meta device. Raises unless the weights are finite and exactly its own."""
     with torch.device("meta"):
         model = build()
-    wanted = model.state_dict()
+    require_fit(model.state_dict(), weights)
+    return model
+
+
+def require_fit(wanted: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> None:
     if missing := [name for name in wanted if name not in weights]:
         raise Error(f"it lacks {_some(missing)}")
     if extra := [name for name in weights if name not in wanted]:
@@ -43,7 +47,6 @@ def fitting(build: Callable[[], AnyModule], weights: Mapping[str, Tensor]) -> An
         # The extremes show any NaN or infinity, with no mask of the weight's size.
         if not all(each.isfinite() for each in weight.detach().to(_dtype(like)).aminmax()):
             raise Error(f"{name} holds values that are not finite")
-    return model
 
 
 def _dtype(like: Tensor) -> torch.dtype:

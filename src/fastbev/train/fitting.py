@@ -1,6 +1,7 @@
 """Training a model from a recipe."""
 
 import contextlib
+import copy
 import json
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from fastbev.geometry import builtin_rig, checks
 from fastbev.metrics import report
 from fastbev.nn.config import ModelConfig
 from fastbev.nn.interface import Model
-from fastbev.nn.models import build_model, open_model
+from fastbev.nn.models import build_model, open_model, own_backbone
 from fastbev.nn.presets import config_from
 from fastbev.nn.timm_backbones import TimmBackbone
 from fastbev.train import provenance
@@ -47,10 +48,12 @@ def fit(
     *,
     data: Dataset | None = None,
     validation: Dataset | None = None,
+    backbone: torch.nn.Module | None = None,
 ) -> Outcome:
     """Trains into `folder`, going on from any state there. `devices` is the processes a machine.
 
-    `data` and `validation` replace the recipe's.
+    `data` and `validation` replace the recipe's, and so does a `backbone` of your own, of which a
+    copy is trained.
     Lightning starts the other processes by running this program's command line again.
     """
     fabric = launcher(device, devices, nodes)
@@ -58,15 +61,15 @@ def fit(
         recipe = recipe.replace(data=None)
     source = _training_source(recipe, data, torch.device(device))
     torch.manual_seed(recipe.seed)
-    model = starting_model(recipe, source, resuming=Path(folder, STATE).exists())
     saved = saved_configuration(Path(folder, STATE))
+    model = starting_model(recipe, source, resuming=Path(folder, STATE).exists(), backbone=backbone)
     if predates_crops(saved):
         model = build_model(model.config.updated({"input": {"crop": "bottom"}}), pretrained=False)
     untaught = _why_no_history(model, recipe, source)
     if untaught and not saved.get("history_seconds"):
         model = without_history(model)  # else only its file loses it, so that the state still fits
-    if isinstance(backbone := model.get_submodule("backbone"), TimmBackbone):
-        rehearse(backbone)
+    if backbone is not None or isinstance(model.get_submodule("backbone"), TimmBackbone):
+        rehearse(model.get_submodule("backbone"), model.config.input)
     held_back = None if validation is None else given_source("validation", validation)
     _claim(Path(folder))
     with alone_in(Path(folder)) if fabric.is_global_zero else contextlib.nullcontext():
@@ -96,17 +99,19 @@ def _why_no_history(model: Model, recipe: Recipe, source: Source) -> str | None:
     return too_slow(source.name, seconds) if slow else None
 
 
-def starting_model(recipe: Recipe, source: Source, resuming: bool) -> Model:
+def starting_model(
+    recipe: Recipe, source: Source, resuming: bool, backbone: torch.nn.Module | None = None
+) -> Model:
     """The data gives the rig and classes that the recipe does not."""
     if recipe.start_from:
-        model = open_model(recipe.start_from)
+        model = open_model(recipe.start_from, backbone=backbone)
         if not isinstance(model.config, ModelConfig):
             raise Error(f"{recipe.start_from} is a published BEVFormer, which can only be scored")
         if source.dataset is None:
             return model
         # It learns the data's rig, so that is the one that it must accept afterwards.
         config = model.config.updated({"rig": source.dataset[0].mounted_rig})
-        moved = build_model(config, pretrained=False)
+        moved = build_model(config, own_backbone(model), pretrained=False)
         try:
             moved.load_state_dict(model.state_dict())
         except RuntimeError:
@@ -119,7 +124,7 @@ def starting_model(recipe: Recipe, source: Source, resuming: bool) -> Model:
         settings = names | {"rig": source.dataset[0].mounted_rig} | settings
     with checks.about("model"):
         config = config_from(settings)
-    model = build_model(config, pretrained=not resuming)
+    model = build_model(config, copy.deepcopy(backbone), pretrained=not resuming)
     if source.dataset is not None:
         frame = source.dataset[0]
         try:
@@ -136,7 +141,10 @@ def starting_model(recipe: Recipe, source: Source, resuming: bool) -> Model:
 
 
 def _borrow(model: Model, borrowing: Borrowing) -> None:
-    places, offered = model.state_dict(), open_model(borrowing.model).state_dict()
+    places, offered = (
+        model.state_dict(),
+        open_model(borrowing.model, backbone=own_backbone(model), required=False).state_dict(),
+    )
     fit = {k: v for k, v in offered.items() if k in places and places[k].shape == v.shape}
     for stage in borrowing.stages:
         if not (weights := {k: v for k, v in fit.items() if k.startswith(f"{stage}.")}):
@@ -212,7 +220,7 @@ class _Run(Loop):
         self.simulator_only = (source.simulated or recipe.simulated == recipe.batch) and (
             not origin or provenance.knows_only_the_simulator(origin)
         )
-        settings = run_settings(recipe, model.config, source, fabric.world_size)
+        settings = run_settings(recipe, model, source, fabric.world_size)
         bfloat16, settled = recipe.machine.bfloat16(device), _freeze(model, recipe)
         objective = Objective(model, bfloat16, settled=settled, either_way=recipe.either_way)
         super().__init__(objective, objective, batches, recipe, folder, fabric, settings)

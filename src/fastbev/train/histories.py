@@ -8,7 +8,7 @@ import numpy as np
 from fastbev.data import Dataset, Frame
 from fastbev.nn.conv_model import ConvModel
 from fastbev.nn.interface import Model
-from fastbev.nn.models import build_model
+from fastbev.nn.models import build_model, own_backbone
 from fastbev.train.following import AGE_TOLERANCE, history_choice
 
 _TRIED, _LEAST_SHARE = 100, 0.1  # frames, and how many of them need a history
@@ -63,7 +63,9 @@ def without_history(model: Model) -> Model:
     """A model that takes none, and gives what this one gives on a drive's first frame."""
     if not model.history_seconds:
         return model
-    plain = build_model(model.config.replace(history_seconds=0), pretrained=False)
+    plain = build_model(
+        model.config.replace(history_seconds=0), own_backbone(model), pretrained=False
+    )
     weights = model.state_dict()
     if isinstance(plain, ConvModel):  # the history's channels come last
         name = "encoder.fuse.0.0.weight"

@@ -1,46 +1,53 @@
-"""Trying on a timm backbone, before it is trained, all that a trained model goes through."""
+"""Trying on a stranger's backbone, before it is trained, all that a trained model goes through."""
+
+import copy
 
 import torch
 from torch import Tensor, nn
 
+from fastbev.compiler.capture import capture
+from fastbev.compiler.fold import folded
+from fastbev.compiler.stages import cut, with_stages
+from fastbev.compiler.write_onnx import onnx_bytes
 from fastbev.errors import Error
-from fastbev.export.graphs import onnx_bytes
-from fastbev.nn.deploy.folding import folded
-from fastbev.nn.quant.units import swap_units
+from fastbev.nn.config import InputConfig
 from fastbev.nn.timm_backbones import TimmBackbone, reason
 from fastbev.nn.weights import with_weights
 
 _TOLERANCE = 1e-3  # of a map's largest value
 
 
-def rehearse(backbone: TimmBackbone) -> None:
+def rehearse(backbone: nn.Module, size: InputConfig) -> None:
     """Refuses a backbone that would fail later, and freezes the weights that no map depends on."""
-    images = torch.randn(2, 3, *backbone.size, generator=torch.Generator().manual_seed(0))
-    doing = "run"
+    shape = 2, 3, size.height, size.width
+    images = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    doing, name = (
+        "run",
+        backbone.name if isinstance(backbone, TimmBackbone) else type(backbone).__name__,
+    )
     try:
         with torch.no_grad():
             expected = backbone.eval()(images)
-        doing = "reopened"
-        copy = with_weights(
-            lambda: TimmBackbone(backbone.name, *backbone.size), backbone.state_dict()
-        )
-        doing = "folded"
-        plain = nn.Sequential(folded(copy))
-        _require_same(plain(images), expected)
+        doing, own = "reopened", copy.deepcopy(backbone)
+        if isinstance(backbone, TimmBackbone):
+            own = with_weights(lambda: TimmBackbone(name, *shape[2:]), backbone.state_dict())
         doing = "exported"
-        graph = onnx_bytes(plain, [images], ["images"], [f"map{i}" for i in range(len(expected))])
-        _require_same(_run(graph, images), expected)
-        doing = "quantised"
-        swap_units(plain)
-        _require_same(plain(images), expected)
+        program = capture(
+            own,
+            lambda tracer: {
+                f"map{n}": x for n, x in enumerate(own(tracer.given("preprocess", "images", shape)))
+            },
+        )
+        _require_same(
+            _run(onnx_bytes(cut(folded(with_stages(program))).graph("image")), images), expected
+        )
         doing = "trained"
-        torch.stack([each.mean() for each in copy.train()(images)]).sum().backward()  # type: ignore[no-untyped-call]
+        torch.stack([each.mean() for each in own.train()(images)]).sum().backward()  # type: ignore[no-untyped-call]
     except Exception as error:  # a stranger's module may raise anything
-        raise Error(
-            f"the backbone {backbone.name} cannot be {doing} ({reason(error)}): choose another"
-        ) from error
-    for own, tried in zip(backbone.train().parameters(), copy.parameters(), strict=True):
-        own.requires_grad_(tried.grad is not None)  # DDP waits for every gradient
+        why = str(error) if isinstance(error, Error) else reason(error)
+        raise Error(f"the backbone {name} cannot be {doing} ({why}): choose another") from error
+    for weight, tried in zip(backbone.train().parameters(), own.parameters(), strict=True):
+        weight.requires_grad_(tried.grad is not None)  # DDP waits for every gradient
 
 
 def _run(graph: bytes, images: Tensor) -> list[Tensor]:

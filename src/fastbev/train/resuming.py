@@ -13,7 +13,8 @@ from fastbev.data import Dataset
 from fastbev.data.source import Source
 from fastbev.nn.config import ModelConfig
 from fastbev.nn.deploy import weights_digest
-from fastbev.nn.models import open_model
+from fastbev.nn.interface import Model
+from fastbev.nn.models import open_model, own_backbone
 from fastbev.train.recipe import Recipe
 
 # The built configuration stands for `model`, whose paths may change.
@@ -21,15 +22,14 @@ _MAY_CHANGE = {"machine", "max_objects", "model", "validation", "validations", "
 _FRAMES_IN_DIGEST = 32
 
 
-def run_settings(
-    recipe: Recipe, config: ModelConfig, source: Source, processes: int
-) -> dict[str, Any]:
+def run_settings(recipe: Recipe, model: Model, source: Source, processes: int) -> dict[str, Any]:
     origin = recipe.borrow.model if recipe.borrow else recipe.start_from
     return recipe.model_dump(mode="json", exclude=_MAY_CHANGE) | {
         "processes": processes,
-        "built": config.model_dump(mode="json"),
+        "built": model.config.model_dump(mode="json"),
         "frames": None if source.dataset is None else _digest(source.dataset),
-        "first_weights": origin and weights_digest(open_model(origin))[:12],
+        "first_weights": origin
+        and weights_digest(open_model(origin, backbone=own_backbone(model), required=False))[:12],
     }
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from onnx import NodeProto
 
+from fastbev.compiler.write_onnx import OPSET
 from fastbev.errors import Error
-from fastbev.export.graphs import OPSET
 from fastbev.export.lint import placement
 from fastbev.export.lint.dla import dla_faults
 from fastbev.export.lint.findings import Fallback, Fault, Finding, Report

@@ -12,7 +12,7 @@ from fastbev.errors import Error
 from fastbev.geometry import Camera, Rig, poses
 from fastbev.geometry.checks import Bools, Floats
 from fastbev.nn.bevformer.config import BEVFormerConfig
-from fastbev.nn.grid_sampling import Rebatch
+from fastbev.nn.grid_sampling import Listed, Rebatch
 from fastbev.nn.tensors import constant, expect_shape
 from fastbev.ops.plan import map_shape
 
@@ -31,6 +31,7 @@ class Anchors(NamedTuple):
     seen: Tensor  # (B, N, Q): whether the camera sees any anchor of the cell
     input_shape: tuple[int, int]
     rebatch: Rebatch | None = None
+    listed: Listed | None = None  # in a bundle, which reads these in place of all the rest
 
     @staticmethod
     def from_matrices(

@@ -10,7 +10,7 @@ from fastbev.nn import grid_sampling
 from fastbev.nn.backends import SamplingModule
 from fastbev.nn.bevformer.anchors import Anchors
 from fastbev.nn.bevformer.config import BEVFormerConfig
-from fastbev.nn.grid_sampling import LevelShapes, Listed
+from fastbev.nn.grid_sampling import LevelShapes
 from fastbev.nn.tensors import constant
 
 
@@ -81,13 +81,13 @@ class SpatialAttention(_Attention):
         queries: Tensor,
         features: Tensor,
         level_shapes: LevelShapes,
-        anchors: Anchors | Listed,
+        anchors: Anchors,
     ) -> Tensor:
         """queries (B, Q, C), features (B, N, the pixels of every level, C)."""
         values, offsets = self._values(features), self._offsets(queries)
         weights = self._weights(queries, self.taps[1] * self.taps[2])
-        if isinstance(anchors, Listed):
-            sampled = grid_sampling.deform_listed(values, level_shapes, anchors, offsets, weights)
+        if (listed := anchors.listed) is not None:
+            sampled = grid_sampling.deform_listed(values, level_shapes, listed, offsets, weights)
         elif self.backend == "grid_sample":
             rebatch = anchors.rebatch or grid_sampling.Rebatch.of(anchors.seen)
             sampled = grid_sampling.deform_cameras(

@@ -12,7 +12,7 @@ from fastbev.nn.bevformer.attention import SpatialAttention, TemporalAttention, 
 from fastbev.nn.bevformer.can_bus import LENGTH
 from fastbev.nn.bevformer.config import BEVFormerConfig
 from fastbev.nn.bevformer.history import ego_shift, rotated, without_motion
-from fastbev.nn.grid_sampling import LevelShapes, Listed
+from fastbev.nn.grid_sampling import LevelShapes
 from fastbev.nn.tensors import expect_shape
 
 
@@ -33,7 +33,7 @@ class EncoderLayer(nn.Module):
         reference: Tensor,
         features: Tensor,
         level_shapes: LevelShapes,
-        anchors: Anchors | Listed,
+        anchors: Anchors,
     ) -> Tensor:
         bev = self.norms[0](bev + self.dropout(self.temporal(bev + position, maps, reference)))
         bev = self.norms[1](bev + self.dropout(self.spatial(bev, features, level_shapes, anchors)))
@@ -73,17 +73,6 @@ class Encoder(SamplingModule):
             positions=anchors.positions.expand(len(can_bus), -1, -1, -1, -1),
             seen=anchors.seen.expand(len(can_bus), -1, -1),
         )
-        return self.encode(levels, anchors, can_bus, history, has_history)
-
-    def encode(
-        self,
-        levels: Sequence[Tensor],
-        anchors: Anchors | Listed,
-        can_bus: Tensor,
-        history: Tensor | None,
-        has_history: Tensor | None,
-    ) -> Tensor:
-        """`forward` with no checks, for anchors that have every sample."""
         config, batch = self.config, len(levels[0])
         can_bus = can_bus.float()
         if history is None:

@@ -15,19 +15,10 @@ from fastbev.nn.bevformer.model import BEVFormer
 from fastbev.nn.crops import Cropping, Window
 from fastbev.nn.inputs import image_of
 from fastbev.nn.interface import Decoded, Model, Outputs, Targets, check_frame
-from fastbev.nn.preprocessing import Preprocessing
+from fastbev.nn.preprocessing import Normaliser
 from fastbev.nn.tensors import expect_shape
 from fastbev.ops import Calibration
 from fastbev.ops.calibration import require_calibration
-
-
-class _Preprocess(nn.Module):
-    def __init__(self, preprocessing: Preprocessing) -> None:
-        super().__init__()
-        self.preprocessing = preprocessing
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.preprocessing(images)
 
 
 class ImportedBEVFormer(Model):
@@ -48,7 +39,7 @@ class ImportedBEVFormer(Model):
         left = at_y - config.x[0]
         along_x = at_x + config.y[0], at_x + config.y[1]
         self.grid = Grid(along_x, (left - cell * config.columns, left), cell)
-        self.preprocess = _Preprocess(config.preprocessing)
+        self.preprocess = Normaliser(config.preprocessing)
         self.anchors = queries.LiveAnchors(config)
         self.network = network
 
@@ -79,7 +70,7 @@ class ImportedBEVFormer(Model):
         if can_bus is None:
             if history is not None and now_from_before is None:
                 raise Error("a history needs now_from_before, the motion since its frame")
-            can_bus = _can_bus(len(images), now_from_before, images.device)
+            can_bus = motion_as_can_bus(len(images), now_from_before, images.device)
         inputs, anchors = self.preprocess(images), self.anchors(calibration, images.device)
         expect_shape("images", inputs, "B", self.config.cameras, 3, *anchors.input_shape)
         levels = self.network.features(inputs)
@@ -87,7 +78,7 @@ class ImportedBEVFormer(Model):
         return Outputs(bev, queries.in_grid_layout(bev), {})
 
     def predict(self, encoded: Outputs) -> Outputs:
-        logits, codes = self.network.decoder(encoded.history)
+        logits, codes = self.network.decoder(queries.in_model_layout(encoded.bev))
         heads = {"logits": logits, "codes": queries.codes_in_ego(self.config, codes)}
         return encoded._replace(heads=heads)
 
@@ -130,7 +121,7 @@ class ImportedBEVFormer(Model):
         return self.encode(images, calibration, **can_bus).history
 
 
-def _can_bus(batch: int, now_from_before: Tensor | None, device: torch.device) -> Tensor:
+def motion_as_can_bus(batch: int, now_from_before: Tensor | None, device: torch.device) -> Tensor:
     """As if the world's axes were those of the vehicle now."""
     can_bus = torch.zeros(batch, LENGTH, device=device)
     can_bus[:, 3:7] = 1

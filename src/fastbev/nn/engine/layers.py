@@ -68,7 +68,7 @@ def tune(
         times: dict[str, float] = {}
         for key, form in forms.items():
             with true_float32(benchmark=time.monotonic() < deadline):
-                times[key] = _time(form, samples, expected, timer)
+                times[key] = timed(form, samples, expected, timer)
         best = min(times, key=times.__getitem__)  # the plain form, if all are infinite
         choices[name] = Choice(best, times)
         network.steps[network.steps.index(last)] = Step(best, forms[best], layer.inputs, [name], {})
@@ -176,7 +176,7 @@ def _unfused(network: Network, layer: _Layer, *given: Tensor) -> Tensor:
     return network.run(layer.steps, values, ())[layer.steps[-1].outputs[0]]  # type: ignore[no-any-return]
 
 
-def _time(form: Form, samples: Sequence[Tensor], expected: Tensor, timer: Timer) -> float:
+def timed(form: Form, samples: Sequence[Tensor], expected: Tensor, timer: Timer) -> float:
     try:
         miss = (form(*samples).float() - expected).norm()
     except RuntimeError:  # the library has no kernel for these shapes

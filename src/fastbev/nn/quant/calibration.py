@@ -1,20 +1,50 @@
-"""Choosing the scales."""
+"""Calibrating an INT8 model on batches, by what its boxes and maps are sensitive to."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from fastbev.compiler import quantise as passes
 from fastbev.errors import Error
+from fastbev.geometry import checks
+from fastbev.nn.interface import Model, Outputs
 from fastbev.nn.quant.model import Int8Model
-from fastbev.nn.quant.probing import Frames, probe
-from fastbev.nn.quant.rounding import Quantiser, scale_for
+from fastbev.ops import Calibration
 
-# Magnitudes are counted by their logarithm, so that one pass needs no range.
-_PER_OCTAVE, _OCTAVES = 16, 40
-_BINS = _PER_OCTAVE * _OCTAVES
-# Clipping errors share a sign and add up, and a few batches do not show the rarest values.
-_CLIPPING_COST = 3.0
+FLOAT_SHARE = 0.1
+_SEGMENTATION_WEIGHT = 0.1  # of a cell against an object's, since there are so many more
+
+
+class Frames(Protocol):
+    """As a training batch is."""
+
+    @property
+    def now(self) -> tuple[Tensor, Calibration]: ...
+    @property
+    def before(self) -> tuple[Tensor, Calibration] | None: ...
+    @property
+    def now_from_before(self) -> Tensor: ...
+    @property
+    def has_history(self) -> Tensor: ...
+
+
+def readings_of(model: Model, batch: Frames, name: str = "can_bus") -> dict[str, Tensor]:
+    """The keyword for a published BEVFormer, if the batch has those readings."""
+    readings = getattr(batch, name, None)
+    return {} if model.lidar_position is None or readings is None else {"can_bus": readings}
+
+
+def outputs_on(model: Model, batch: Frames) -> Outputs:
+    """For the batch's present frames, given their history."""
+    earlier: tuple[Tensor, ...] = ()
+    if batch.before is not None and model.history_seconds:
+        history = model.history_of(*batch.before, **readings_of(model, batch, "earlier_can_bus"))
+        earlier = history, batch.now_from_before, batch.has_history
+    outputs: Outputs = model(*batch.now, *earlier, **readings_of(model, batch))
+    return outputs
 
 
 def calibrate(model: Int8Model, batches: Sequence[Frames]) -> None:
@@ -22,36 +52,62 @@ def calibrate(model: Int8Model, batches: Sequence[Frames]) -> None:
 
     The batches are on the model's device. Their labels are not read.
     """
-    counts: dict[Quantiser, Tensor] = {}
-
-    def count(quantiser: Quantiser, maps: Tensor, gradient: Tensor) -> None:
-        counts[quantiser] = _histogram(maps, gradient) + counts.get(quantiser, 0)
-
-    groups = probe(model, batches, count)
-    if not torch.stack(list(counts.values())).isfinite().all():
-        raise Error("the model's features are not finite on these batches: its weights are broken")
-    for group in groups:  # one map is rounded once, however many layers read it
-        if seen := [counts[each] for each in group if each in counts]:
-            scale = _best_scale(torch.stack(seen).sum(0))
-            for quantiser in group:
-                quantiser.scale.copy_(scale)
-    for unit in model.layers.values():
-        unit.fit_scales()
-        unit.choose(True)
+    runs = _passes(model, batches)
+    passes.calibrate(model.program, runs)
 
 
-def _histogram(maps: Tensor, gradient: Tensor) -> Tensor:
-    """Each value counts by its squared gradient, and a little even where that is zero."""
-    bins = maps.float().abs().log2_().add_(_OCTAVES / 2).mul_(_PER_OCTAVE)
-    bins = bins.nan_to_num_(0).clamp_(0, _BINS - 1).movedim(1, -1).flatten().int()
-    weights = gradient.float().square().movedim(1, -1).flatten()
-    return torch.bincount(bins, weights + (0.01 * weights.mean() + 1e-30), _BINS).double()
+def sensitivity(model: Int8Model, batches: Sequence[Frames]) -> dict[str, float]:
+    """Each layer's share of the squared error in the outputs, to first order and largest first."""
+    runs = _passes(model, batches)
+    model.require_calibrated()
+    return passes.sensitivity(model.program, runs)
 
 
-def _best_scale(counts: Tensor) -> Tensor:
-    places = torch.arange(_BINS, device=counts.device, dtype=torch.float64)
-    values = 2 ** ((places + 0.5) / _PER_OCTAVE - _OCTAVES / 2)
-    limits = values[:, None] * 2 ** (0.5 / _PER_OCTAVE)
-    rounding = torch.minimum(values.square(), scale_for(limits).double().square() / 12)
-    clipping = _CLIPPING_COST * (values - limits).clamp(min=0).square()
-    return scale_for(limits[((rounding + clipping) @ counts).argmin(), 0])
+def keep_in_float(
+    model: Int8Model, errors: Mapping[str, float], share: float = FLOAT_SHARE
+) -> list[str]:
+    """Leaves in FP16 the blocks that save most error for their work, and puts the rest in INT8.
+
+    They have at most `share` of the multiply-adds. Gives the names of their layers.
+    """
+    if not 0 <= checks.number("share", share) < 1:
+        raise Error(f"share is {share}, expected at least 0 and less than 1")
+    model.require_calibrated()
+    if unknown := sorted(errors.keys() - model.layers.keys()):
+        raise Error(f"the model has no layer {checks.shown(unknown[0])}")
+    return passes.keep_in_float(model.program, errors, share)
+
+
+def _passes(model: Int8Model, batches: Sequence[Frames]) -> passes.Passes:
+    if not isinstance(model, Int8Model):
+        raise Error(f"model is of type {type(model).__name__}, expected one from quantise")
+    if not batches:
+        raise Error("there are no batches, expected at least one")
+    generator = torch.Generator(batches[0].now[0].device).manual_seed(0)
+    return [partial(_shaken, model, batch, generator) for batch in batches]
+
+
+def _shaken(model: Int8Model, batch: Frames, generator: torch.Generator) -> Tensor:
+    """A logit counts while it is in doubt, and a box where an object is likely.
+
+    Any other output counts by its relative error.
+    """
+    device = generator.device
+    mixed = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    with torch.autocast(device.type, torch.bfloat16, mixed, cache_enabled=False):
+        outputs = outputs_on(model, batch)
+    heads, weights = outputs.heads, {}
+    if model.classes:
+        likely = heads["centres"].detach().sigmoid()
+        present = likely.amax(1, keepdim=True)
+        weights = {"centres": likely * (1 - likely), "classes": present / 2, "codes": present}
+    if model.map_classes:
+        marked = heads["segmentation"].detach().sigmoid()
+        weights["segmentation"] = _SEGMENTATION_WEIGHT * marked * (1 - marked)
+    terms = [torch.zeros((), device=device)]
+    for name, values in heads.items():
+        if values.requires_grad:
+            weight = weights.get(name, 1 / values.detach().float().norm().clamp(min=1e-12))
+            signs = torch.randint(2, values.shape, generator=generator, device=device) * 2 - 1
+            terms.append((values * weight * signs).sum())
+    return torch.stack(terms).sum()

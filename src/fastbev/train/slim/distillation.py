@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from fastbev.errors import Error
 from fastbev.geometry import checks
-from fastbev.nn.deploy.parts import recorded
 from fastbev.nn.detection_losses import detection_losses
 from fastbev.nn.interface import Decoded, Model, Outputs, Targets
 from fastbev.nn.layers import resized
 from fastbev.nn.slim_heads import HEAD_PARTS, SlimHeads, detection_maps
+from fastbev.nn.tensors import recorded
 from fastbev.train.batches import Batch
 from fastbev.train.recipe import OptimiserSettings
 from fastbev.train.replay import Tensors

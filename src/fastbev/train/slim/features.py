@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastbev.geometry import Grid
 from fastbev.nn.interface import Decoded, Model, Outputs
-from fastbev.nn.quant.probing import readings_of
+from fastbev.nn.quant.calibration import readings_of
 from fastbev.train.batches import Batch
 from fastbev.train.following import is_published
 

@@ -60,7 +60,7 @@ class Slimming:
     """A run in `folder`, which it has to itself within a `with` block.
 
     Runs that share one `rendered` render the simulator's held-back frames once between them.
-    `say` gets a line as each step ends.
+    `say` gets a line as each step ends. `backbone` is for a teacher with one of your own.
     """
 
     def __init__(
@@ -72,14 +72,16 @@ class Slimming:
         *,
         validation: files.PathLike | DataSettings | None = None,
         against: files.PathLike | None = None,
+        backbone: torch.nn.Module | None = None,
         device: str = "cpu",
         rendered: Rendered | None = None,
         say: Callable[[str], object] = lambda line: None,
     ) -> None:
         self.settings = settings = settings or SlimSettings()
         self.folder, self.device, self._say = Folder(folder), torch_device(device), say
-        self._teacher, self._data = _float_model(model), _data_settings(data)
-        self._against = None if against is None else _float_model(against)
+        self._teacher, self._data = _float_model(model, backbone, True), _data_settings(data)
+        self._against = None if against is None else _float_model(against, backbone, False)
+        self._backbone = backbone
         held = None if validation is None else _data_settings(validation)
         self._split = parts = split(self._teacher, self._data, held, settings, self.device)
         if self._against is not None:
@@ -234,7 +236,7 @@ class Slimming:
         return facts
 
     def _fold(self) -> Record:
-        model = open_model(self.folder.path / FLOAT_MODEL)
+        model = self._on_cpu(FLOAT_MODEL)
         before, after = (sum(p.numel() for p in m.parameters()) for m in (model, model.fold()))
         return {"parameters_before": before, "parameters_after": after}
 
@@ -277,7 +279,7 @@ class Slimming:
         return facts | {"labelled": labelled, "device": self.device.type}
 
     def _export(self, source: str, name: str, adapt: Reuse | None = None) -> Record:
-        model, path = open_model(self.folder.path / source), self.folder.path / name
+        model, path = self._on_cpu(source), self.folder.path / name
         export_bundle(model, path, rig=self._split.rig, any_rig=self.settings.any_rig, adapt=adapt)
         return {"bytes": path.stat().st_size}
 
@@ -290,7 +292,7 @@ class Slimming:
             reason = "reuse_frames is 0" if left > 0 else "none of the budget is left for it"
             return {"on": False, "reason": reason, "figures": {}, "text": "", "plots": []}
         tuning = tune_reuse(
-            open_model(path / INT8_MODEL),
+            self._on_cpu(INT8_MODEL),
             data,
             self._split.held_back.source,
             budget=left,
@@ -313,7 +315,10 @@ class Slimming:
         provenance.save_trained(model, self.folder.path / name, self._simulator_only, half)
 
     def _open(self, name: str) -> Model:
-        return self._placed(open_model(self.folder.path / name))
+        return self._placed(self._on_cpu(name))
+
+    def _on_cpu(self, name: str) -> Model:
+        return open_model(self.folder.path / name, backbone=self._backbone)
 
     def _placed(self, model: Placed) -> Placed:
         model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -349,8 +354,8 @@ def require_step(step: str) -> None:
         raise Error(f"there is no step {step!r}: expected one of {', '.join(STEPS)}")
 
 
-def _float_model(name: files.PathLike) -> Model:
-    model = open_model(name)
+def _float_model(name: files.PathLike, backbone: torch.nn.Module | None, required: bool) -> Model:
+    model = open_model(name, backbone=backbone, required=required)
     if isinstance(model, quant.Int8Model):
         raise Error(f"{name} is in INT8 already: give the float model that it came from")
     return model

@@ -1,10 +1,9 @@
 """Making a student: its configuration, and the weights that it takes from its teacher."""
 
-import copy
 from typing import Any, Literal, get_args
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fastbev.errors import Error
 from fastbev.geometry import Rig, checks
@@ -21,7 +20,7 @@ from fastbev.nn.config import (
 from fastbev.nn.conv_model import ConvModel
 from fastbev.nn.deploy import float32_copy
 from fastbev.nn.interface import Model
-from fastbev.nn.models import build_model
+from fastbev.nn.models import build_model, own_backbone
 from fastbev.nn.slim_heads import HEAD_PARTS, SlimHeads
 from fastbev.train.slim.features import bev_width
 from fastbev.train.slim.pca import Analysis, best_channels, groups_for
@@ -154,11 +153,7 @@ def _imported_settings(teacher: ImportedBEVFormer, rig: Rig | None) -> dict[str,
 
 
 def _built(config: ModelConfig, teacher: Model) -> SlimHeads:
-    custom = config.backbone.name == "custom"
-    backbone: nn.Module | None = None
-    if custom:
-        backbone = copy.deepcopy(teacher.get_submodule("backbone")).cpu().requires_grad_()
-    student = build_model(config, backbone, pretrained=False)
+    student = build_model(config, own_backbone(teacher), pretrained=False)
     assert isinstance(student, SlimHeads)
     return student
 

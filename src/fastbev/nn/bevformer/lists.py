@@ -2,14 +2,20 @@
 
 import math
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fastbev.compiler.capture import Tracer
+from fastbev.errors import Error
 from fastbev.geometry import Camera, Rig
 from fastbev.geometry.checks import Floats
 from fastbev.nn.bevformer.anchors import Anchors
+from fastbev.nn.bevformer.config import BEVFormerConfig
+from fastbev.nn.bevformer.queries import points_in_ego
 from fastbev.nn.grid_sampling import Listed, Rebatch
 from fastbev.nn.rigs import MAX_DEGREES, MAX_FOCAL_CHANGE, MAX_METRES
 
@@ -52,9 +58,37 @@ def _within_reach(camera: Camera, points: Floats, per_pixel: tuple[float, float]
     return int(reached.any(-1).sum())
 
 
-def lists_of(anchors: Anchors) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The `LISTS` of one sample's anchors, with no room for another calibration."""
-    positions, rebatch = Listed.of(anchors.positions, Rebatch.of(anchors.seen))
-    queries, seen = rebatch.queries[0], anchors.seen[0]
-    slots = torch.where(seen, seen.cumsum(1) - 1, queries.shape[1])
-    return queries.int(), positions[0], slots.int(), seen.sum(0).float()
+def lists_of(anchors: Anchors, length: int) -> dict[str, Tensor]:
+    """The tensors of the `anchors` stage for one sample, in lists of this length."""
+    seen = anchors.seen[0]
+    queries = (~seen).byte().argsort(dim=1, stable=True)[:, :length]
+    positions = anchors.positions[0].take_along_dim(queries[..., None, None], dim=1)
+    slots = torch.where(seen, seen.cumsum(1) - 1, length)
+    return dict(
+        zip(LISTS, (queries.int(), positions, slots.int(), seen.sum(0).float()), strict=True)
+    )
+
+
+def stage_keys(config: BEVFormerConfig, rig: Rig) -> tuple[dict[str, Any], int]:
+    """The settings of the `anchors` stage for cameras at the input's size, and its lists' length."""
+    if len(rig) != config.cameras:
+        raise Error(f"the rig has {len(rig)} cameras, but the model takes {config.cameras}")
+    height, width = config.preprocessing.input_shape([(rig[0].height, rig[0].width)])
+    per_pixel = config.preprocessing.scale / width, config.preprocessing.scale / height
+    points = points_in_ego(config, torch.device("cpu")).numpy()
+    keys = {"points": points, "per_pixel": list(per_pixel)}
+    return keys, capacity(rig, points.astype(float), per_pixel)
+
+
+def given_anchors(tracer: Tracer, length: int | None, own: Anchors) -> Anchors:
+    """Anchors like `own` that are a Program's inputs: whole, or in lists of this length."""
+    given, (_, cameras, cells, *pillar) = partial(tracer.given, "anchors"), own.positions.shape
+    if length is None:
+        seen = given("seen", own.seen.shape, torch.int32) != 0
+        return own._replace(positions=given("positions", own.positions.shape), seen=seen)
+    queries = given("queries", (cameras, length), torch.int32)
+    positions = given("positions", (cameras, length, *pillar))
+    rebatch = Rebatch.of_slots(
+        queries, given("slots", (cameras, cells), torch.int32), given("counts", (cells,))
+    )
+    return own._replace(rebatch=rebatch, listed=Listed(positions[None], rebatch))

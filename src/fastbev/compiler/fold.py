@@ -1,0 +1,154 @@
+"""Making Layers: each convolution takes in the scales, shifts, sums and ReLU that follow it."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastbev.compiler.layer import Layer
+from fastbev.compiler.program import Node, Program, Varies, mapped
+from fastbev.compiler.values import again, coming_from, emit, node_of, rebuilt, value_of
+
+_MOST_PARTS = 3  # of a convolution of joined maps; a DenseNet's would make a layer for each pair
+
+
+def folded(program: Program) -> Program:
+    """What it does depends on shapes and never on values, so a model's layers keep their names."""
+    names = Counter[str]()
+
+    def as_layer(node: Node, *args: Any) -> Any:
+        if (
+            node.kind != "convolution"
+            or len(node.shape) != 4
+            or args[6]
+            or node.inputs != [node.args[0]]
+        ):
+            return again(node, *args)
+        names[name := node.origin.module or "conv"] += 1
+        name += f"@{names[name]}" if names[name] > 1 else ""
+        with coming_from(node.origin._replace(weights=frozenset())):
+            return emit(Layer(name, args[1], args[2], args[3:6], args[8]), args[0], like=node)
+
+    program = rebuilt(program, as_layer)
+    for rule in (_Folder.affine, _Folder.split, _Folder.finish):
+        program = _Folder(program).applied(rule)
+    return program
+
+
+class _Folder:
+    def __init__(self, program: Program) -> None:
+        self._program, self._uses = program, dict[Node, int]()
+
+    def applied(self, rule: Any) -> Program:
+        counts = Counter(each for node in self._program.nodes for each in node.inputs)
+
+        def counted(node: Node, *args: Any) -> Any:
+            value = rule(self, node, *mapped(node_of, args))
+            value = again(node, *args) if value is None else value_of(value)
+            self._uses[value.node] = counts[node]
+            return value
+
+        return rebuilt(self._program, counted)
+
+    def affine(self, node: Node, *args: Any) -> Any:
+        """Gains and shifts of whole channels, such as BatchNorm's, and channels that nothing reads."""
+        if node.kind == "slice" and self._open(x := args[0]) and args[1] == x.op.groups == 1:
+            layer, kept = x.op, slice(*args[2:])
+            layer.set_weights(layer.weight[kept], None if layer.bias is None else layer.bias[kept])
+            return Node(layer, x.args, node.shape, node.dtype, x.origin)
+        if node.kind not in ("mul", "add") or len(node.inputs) != 1 or len(node.shape) != 4:
+            return None
+        x, constant = args if isinstance(args[0], Node) else args[::-1]
+        shape = (1, 1, 1, 1, *constant.shape)[-4:]
+        if x.shape != node.shape or (shape[0], *shape[2:]) != (1, 1, 1):
+            return None
+        numbers = constant.flatten().expand(node.shape[1])
+        found = list(self._terms(x, torch.arange(len(numbers))[:, None, None].expand(x.shape)))
+        terms = [term for term in found if term is not None]
+        if node.kind == "add" and terms:
+            layer, own = terms[0][0], numbers[terms[0][1]]
+            layer.set_weights(layer.weight, own if layer.bias is None else layer.bias + own)
+            return x
+        if node.kind == "add" or len(terms) < len(found):
+            return None
+        for layer, channels in terms:
+            own, bias = numbers[channels], layer.bias
+            layer.set_weights(
+                layer.weight * own[:, None, None, None], None if bias is None else bias * own
+            )
+        return x
+
+    def split(self, node: Node, *args: Any) -> Any:
+        """A convolution of joined maps becomes a sum, whose terms have ranges of their own.
+
+        A term that changes less often than the others comes first, and is computed less often.
+        """
+        if node.kind != "Layer" or node.op.groups > 1 or self._uses.get(joined := args[0]) != 1:
+            return None
+        axes = [0, 1, 2, 3]
+        if joined.kind == "permute":
+            joined, axes = joined.args
+        if (
+            joined.kind != "cat"
+            or joined.args[1] != axes[1]
+            or self._uses.get(joined) != 1
+            or len(joined.args[0]) > _MOST_PARTS
+        ):
+            return None
+        layer, parts = node.op, [value_of(part).permute(axes) for part in joined.args[0]]
+        weights, total = layer.weight.split([part.shape[1] for part in parts], 1), ()
+        order = sorted(
+            range(len(parts)), key=lambda n: getattr(node_of(parts[n]), "varies", Varies.NEVER)
+        )
+        with coming_from(node.origin._replace(weights=joined.origin.weights)):
+            for n in order:
+                bias = layer.bias if n == order[-1] else None
+                term = Layer(f"{layer.name}:{n}", weights[n], bias, layer.window, 1)
+                total = (emit(term, parts[n], *total, like=node),)  # type: ignore[assignment]
+        return total[0]  # type: ignore[misc]
+
+    def finish(self, node: Node, *args: Any) -> Any:
+        """A residual, and then ReLU."""
+        if node.kind == "relu" and args[0].kind == "Layer" and self._uses.get(args[0]) == 1:
+            args[0].op.relu = True
+            return args[0]
+        if node.kind == "add" and [each.shape for each in node.inputs] == [node.shape] * 2:
+            for x, other in (args, args[::-1]):
+                if self._open(x) and x.varies == node.varies:
+                    return Node(x.op, (*x.args, other), x.shape, x.dtype, x.origin)
+        return None
+
+    def _open(self, x: Any) -> bool:
+        """Whether it is a bare convolution, which nothing else reads."""
+        return (
+            isinstance(x, Node)
+            and x.kind == "Layer"
+            and self._uses.get(x) == 1
+            and len(x.args) == 1
+            and not x.op.relu
+        )
+
+    def _terms(self, x: Any, channels: Tensor) -> Iterator[tuple[Layer, Tensor] | None]:
+        """The layers that `x` is the sum of, with the final channel of each of their outputs.
+
+        `channels` has that of each element of `x`. Any other term is None.
+        """
+        if not isinstance(x, Node) or self._uses.get(x) != 1 or x.shape != channels.shape:
+            yield None
+        elif x.kind == "add":
+            for term in x.args:
+                yield from self._terms(term, channels)
+        elif x.kind == "reshape":
+            yield from self._terms(x.args[0], channels.reshape(x.args[0].shape))
+        elif x.kind == "permute":
+            yield from self._terms(
+                x.args[0], channels.movedim(list(range(channels.ndim)), x.args[1])
+            )
+        elif self._open(x) and (
+            not any(channels.stride()[2:]) or (channels == channels[:1, :, :1, :1]).all()
+        ):
+            yield x.op, channels[0, :, 0, 0]
+        else:
+            yield None

@@ -1,0 +1,200 @@
+"""Choosing the INT8 scales of a Program's layers, and which of them stay in floating point.
+
+Both go by how much the outputs mind a change in each value, from backward passes of random signs.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastbev.compiler.cost import multiply_adds
+from fastbev.compiler.layer import Layer, Quantiser, levels, scale_for
+from fastbev.compiler.program import Node, Program, Varies, readers
+from fastbev.errors import Error
+
+# Each runs the Program on a batch, and gives a sum of its outputs with random signs.
+Passes = Sequence[Callable[[], Tensor]]
+
+# Magnitudes are counted by their logarithm, so that one pass needs no range.
+_PER_OCTAVE, _OCTAVES = 16, 40
+_BINS = _PER_OCTAVE * _OCTAVES
+# Clipping errors share a sign and add up, and a few batches do not show the rarest values.
+_CLIPPING_COST = 3.0
+_WORTH_A_CAST = 0.003  # of the error; a change of type has a cost that multiply-adds do not show
+
+
+def quantisable(program: Program) -> dict[str, Node]:
+    """Layers that no frame changes are left out, since they hardly ever run."""
+    return {
+        n.op.name: n for n in program.nodes if n.kind == "Layer" and n.varies > Varies.CALIBRATION
+    }
+
+
+def work_of(program: Program) -> dict[str, int]:
+    return {name: multiply_adds([node]) for name, node in quantisable(program).items()}
+
+
+def calibrate(program: Program, passes: Passes) -> None:
+    """Puts every layer in INT8, with the scales that disturb the outputs least."""
+    counts: dict[Quantiser, Tensor] = {}
+    groups = defaultdict[Any, list[Quantiser]](list)
+
+    def count(quantiser: Quantiser, maps: Tensor, gradient: Tensor) -> None:
+        counts[quantiser] = _histogram(maps, gradient) + counts.get(quantiser, 0)
+
+    _probe(program, passes, count)
+    if not all(each.isfinite().all() for each in counts.values()):
+        raise Error("the model's features are not finite on these batches: its weights are broken")
+    for node in quantisable(program).values():
+        for read, quantiser in zip(node.args, (node.op.source, node.op.shortcut), strict=False):
+            groups[read].append(quantiser)
+        node.op.fit_scales()
+        node.op.choose(True, len(node.args) > 1)
+    for group in groups.values():  # one map is rounded once, however many layers read it
+        scale = _best_scale(torch.stack([counts[each] for each in group]).sum(0))
+        for quantiser in group:
+            quantiser.scale.copy_(scale)
+
+
+def sensitivity(program: Program, passes: Passes) -> dict[str, float]:
+    """Each layer's share of the squared error in the outputs, to first order and largest first."""
+    errors: dict[nn.Module, Tensor] = {}
+
+    def add(part: nn.Module, changes: Tensor) -> None:
+        errors[part] = changes.square().sum() + errors.get(part, 0)
+
+    def of_map(quantiser: Quantiser, maps: Tensor, gradient: Tensor) -> None:
+        miss = levels(maps, quantiser.scale).mul_(quantiser.scale).sub_(maps)
+        add(quantiser, miss.mul_(gradient).sum((2, 3)))
+
+    def of_weight(layer: Layer, gradient: Tensor) -> None:
+        add(layer, ((layer.rounded_weight() - layer.weight.detach()) * gradient).sum((1, 2, 3)))
+
+    _probe(program, passes, of_map, of_weight)
+    found = dict(zip(errors, torch.stack(list(errors.values())).tolist(), strict=True))
+    shares = {
+        name: sum(found.get(part, 0.0) for part in node.op.modules()) / (sum(found.values()) or 1)
+        for name, node in quantisable(program).items()
+    }
+    return dict(sorted(shares.items(), key=lambda item: -item[1]))
+
+
+def keep_in_float(program: Program, errors: Mapping[str, float], share: float) -> list[str]:
+    """Leaves in float16 the blocks that save most error for their work, up to `share` of it."""
+    work = work_of(program)
+    left, least, kept = (
+        share * sum(work.values()),
+        _WORTH_A_CAST * sum(errors.values()),
+        list[str](),
+    )
+    sums = [(sum(errors.get(n, 0) for n in b), sum(work[n] for n in b), b) for b in blocks(program)]
+    for error, cost, block in sorted(sums, key=lambda each: -each[0] / each[1]):
+        if error > least and cost <= left:
+            kept, left = kept + block, left - cost
+    for name, node in quantisable(program).items():
+        node.op.choose(name not in kept, node.op.rounds_residual)
+    return kept
+
+
+def blocks(program: Program) -> list[list[str]]:
+    """The layers that share a precision, since a change of type between them would break a fusion.
+
+    They are those of a residual block, of one sum, and of a run with no activation in it.
+    """
+    nodes, users = list(quantisable(program).values()), readers(program.nodes)
+    block = {node: [node] for node in nodes}
+
+    def run_to(node: Any) -> list[Any]:
+        """Back to the nearest value that something else reads too."""
+        run = [node]
+        while (
+            isinstance(run[-1], Node)
+            and len(users[run[-1]]) == 1
+            and run[-1].inputs
+            and not run[-1].name
+        ):
+            run.append(run[-1].inputs[0])
+        return run
+
+    for node in nodes:
+        runs = [run_to(each) for each in node.args]
+        partners = [run[0] for run in runs if run[1:] and run[0] in block and not run[0].op.relu]
+        if runs[1:] and runs[0][-1] is runs[1][-1]:
+            partners += runs[0][:-1] + runs[1][:-1]
+        for partner in partners:
+            if partner in block and block[partner] is not block[node]:
+                merged = block[partner] + block[node]
+                block |= dict.fromkeys(merged, merged)
+    return [[node.op.name for node in each] for each in {id(b): b for b in block.values()}.values()]
+
+
+def _probe(
+    program: Program,
+    passes: Passes,
+    observe: Callable[[Quantiser, Tensor, Tensor], None],
+    observe_weight: Callable[[Layer, Tensor], None] = lambda *_: None,
+) -> None:
+    """In floating point. `observe` gets a quantiser, its map, and the gradient through it."""
+    layers = [node.op for node in quantisable(program).values()]
+    results: list[Tensor] = []
+    if not layers:
+        raise Error("the model has no convolution that could be INT8")
+    with _in_float(layers), ExitStack() as hooks, torch.enable_grad():
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(partial(_tapped, observe)))
+            hooks.enter_context(
+                layer.register_forward_hook(
+                    lambda *call: results.append(call[2][0, 0, 0, 0].clone())
+                )
+            )
+        for run in passes:
+            results.clear()
+            # Through `results`, it also reaches layers that only the history or an index depends on.
+            total = run() + 0 * torch.stack([each.float() for each in results]).sum()
+            gradients = torch.autograd.grad(total, [each.weight for each in layers])
+            for layer, gradient in zip(layers, gradients, strict=True):
+                observe_weight(layer, gradient)
+
+
+@contextmanager
+def _in_float(layers: Sequence[Layer]) -> Iterator[None]:
+    before = [(layer.int8, layer.weight.requires_grad) for layer in layers]
+    try:
+        for layer in layers:
+            layer.int8, layer.weight.requires_grad = False, True
+        yield
+    finally:
+        for layer, state in zip(layers, before, strict=True):
+            layer.int8, layer.weight.requires_grad = state
+
+
+def _tapped(observe: Any, layer: Any, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    if not torch.is_grad_enabled():  # an earlier frame, for its history
+        return arguments
+    # The weight leads the backward pass here, even if nothing before this layer is trained.
+    tapped = tuple(maps + (0 * layer.weight[0, 0, 0, 0]).to(maps.dtype) for maps in arguments)
+    for quantiser, own in zip((layer.source, layer.shortcut), tapped, strict=False):
+        own.register_hook(partial(observe, quantiser, own.detach()))
+    return tapped
+
+
+def _histogram(maps: Tensor, gradient: Tensor) -> Tensor:
+    """Each value counts by its squared gradient, and a little even where that is zero."""
+    bins = maps.float().abs().log2_().add_(_OCTAVES / 2).mul_(_PER_OCTAVE)
+    bins = bins.nan_to_num_(0).clamp_(0, _BINS - 1).movedim(1, -1).flatten().int()
+    weights = gradient.float().square().movedim(1, -1).flatten()
+    return torch.bincount(bins, weights + (0.01 * weights.mean() + 1e-30), _BINS).double()
+
+
+def _best_scale(counts: Tensor) -> Tensor:
+    places = torch.arange(_BINS, device=counts.device, dtype=torch.float64)
+    values = 2 ** ((places + 0.5) / _PER_OCTAVE - _OCTAVES / 2)
+    limits = values[:, None] * 2 ** (0.5 / _PER_OCTAVE)
+    rounding = torch.minimum(values.square(), scale_for(limits).double().square() / 12)
+    clipping = _CLIPPING_COST * (values - limits).clamp(min=0).square()
+    return scale_for(limits[((rounding + clipping) @ counts).argmin(), 0])

@@ -1,0 +1,199 @@
+"""Exporting a torch module that knows nothing of fastbev's models."""
+
+import copy
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from fastbev.compiler.capture import tracing
+from fastbev.compiler.program import HISTORY
+from fastbev.errors import Error
+from fastbev.export.samples import Data
+from fastbev.export.verified import export_bundle
+from fastbev.files import PathLike
+from fastbev.geometry import Grid, Rig, checks
+from fastbev.nn.crops import Cropping, Window
+from fastbev.nn.interface import Model, Outputs
+from fastbev.nn.preprocessing import ChannelOrder, Normaliser, Preprocessing
+from fastbev.nn.settings import Settings
+from fastbev.ops import Calibration
+from fastbev.runtime import Verification
+
+MAX_SIDE = 4096
+_OFFERED = ("calibration", "history", "now_from_before", "has_history")
+
+
+def export_module(
+    module: nn.Module,
+    path: PathLike,
+    rig: Rig,
+    input_size: Sequence[int] = (704, 256),
+    precision: str | None = "float16",
+    data: Data | None = None,
+    *,
+    mean: Sequence[float] = Preprocessing().mean,
+    std: Sequence[float] = Preprocessing().std,
+    order: ChannelOrder = "rgb",
+    tops: Sequence[int] | None = None,
+    history_seconds: float = 0.5,
+    target: str | None = None,
+) -> Verification:
+    """Writes a bundle for raw images of `rig`, if every stage agrees with the module.
+
+    `module(images)` takes (1, N, 3, H, W) and gives {name: tensor}. `input_size` is (W, H), and
+    `data` calibrates INT8. docs/own-model.md has the rest.
+    """
+    levels = [checks.finite(name, each, (3,)) for name, each in (("mean", mean), ("std", std))]
+    if levels[0].max() <= 1 and levels[1].max() < 1:  # of pixels from 0 to 1, as in torchvision
+        levels = [255 * each for each in levels]
+    settings = Preprocessing(
+        order=order, mean=tuple(levels[0]), std=tuple(levels[1]), pad_to_multiple=1
+    )
+    with checks.about(f"{path} was not written"):
+        model = Wrapped(module, _cropping(rig, input_size, tops), settings, history_seconds)
+    return export_bundle(model, path, precision, rig, data=data, target=target)
+
+
+class _Config(Settings):
+    kind: Literal["module"] = "module"
+    preprocessing: Preprocessing
+
+
+class Wrapped(Model):
+    """A module behind the interface of every model. It has no classes: all its outputs are named."""
+
+    def __init__(
+        self, module: nn.Module, cropping: Cropping, settings: Preprocessing, seconds: float = 0.5
+    ) -> None:
+        super().__init__()
+        module = getattr(module, "_orig_mod", module)  # torch.compile's wrapper
+        if not isinstance(module, nn.Module) or isinstance(module, Model):
+            remedy = (
+                "call export_bundle" if isinstance(module, Model) else "expected a torch module"
+            )
+            raise Error(f"module is of type {type(module).__name__}: {remedy}")
+        self.config, self.cropping, self.rig = (
+            _Config(preprocessing=settings),
+            cropping,
+            cropping.trained,
+        )
+        self.classes, self.map_classes, self.grid = (), (), Grid((0, 1), (0, 1), 1)
+        self.preprocess = Normaliser(settings)
+        with tracing():
+            self.module = (
+                copy.deepcopy(module).to("cpu", torch.float32).eval().requires_grad_(False)
+            )
+        _, *others = inspect.signature(module.forward).parameters.values()
+        for each in others:
+            if (
+                each.name not in _OFFERED
+                and each.default is each.empty
+                and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+            ):
+                raise Error(
+                    f"the module needs `{each.name}`, but a pipeline gives only the images, {', '.join(_OFFERED)}"
+                )
+        self._takes = {each.name for each in others} & {*_OFFERED}
+        self.history_seconds = (
+            checks.positive("history_seconds", seconds) if HISTORY in self._takes else 0
+        )
+        self.history_shape: tuple[int, ...] | None = None
+        self._first: Tensor | None = None  # what stands for no history
+        self._starts_otherwise = False  # than with a history of zeros
+        with torch.no_grad(), tracing():
+            if self.history_seconds:
+                self._learn_history()
+
+    def forward(
+        self,
+        images: Tensor,
+        calibration: Calibration,
+        history: Tensor | None = None,
+        now_from_before: Tensor | None = None,
+        has_history: Tensor | None = None,
+    ) -> Outputs:
+        inputs, known = self.preprocess(images).contiguous(), history is not None
+        offered = {
+            "calibration": calibration,
+            "history": history if known else self._first,
+            "now_from_before": torch.eye(4)[None] if now_from_before is None else now_from_before,
+            "has_history": torch.tensor([known]) if has_history is None else has_history,
+        }
+        heads = self._called(inputs, offered)
+        if self._starts_otherwise and known and has_history is not None:
+            first = self._called(inputs, offered | {"history": None})
+            heads = {name: torch.where(has_history[0], x, first[name]) for name, x in heads.items()}
+        nothing = images[:, :0]
+        return Outputs(heads.pop(HISTORY) if self.history_seconds else nothing, nothing, heads)
+
+    def _first_history(self, images: Tensor, calibration: Calibration) -> Tensor:
+        return self.forward(images, calibration).history
+
+    def _called(self, images: Tensor, offered: Mapping[str, Any]) -> dict[str, Tensor]:
+        outputs = self.module(images, **{name: offered[name] for name in self._takes})
+        if not isinstance(outputs, Mapping) or not outputs.keys() - {HISTORY}:
+            raise Error(
+                f"the module gives a {type(outputs).__name__}, expected a dict of tensors by name"
+            )
+        for name, each in outputs.items():
+            if not (
+                isinstance(name, str) and name.isprintable() and name and isinstance(each, Tensor)
+            ):
+                raise Error(
+                    f"the output {checks.shown(name)} is a {type(each).__name__}, expected a tensor under a printable name"
+                )
+        if self.history_seconds and HISTORY not in outputs:
+            raise Error("the module takes `history`, so it must also give an output of that name")
+        return dict(outputs)
+
+    def _learn_history(self) -> None:
+        """Its shape, and how a first frame goes, which a pipeline starts with zeros."""
+        calibration = Calibration.of(self.rig).to("cpu")
+        shape = 1, len(self.rig), *calibration.image_shape, 3
+        images = torch.randint(
+            256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0)
+        )
+        try:
+            first = self(images, calibration)
+        except (TypeError, AttributeError):  # it takes no None, but a zero may broadcast
+            self._first = torch.zeros(())
+            first = self(images, calibration)
+            self._first = torch.zeros_like(first.history)
+        self.history_shape = tuple(first.history.shape)
+        zeros = torch.zeros_like(first.history), None, torch.tensor([False])
+        second = self(images, calibration, *zeros)
+        pairs = zip(
+            (first.history, *first.heads.values()),
+            (second.history, *second.heads.values()),
+            strict=True,
+        )
+        self._starts_otherwise = not all(
+            a.shape == b.shape and torch.allclose(a, b, 1e-6, 1e-7) for a, b in pairs
+        )
+        if second.history.shape != self.history_shape or not first.history.is_floating_point():
+            raise Error("`history` must be floating point, and keep its shape from frame to frame")
+
+
+def _cropping(rig: Rig, size: Sequence[int], tops: Sequence[int] | None) -> Cropping:
+    if not isinstance(rig, Rig):
+        raise Error(f"rig is of type {type(rig).__name__}, expected a Rig")
+    if not isinstance(size, Sequence) or len(size) != 2:
+        raise Error(f"input_size is {checks.shown(size)}, expected (width, height)")
+    window = Window(*(checks.whole("input_size", side, 1, MAX_SIDE) for side in size))
+    lowest = [window.bottom(camera) for camera in rig]
+    if tops is None:
+        try:
+            window.require_sight(rig, tops := lowest)
+        except Error as error:
+            raise Error(
+                f"{str(error).partition('. Train')[0]}. Say which rows it was trained on, with `tops`"
+            ) from None
+    if len(tops) != len(rig):
+        raise Error(f"tops has {len(tops)} rows for {len(rig)} cameras")
+    tops = [
+        checks.whole("a top", top, min(low, 0), low) for top, low in zip(tops, lowest, strict=True)
+    ]
+    return Cropping(window, window.fitted(rig, tops), tops == lowest)
