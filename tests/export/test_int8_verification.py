@@ -1,4 +1,4 @@
-"""`verify` fails an engine that spoils an INT8 model's boxes or map, and passes sound ones."""
+"""`verify` fails an engine that spoils a model's boxes or map, and passes sound ones."""
 
 import functools
 import zlib
@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from fastbev import Bundle
-from fastbev.export import convert_bundle
+from fastbev.export import bundle_bytes, convert_bundle
 from fastbev.export.entries import Entries
+from fastbev.nn.models import open_model
 from fastbev.runtime import OnnxEngine
 from fastbev.runtime.bundle import DEMO_BUNDLE
 
@@ -24,7 +25,8 @@ class Spoiling(OnnxEngine):
         loaded = functools.cache(functools.partial(super().load, graph))
 
         def run():
-            key = graph.name, *(zlib.crc32(np.asarray(each)) for each in graph.inputs.values())
+            inputs = (zlib.crc32(np.asarray(each)) for each in graph.inputs.values())
+            key = graph.bundle.precision, graph.name, *inputs
             if key not in RESULTS:
                 loaded()()
                 RESULTS[key] = {name: np.array(each) for name, each in graph.outputs.items()}
@@ -41,7 +43,7 @@ class Spoiling(OnnxEngine):
 def without_peaks():
     manifest, entries = Entries.unzipped(DEMO_BUNDLE.read_bytes())
     for frame in manifest["verification"]["frames"]:
-        del frame["peaks"]
+        del frame["peaks"], frame["map_peaks"]
     return Bundle.from_bytes(entries.zipped(manifest))
 
 
@@ -66,8 +68,17 @@ def test_a_shifted_or_scaled_channel_fails_even_in_a_bundle_with_no_peaks(fault,
     assert named in found.message
 
 
-def test_scores_that_saturate_fail_at_the_peaks():
-    found = Bundle.open("demo").verify(Spoiling("maps", 0, lambda x: np.minimum(x, 0)))
+@pytest.mark.parametrize(("tensor", "channel"), [("maps", 0), ("segmentation", 1)])
+def test_logits_that_saturate_fail_at_the_peaks(tensor, channel):
+    found = Bundle.open("demo").verify(Spoiling(tensor, channel, lambda x: np.minimum(x, 0)))
+    assert "off at the peaks" in found.message
+
+
+def test_a_float16_engine_that_clips_its_scores_fails_too():
+    model = open_model("demo")
+    bundle = Bundle.from_bytes(bundle_bytes(model, "float16", model.rig))
+    assert bundle.verify(Spoiling("maps", 0, lambda x: x)).ok
+    found = bundle.verify(Spoiling("maps", 0, lambda x: np.minimum(x, -0.9)))
     assert "off at the peaks" in found.message
 
 

@@ -48,7 +48,7 @@ Peaks peaks_of(const Json& json, const Archive& archive, const TensorSpec& maps)
 ReferenceFrame frame_of(const Json& json, const Archive& archive, const Program& program,
                         int cameras) {
   constexpr int64_t kExact = int64_t{1} << 53;
-  ReferenceFrame frame{json["stamp_ns"].whole(-kExact, kExact), {}, {}, {}, {}, {}, {}};
+  ReferenceFrame frame{json["stamp_ns"].whole(-kExact, kExact), {}, {}, {}, {}, {}, {}, {}};
   json["world_from_ego"].numbers(frame.world_from_ego, 12);
   if (const Json* can = json.find("can")) {
     frame.can.resize(FASTBEV_CAN_VALUES);
@@ -76,6 +76,12 @@ ReferenceFrame frame_of(const Json& json, const Archive& archive, const Program&
   }
   if (const Json* peaks = json.find("peaks")) {
     frame.peaks = peaks_of(*peaks, archive, program.tensors[program.find<DecodeSpec>()->maps]);
+  }
+  if (const Json* peaks = json.find("map_peaks")) {
+    const DecodeSpec* decode = program.find<DecodeSpec>();
+    const TensorId map = decode ? decode->segmentation : kNoTensor;
+    if (map == kNoTensor) peaks->refuse("are for a map, which the bundle lacks");
+    frame.map_peaks = peaks_of(*peaks, archive, program.tensors[map]);
   }
   return frame;
 }

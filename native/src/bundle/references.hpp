@@ -42,7 +42,7 @@ struct SmallImage {
   void enlarge(const fastbev_camera& camera, int index, uint8_t* to) const;
 };
 
-// The maps at the cells with the highest centre scores.
+// A head's result at the cells with the highest centre scores, or each map layer's highest logits.
 struct Peaks {
   std::vector<int64_t> cells;
   std::vector<float> values;  // a row for each cell
@@ -55,7 +55,7 @@ struct ReferenceFrame {
   std::vector<double> can, ego_from_camera;  // either may be empty
   std::vector<SmallImage> images;
   std::vector<std::pair<TensorId, Sketch>> sketches;
-  Peaks peaks;  // may be empty
+  Peaks peaks, map_peaks;  // either may be empty
 };
 
 struct References {

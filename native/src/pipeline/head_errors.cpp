@@ -82,16 +82,17 @@ HeadError head_error(const Bundle& bundle, const ReferenceFrame& reference, Tens
     const int64_t code = boxes ? c - (channels - kCodes) : -1;
     const Channel channel = code < 0 ? Channel{"a logit", kLogitLimit} : kCodeChannels[code];
     for (const auto& [sketched, expected] : reference.sketches) {
-      if (sketched != id) continue;
+      // With no allowances, the tolerance for a float sketch is stricter than this already.
+      if (sketched != id || bundle.precision != "int8") continue;
       Sketch ones;
       for (int64_t i = c; i < int64_t(found.size()); i += channels) ones.add(i, c, 1);
       const double scatter = 2 * expected.allowance * bundle.references.tolerance;
       worst.add_fit(c, channel, sketch.row(c), expected.row(c), ones.row(c),
                     greater(kLeastScatter, scatter));
     }
-    // Objects cover too few cells to show in a sketch.
-    const Peaks& peaks = reference.peaks;
-    if (!boxes || peaks.cells.empty()) continue;
+    // Objects and thin lines cover too few cells to show in a sketch.
+    const Peaks& peaks = boxes ? reference.peaks : reference.map_peaks;
+    if (peaks.cells.empty()) continue;
     double squares = 0;
     for (size_t n = 0; n < peaks.cells.size(); ++n) {
       squares += std::pow(found[peaks.cells[n] * channels + c] - peaks.values[n * channels + c], 2);

@@ -1,4 +1,4 @@
-// How far an INT8 model's heads are off, in the units of the boxes and the map. Rounding leaves
+// How far a model's heads are off, in the units of the boxes and the map. INT8 rounding leaves
 // noise that a tensor's relative error must allow for, but it neither shifts nor scales a channel.
 #pragma once
 

@@ -75,10 +75,9 @@ class Verifier {
   }
 
  private:
-  // Float bundles have no allowances, so their tolerance is stricter than this already.
   void check_heads(int stage, const ReferenceFrame& reference, const std::string& where) {
     const DecodeSpec& decode = *in_.bundle.program.find<DecodeSpec>();
-    if (in_.bundle.precision != "int8" || decode.head == FASTBEV_HEAD_QUERIES) return;
+    if (decode.head == FASTBEV_HEAD_QUERIES) return;
     const StageSpec& spec = in_.bundle.program.stages[stage];
     for (const TensorId id : spec.written) {
       if (id != decode.maps && id != decode.segmentation) continue;

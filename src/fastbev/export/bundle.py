@@ -62,7 +62,7 @@ def bundle_bytes(
             other = other if adapt is None else adapt(other)
             frames = int8_reference_frames(model, deployment, other, entries, TOLERANCES[precision])
         else:
-            frames = reference_frames(model, deployment, entries)
+            frames = reference_frames(model, deployment, entries, TOLERANCES[precision])
         manifest["verification"] = {
             "tolerance": TOLERANCES[precision],
             "frames": frames,

@@ -25,7 +25,10 @@ _LOWEST_CAMERA = 0.3  # metres; the simulator draws nothing from under the groun
 _CAN = np.array([0.6, -0.3, 9.8, 0.01, -0.02, 0.2, 6.0, 0.1, 0.0])
 _START_NS, _GAP_NS = 10**9, 60 * 10**9
 _MARGIN, MOST_ALLOWED = 2.5, 18  # a tensor of zeros is still caught
-_PEAKS = 128  # cells of a frame
+_PEAKS, _MOST_PEAKS = 128, 4096  # cells of a frame: for the boxes or a map layer, and in all
+_PEAK_MARGIN = 4  # times the noise, by which verification lets a peak be off
+
+_Heads = dict[str, NDArray[np.float32]]  # by tensor, as (frames, cells, channels)
 
 
 class _Frame(NamedTuple):
@@ -37,39 +40,57 @@ class _Frame(NamedTuple):
 
 
 def reference_frames(
-    model: Model, deployment: Deployment, entries: Entries
+    model: Model, deployment: Deployment, entries: Entries, tolerance: float
 ) -> list[dict[str, Any]]:
     """The manifest's frames. Their arrays go into `entries`."""
-    return _replayed(model, deployment, entries)[0]
+    frames, heads = _replayed(model, deployment, entries)
+    # So that a peak may be off by the tolerance.
+    others = {name: each * (1 + tolerance / _PEAK_MARGIN) for name, each in heads.items()}
+    _add_peaks(frames, model, deployment, entries, heads, others)
+    return frames
 
 
 def int8_reference_frames(
     model: Model, deployment: Deployment, jostled: Deployment, entries: Entries, tolerance: float
 ) -> list[dict[str, Any]]:
-    """The same with their allowances and peaks.
+    """The same with their allowances.
 
     An engine's last bits flip some roundings, and those flip others. `jostled` is of a model that
     is disturbed in that way.
     """
-    frames, maps = _replayed(model, deployment, entries)
-    _, other_maps = _replayed(model, jostled, other_entries := Entries())
+    frames, heads = _replayed(model, deployment, entries)
+    _, others = _replayed(model, jostled, other_entries := Entries())
     allowed = _allowances(frames, entries, other_entries, tolerance)
+    _add_peaks(frames, model, deployment, entries, heads, others)
+    return [frame | {"allowances": allowed} for frame in frames]
+
+
+def _add_peaks(
+    frames: list[dict[str, Any]],
+    model: Model,
+    deployment: Deployment,
+    entries: Entries,
+    heads: _Heads,
+    disturbed: _Heads,
+) -> None:
+    """Objects and thin lines cover too few cells to show in a sketch."""
     head = next(stage["head"] for stage in deployment.stages if stage["kind"] == "decode")
     centres = 1 if head == "shared_centres" else len(model.classes)
-    cells = np.argsort(-maps[..., :centres].max(-1), kind="stable")[:, :_PEAKS]
-    values, others = (np.take_along_axis(each, cells[..., None], 1) for each in (maps, other_maps))
-    noise = np.sqrt(np.square(others - values, dtype=np.float64).mean((0, 1))).round(4).tolist()
-    for number, frame in enumerate(frames):
-        entry = entries.add(f"peaks_{number}", values[number])
-        frame["allowances"] = allowed
-        frame["peaks"] = {"cells": cells[number].tolist(), "values": entry, "noise": noise}
-    return frames
+    for name, found in heads.items():
+        key = "peaks" if name == "maps" else "map_peaks"
+        scores = found[..., :centres].max(-1, keepdims=True) if name == "maps" else found
+        count = min(_PEAKS, _MOST_PEAKS // scores.shape[-1])
+        cells = np.argsort(-scores, axis=1, kind="stable")[:, :count].reshape(len(frames), -1, 1)
+        values, others = (np.take_along_axis(each, cells, 1) for each in (found, disturbed[name]))
+        noise = np.sqrt(np.square(others - values, dtype=np.float64).mean((0, 1))).round(4).tolist()
+        for number, frame in enumerate(frames):
+            entry = entries.add(f"{key}_{number}", values[number])
+            frame[key] = {"cells": cells[number, :, 0].tolist(), "values": entry, "noise": noise}
 
 
 def _replayed(
     model: Model, deployment: Deployment, entries: Entries
-) -> tuple[list[dict[str, Any]], NDArray[np.float32]]:
-    """The frames, and their maps as (frames, cells, channels)."""
+) -> tuple[list[dict[str, Any]], _Heads]:
     rig, device = deployment.rig, next(model.parameters()).device
     images, prepared = [], []
     for number, pictures in enumerate(_small_pictures(rig)):
@@ -82,7 +103,9 @@ def _replayed(
 
     fitted = model.input_rig(rig, any_rig=True)
     described: list[dict[str, Any]] = []
-    maps = []
+    heads: dict[str, list[Any]] = {
+        n: [] for n in ("maps", "segmentation") if n in deployment.tensors
+    }
     before: tuple[Any, ...] = ()
     for number, frame in enumerate(_frames(model.history_seconds)):
         cameras = _nudged(fitted) if frame.other_poses else fitted
@@ -91,7 +114,8 @@ def _replayed(
         with torch.no_grad(), true_float32():
             reference = deployment.reference(Moment(*now, *(before if frame.follows else ())))
         before = reference.history, frame.world_from_ego
-        maps.append(reference.tensors["maps"].flatten(0, -2).float().cpu().numpy())
+        for name, each in heads.items():
+            each.append(reference.tensors[name].flatten(0, -2).float().cpu().numpy())
         keys = {
             "stamp_ns": frame.stamp_ns,
             "world_from_ego": pose_numbers(frame.world_from_ego),
@@ -105,7 +129,7 @@ def _replayed(
         if frame.other_poses:
             keys["ego_from_camera"] = [pose_numbers(c.ego_from_camera) for c in cameras]
         described.append(keys)
-    return described, np.stack(maps)
+    return described, {name: np.stack(each) for name, each in heads.items()}
 
 
 def _allowances(
