@@ -38,9 +38,11 @@ def seen_at(tick):
     return picture
 
 
-def record(name, ticks=range(48), codec="libx264", *, late=0, tags=None, sound=0, **options):
+def record(
+    name, ticks=range(48), codec="libx264", *, late=0, tags=None, sound=0, muxing=None, **options
+):
     """`late` is how much later the pictures are than their stamps, and `sound` is in seconds."""
-    with av.open(name, "w") as file:
+    with av.open(name, "w", options=muxing) as file:
         file.metadata.update(tags or {})
         stream = file.add_stream(codec, 20, OPTIONS[codec] | options)
         (stream.width, stream.height), stream.thread_count = SIZE, 1
@@ -159,6 +161,20 @@ def test_a_lost_sector_is_found_and_spoils_no_frame(name):
         assert all(np.array_equal(image, clean[tick]) for tick, image in images.items()), share
         assert len(images) == 48 or problems[0].startswith(f"{name} is "), share
         assert len(images) >= 8
+
+
+@pytest.mark.parametrize("flags", ["empty_moov", "empty_moov+separate_moof+skip_trailer", "dash"])
+def test_a_lost_fragment_of_an_mp4_is_found(flags):
+    muxing = {"movflags": f"frag_keyframe+{flags}"}
+    clean, problems = read(record("a.mp4", sound=4, muxing=muxing))
+    assert (len(clean), problems) == (48, [])
+    data = Path(record("a.mp4", muxing=muxing)).read_bytes()
+    at = data.index(b"moof", data.index(b"moof") + 1) - 4
+    for garbage in bytes(512), np.random.default_rng(0).bytes(512):
+        Path("a.mp4").write_bytes(data[:at] + garbage + data[at + 512 :])
+        images, problems = read("a.mp4")
+        assert len(images) >= 8
+        assert problems[0].startswith("a.mp4 is ")
 
 
 @pytest.mark.parametrize("suffix", [".mp4", ".mkv", ".ts", ".m2ts"])

@@ -20,6 +20,7 @@ _TRANSPORT_SYNCS = (0, 188), (4, 192), (0, 204)  # where a packet has its G, and
 _LONGEST_FRAMING = 128  # bytes between two of Matroska's blocks
 _LONGEST_SPAN = 16 << 20  # bytes that are looked at between two frames
 _AVI_INDEX, _INDEX_SEARCH = re.compile(rb"idx1|ix0\d....\x02\x00", re.DOTALL), 1 << 16
+_FRAGMENT = b"moof\0\0\0\x10mfhd"  # how each part of a fragmented MP4 starts
 _MOST_HELD = 17  # frames: encoders put at most 16 B-frames in a row
 _SECTOR = 512
 _NOT_ZERO = re.compile(rb"[^\x00]")
@@ -68,7 +69,7 @@ class VideoFile:
         self.period = float(1 / rate) if 1e-3 < rate < 1e6 else _UNKNOWN_PERIOD  # as declared
         self.damaged = False  # in what `frames` has passed
         self._reached = self._longest_step = 0.0  # seconds, over the packets that were read
-        self._position = 0  # of the end of the latest packet
+        self._position = 0  # of the end of the furthest packet
         self._ends_cut = self._has_checksums = False
         self.codec.thread_count = 1  # cameras are decoded side by side
         # H.264 flags a frame that it had to repair, and would fail one for a camera's odd SEI.
@@ -117,6 +118,9 @@ class VideoFile:
         # Frames that repeat the last one are stored empty, and only the index comes after them.
         if self.format == AVI and _AVI_INDEX.search(self._bytes(self._position, _INDEX_SEARCH)):
             return self._ends_cut
+        # Its reader stops at a damaged fragment, and takes the length from those before it.
+        if self.format == MP4 and _FRAGMENT in self._bytes(self._position, _LONGEST_SPAN):
+            return True
         slack = 1.5 * self.period + self._longest_step
         return self._ends_cut or self._reached + slack < self.declared_seconds
 
@@ -179,7 +183,8 @@ class VideoFile:
         with contextlib.suppress(av.FFmpegError, IndexError):  # the latter for a stream that is new
             for packet in filter(lambda packet: packet.size, self.container.demux()):
                 ours = packet.stream is self.stream
-                self._ends_cut, self._position = packet.is_corrupt, (packet.pos or 0) + packet.size
+                self._ends_cut = packet.is_corrupt
+                self._position = max(self._position, (packet.pos or 0) + packet.size)
                 ticks = packet.dts if packet.pts is None else packet.pts
                 if ticks is not None and (ours or self.format == MATROSKA):
                     seconds = float((ticks + (packet.duration or 0)) * packet.time_base)

@@ -143,7 +143,7 @@ def _shots(film: _Film, begin_ns: int) -> Iterator[Shot]:
         seconds = 0 if stamp is None else (stamp - begin_ns) / 1e9
         raise Error(f"{path} is truncated at {seconds:.2f} s: {read} frames were read")
     if damaged or not read:
-        raise Error(f"{path} is damaged: {read} of its {max(film.count, read)} frames were read")
+        raise Error(f"{path} is damaged: {read} frames were read")
 
 
 def _pixels(
