@@ -9,6 +9,7 @@ import cv2
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from PIL import Image
 from rigs import homography_rig, level_camera, lopsided_rig, random_rig, wide_rig
 
 from fastbev import Error
@@ -165,6 +166,14 @@ def painted(paint, ground):
 def test_a_mask_hides_what_was_painted_out(tmp_path, name, picture):
     cv2.imwrite(str(tmp_path / name), picture)
     assert np.array_equal(mask_file.read(tmp_path / name), ~BONNET)
+
+
+def test_a_grey_mask_may_be_transparent(tmp_path):
+    alpha = painted(0, 255)[..., 0]
+    Image.fromarray(np.dstack([alpha | 255, alpha])).save(tmp_path / "a.tif")
+    Image.fromarray(alpha | 254).save(tmp_path / "a.png", transparency=254)
+    for name in ("a.tif", "a.png"):
+        assert np.array_equal(mask_file.read(tmp_path / name), ~BONNET)
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,8 @@ def read(path: Path, size: tuple[int, int] | None = None) -> Bools:
         image = None
     if image is None:
         raise Error(f"the mask {path} is not a readable image")
+    if image.ndim == 2:
+        image = _with_transparency(image, data.tobytes())
     color, alpha = np.split(np.atleast_3d(image), [3], axis=2)
     brightness = color.max(axis=2)
     if not (opaque := (alpha >= alpha.max(initial=0) / 2).all(axis=2)).all():
@@ -47,6 +49,17 @@ def encode(mask: Bools) -> bytes:
     import cv2
 
     return cv2.imencode(".png", mask.astype(np.uint8) * 255)[1].tobytes()
+
+
+def _with_transparency(grey: NDArray[Any], data: bytes) -> NDArray[Any]:
+    """OpenCV drops that of a grey TIFF, and a grey PNG's transparent level."""
+    from PIL import Image
+
+    with suppress(Exception):  # what only OpenCV reads has none
+        picture = Image.open(io.BytesIO(data), formats=("PNG", "TIFF"))
+        if picture.mode == "LA" or (picture.mode in ("1", "L") and "transparency" in picture.info):
+            return np.array(picture.convert("RGBA"))
+    return grey
 
 
 def _as_shown(visible: Bools, data: bytes) -> Bools:
