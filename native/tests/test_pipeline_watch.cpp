@@ -124,6 +124,13 @@ TEST(black_cameras_are_found_in_every_format_and_never_fail_a_frame) {
   }
 }
 
+TEST(a_covered_lens_is_black_for_all_its_noise) {
+  Drive drive(lifting_toy(), on_device());
+  Shot shot(drive.toy.scene, 0);
+  paint(shot, 1, [](size_t i) { return bundle_hash(i, 0) % 16; });
+  drive.step(shot).expect(FASTBEV_DEGRADED, FASTBEV_EVENT_CAMERA_LOST, "camera left is black");
+}
+
 TEST(a_camera_is_frozen_once_the_vehicle_moves_and_until_its_image_changes) {
   for (const Memory memory : {Memory::kPageable, Memory::kDevice}) {
     const Case at(text("memory ", int(memory)));

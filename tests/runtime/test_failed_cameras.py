@@ -56,3 +56,12 @@ def test_a_dark_night_is_no_fault(pipeline, frames):
     lamps = np.zeros((2, *dim[0].shape), np.uint8)
     lamps[0, 40:44, 100:104] = lamps[1, 30:34, 71:75] = 200
     assert last_result(pipeline, frames, lamps).status == "ok"
+
+
+@pytest.mark.parametrize(("level", "deviation"), [(1.5, 1.2), (0, 4), (16, 3), (12, 8)])
+def test_noise_alone_is_black_but_a_dim_street_under_it_is_not(pipeline, frames, level, deviation):
+    front = frames[0].images["front"]
+    noise = np.random.default_rng(0).normal(level, deviation, front.shape)
+    for gain, status in (0, "degraded"), (0.02 * deviation, "ok"):
+        image = (noise + gain * front).round().clip(0).astype(np.uint8)
+        assert last_result(pipeline, frames[:1], [image]).status == status

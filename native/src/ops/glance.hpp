@@ -10,13 +10,17 @@ namespace fastbev::detail {
 struct Glance {
   static constexpr int kCount = 32, kRuns = 128, kPixels = 16;  // for an image, a glance, a run
 
+  static constexpr int kApart = 3;  // pixels between two samples of one colour
+
   uint16_t darkest, brightest;  // sums of runs
   uint32_t hash;
+  uint32_t roughness;  // the sum of the differences between such samples
 
   FASTBEV_INLINE void add(Glance other) {
     darkest = lesser(darkest, other.darkest);
     brightest = greater(brightest, other.brightest);
     hash += other.hash;
+    roughness += other.roughness;
   }
 };
 
@@ -36,14 +40,17 @@ struct GlancedRows {
   FASTBEV_INLINE Glance run(uint32_t index) const {
     const int32_t pixels = lesser(width, int32_t{Glance::kPixels});
     const uint8_t* first = start(index);
-    uint32_t sum = 0, hash = index;
+    uint32_t sum = 0, hash = index, roughness = 0, levels[Glance::kPixels];
     for (int32_t i = 0; i < Glance::kPixels; ++i) {
       const int32_t channel = pixel_bytes == 3 ? i % 3 : 0;
       const uint32_t level = first[lesser(i, pixels - 1) * pixel_bytes + channel];
+      const uint32_t before = i < Glance::kApart ? level : levels[i - Glance::kApart];
+      levels[i] = level;
       sum += level;
+      roughness += greater(level, before) - lesser(level, before);
       hash = (hash ^ level) * 0x01000193u;
     }
-    return {uint16_t(sum), uint16_t(sum), (hash ^ hash >> 15) * 0x85ebca6bu};
+    return {uint16_t(sum), uint16_t(sum), (hash ^ hash >> 15) * 0x85ebca6bu, roughness};
   }
 };
 

@@ -7,13 +7,19 @@
 namespace fastbev::detail {
 namespace {
 
-// Between the darkest run and the brightest. A covered lens's noise stays within it.
-constexpr int kFlatLevels = 2;
+// Between the darkest run and the brightest.
+constexpr double kFlatLevels = 2;
+// Up to this level, an image may be a covered lens's noise, which its gain makes strong.
+constexpr int kDarkLevel = 32;
 // Beyond a slow camera's repeated frame, and beyond the drift of a standing vehicle's pose.
 constexpr double kFrozenSeconds = 0.2, kFrozenMetres = 0.5, kFrozenRadians = 3 * M_PI / 180;
 
-bool is_flat(Glance glance) {
-  return glance.brightest - glance.darkest <= kFlatLevels * Glance::kPixels;
+// Noise alone spreads the runs' means by up to twice the mean difference between pixels.
+bool is_flat(Glance all, int glances) {
+  const bool dark = all.brightest <= kDarkLevel * Glance::kPixels;
+  const double differences = double(glances) * Glance::kRuns * (Glance::kPixels - Glance::kApart);
+  const double noise = dark ? 1 + 2 * all.roughness / differences : 0;
+  return all.brightest - all.darkest <= greater(kFlatLevels, noise) * Glance::kPixels;
 }
 
 Glance glance_at(const GlancedRows& rows, int index) {
@@ -63,14 +69,15 @@ bool CameraWatch::repeats(const Memory& memory, uint32_t hash) const {
 
 bool CameraWatch::looks_mended(const fastbev_image& image, int camera) const {
   const Glance first = glance_at(rows_of(image, camera), 0);
-  return !is_flat(first) && !repeats(memories_[camera], first.hash);
+  return !is_flat(first, 1) && !repeats(memories_[camera], first.hash);
 }
 
 // One glance settles most images. The others are for finding a few lights in the dark.
 template <class Next>
 const char* CameraWatch::judge(int camera, const When& now, const Next& glance) {
   Glance all = glance(0);
-  for (int i = 1; i < Glance::kCount && is_flat(all); ++i) all.add(glance(i));
+  int count = 1;
+  while (count < Glance::kCount && is_flat(all, count)) all.add(glance(count++));
   Memory& memory = memories_[camera];
   When& since = memory.since;
   if (since.epoch != now.epoch || now.stamp_ns < since.stamp_ns) memory = {};
@@ -86,9 +93,9 @@ const char* CameraWatch::judge(int camera, const When& now, const Next& glance) 
     memory.frozen |= seconds_between(since.stamp_ns, now.stamp_ns) > kFrozenSeconds &&
                      has_moved(*since.world_from_ego, *now.world_from_ego);
   }
-  memory.fault = is_flat(all)    ? "is black, or all of one colour"
-                 : memory.frozen ? "is frozen: it is not new, though the vehicle has moved"
-                                 : nullptr;
+  memory.fault = is_flat(all, count) ? "is black, or all of one colour"
+                 : memory.frozen     ? "is frozen: it is not new, though the vehicle has moved"
+                                     : nullptr;
   return memory.fault;
 }
 
