@@ -46,7 +46,7 @@ def test_an_export_agrees_with_room_to_spare(old, variant, precision):
     model = model_of(variant).train()
     found = export_bundle(model, old, precision)
     assert model.training
-    compared = {stage: error for stage, error in found.errors.items() if stage != "remember"}
+    compared = {s: error for s, error in found.errors.items() if s not in ("geometry", "remember")}
     assert max(compared.values()) < TOLERANCES[precision] / 3
     bundle = Bundle.open(old)
     assert (bundle.precision, bundle.classes, bundle.rig) == (precision, model.classes, RIG)

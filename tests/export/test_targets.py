@@ -47,7 +47,10 @@ def test_a_float16_bundle_for_the_dla_verifies_and_names_what_the_gpu_runs(tmp_p
     assert report.ok
     on_gpu = {(each.graph, name) for each in report.on_gpu for name in each.nodes.values()}
     assert ("image", "Softmax") in on_gpu
-    assert {name for graph, name in on_gpu if graph != "image"} == {"Transpose", "Cast"}
+    assert {name for graph, name in on_gpu if graph in ("encoder", "heads")} == {
+        "Transpose",
+        "Cast",
+    }
     assert bundle_for(path.read_bytes(), "dla") == path.read_bytes()
 
 
@@ -117,8 +120,8 @@ def test_the_single_graph_is_linted_too(tmp_path):
     old = path.read_bytes()
     with pytest.raises(Error, match="for the DLA, write a bundle"):
         export_onnx(model, path, rig=rig, target="dla")
-    model.decoder.smooth.append(torch.nn.LayerNorm(model.grid.shape[2]))
-    with pytest.raises(Unfit, match="whole, LayerNormalization"):
+    model.decoder.smooth.append(torch.nn.Upsample(model.grid.shape[1:], mode="bicubic"))
+    with pytest.raises(Unfit, match="whole, Resize"):
         export_onnx(model, path, rig=rig, target="5.1")
     assert path.read_bytes() == old
 

@@ -76,10 +76,14 @@ class Verifier {
   }
 
  private:
-  // Float bundles have no allowances, so their tolerance is stricter than this already.
   void check_heads(int stage, const ReferenceFrame& reference, const std::string& where) {
+<<<<<<< HEAD
     const DecodeSpec* decode = in_.bundle.program.find<DecodeSpec>();
     if (in_.bundle.precision != "int8" || !decode || decode->head == FASTBEV_HEAD_QUERIES) return;
+=======
+    const DecodeSpec& decode = *in_.bundle.program.find<DecodeSpec>();
+    if (decode.head == FASTBEV_HEAD_QUERIES) return;
+>>>>>>> main
     const StageSpec& spec = in_.bundle.program.stages[stage];
     for (const TensorId id : spec.written) {
       if (id != decode->maps && id != decode->segmentation) continue;

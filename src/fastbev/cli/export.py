@@ -103,7 +103,9 @@ def export(
             options |= {"precision": precision and precision.value, "input_size": input_size}
             write: Any = _from_model if isinstance(made, Model) else _from_module
             written = write(made, output, data, **options)
-        elif target is None or any((precision, rig_file, any_rig, onnx, data, input_size, backbone)):
+        elif target is None or any(
+            (precision, rig_file, any_rig, onnx, data, input_size, backbone)
+        ):
             raise Error(f"{model_name} is a bundle already: it takes --target, and no other option")
         else:
             written = _from_bundle(model_name, output, target)

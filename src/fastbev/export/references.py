@@ -27,7 +27,10 @@ _LOWEST_CAMERA = 0.3  # metres; the simulator draws nothing from under the groun
 _CAN = np.array([0.6, -0.3, 9.8, 0.01, -0.02, 0.2, 6.0, 0.1, 0.0])
 _START_NS, _GAP_NS = 10**9, 60 * 10**9
 _MARGIN, MOST_ALLOWED = 2.5, 18  # a tensor of zeros is still caught
-_PEAKS = 128  # cells of a frame
+_PEAKS, _MOST_PEAKS = 128, 4096  # cells of a frame: for the boxes or a map layer, and in all
+_PEAK_MARGIN = 4  # times the noise, by which verification lets a peak be off
+
+_Heads = dict[str, NDArray[np.float32]]  # by tensor, as (frames, cells, channels)
 
 
 class _Frame(NamedTuple):
@@ -44,26 +47,29 @@ def reference_frames(
     """The manifest's frames. Their arrays go into `entries`.
 
     An engine's last bits flip some of INT8's roundings, and those flip others. So such frames also
-    have allowances and peaks, from a model that is disturbed in that way.
+    have allowances, from a model that is disturbed in that way.
     """
-    prepared = _pictures(deployment, entries)
-    frames, found = _replayed(deployment, prepared, entries)
-    if deployment.precision != "int8":
-        return frames
-    _, jostled = _replayed(deployment.jostled(), prepared, other_entries := Entries())
-    allowed = _allowances(frames, entries, other_entries, tolerance)
-    for frame in frames:
-        frame["allowances"] = allowed
-    if (decoding := deployment.decoding) is None:
-        return frames
-    maps, other_maps = np.stack(found), np.stack(jostled)
-    centres = 1 if decoding["head"] == "shared_centres" else len(deployment.model.classes)
-    cells = np.argsort(-maps[..., :centres].max(-1), kind="stable")[:, :_PEAKS]
-    values, others = (np.take_along_axis(each, cells[..., None], 1) for each in (maps, other_maps))
-    noise = np.sqrt(np.square(others - values, dtype=np.float64).mean((0, 1))).round(4).tolist()
-    for number, frame in enumerate(frames):
-        entry = entries.add(f"peaks_{number}", values[number])
-        frame["peaks"] = {"cells": cells[number].tolist(), "values": entry, "noise": noise}
+    pictures = _pictures(deployment, entries)
+    frames, heads = _replayed(deployment, pictures, entries)
+    # So that a float model's peak may be off by the tolerance.
+    disturbed = {name: each * (1 + tolerance / _PEAK_MARGIN) for name, each in heads.items()}
+    if deployment.precision == "int8":
+        _, disturbed = _replayed(deployment.jostled(), pictures, other_entries := Entries())
+        allowed = _allowances(frames, entries, other_entries, tolerance)
+        frames = [frame | {"allowances": allowed} for frame in frames]
+    # Objects and thin lines cover too few cells to show in a sketch.
+    shared = (deployment.decoding or {}).get("head") == "shared_centres"
+    centres = 1 if shared else len(deployment.model.classes)
+    for name, found in heads.items():
+        key = "peaks" if name == "maps" else "map_peaks"
+        scores = found[..., :centres].max(-1, keepdims=True) if name == "maps" else found
+        count = min(_PEAKS, _MOST_PEAKS // scores.shape[-1])
+        cells = np.argsort(-scores, axis=1, kind="stable")[:, :count].reshape(len(frames), -1, 1)
+        values, others = (np.take_along_axis(each, cells, 1) for each in (found, disturbed[name]))
+        noise = np.sqrt(np.square(others - values, dtype=np.float64).mean((0, 1))).round(4).tolist()
+        for number, frame in enumerate(frames):
+            entry = entries.add(f"{key}_{number}", values[number])
+            frame[key] = {"cells": cells[number, :, 0].tolist(), "values": entry, "noise": noise}
     return frames
 
 
@@ -85,8 +91,7 @@ def _pictures(deployment: Deployment, entries: Entries) -> tuple[list[Any], list
 
 def _replayed(
     deployment: Deployment, pictures: tuple[list[Any], list[torch.Tensor]], entries: Entries
-) -> tuple[list[dict[str, Any]], list[NDArray[np.float32]]]:
-    """The frames, and any maps of each as (cells, channels)."""
+) -> tuple[list[dict[str, Any]], _Heads]:
     (images, prepared), model = pictures, deployment.model
     fitted, device = model.input_rig(deployment.rig, any_rig=True), prepared[0].device
     # Which side of a border a point falls on is decided by the last bit, so geometry is left out.
@@ -102,7 +107,9 @@ def _replayed(
         if node.dtype.is_floating_point or node.kind == "Port"
     ]
     described: list[dict[str, Any]] = []
-    maps = []
+    heads: dict[str, list[Any]] = {
+        name: [] for name in ("maps", "segmentation") if name in (deployment.decoding or ())
+    }
     before: tuple[Any, ...] = ()
     for number, frame in enumerate(_frames(model.history_seconds)):
         cameras = _nudged(fitted) if frame.other_poses else fitted
@@ -111,8 +118,8 @@ def _replayed(
         with torch.no_grad(), true_float32():
             reference = deployment.reference(Moment(*now, *(before if frame.follows else ())))
         before = reference.history, frame.world_from_ego
-        if model.classes:
-            maps.append(reference.tensors["maps"].flatten(0, -2).float().cpu().numpy())
+        for name, each in heads.items():
+            each.append(reference.tensors[name].flatten(0, -2).float().cpu().numpy())
         keys = {
             "stamp_ns": frame.stamp_ns,
             "world_from_ego": pose_numbers(frame.world_from_ego),
@@ -126,7 +133,7 @@ def _replayed(
         if frame.other_poses:
             keys["ego_from_camera"] = [pose_numbers(c.ego_from_camera) for c in cameras]
         described.append(keys)
-    return described, maps
+    return described, {name: np.stack(each) for name, each in heads.items()}
 
 
 def _allowances(
