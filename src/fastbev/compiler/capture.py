@@ -66,7 +66,7 @@ class Tracer:
 
 
 class _NotingLines(TorchFunctionMode):
-    """PyTorch notes only the lines of `forward` methods, and not of the functions that they call."""
+    """PyTorch notes only the lines of `forward` methods, not of the functions that they call."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -53,7 +53,7 @@ class _Folder:
         return rebuilt(self._program, counted)
 
     def affine(self, node: Node, *args: Any) -> Any:
-        """Gains and shifts of whole channels, such as BatchNorm's, and channels that nothing reads."""
+        """Gains and shifts of whole channels, such as BatchNorm's, and unread channels."""
         if node.kind == "slice" and self._open(x := args[0]) and args[1] == x.op.groups == 1:
             layer, kept = x.op, slice(*args[2:])
             layer.set_weights(layer.weight[kept], None if layer.bias is None else layer.bias[kept])

@@ -15,7 +15,8 @@ from fastbev.errors import Error
 _HALF, _SINGLE = torch.float16, torch.float32
 _PRODUCTS = ("Layer", "convolution", "matmul")
 # Their range or their rounding would hurt.
-_EXACT = "exp log sqrt pow reciprocal sin cos atan floor ceil round sum mean cumsum softmax grid_sampler_2d".split()  # noqa: SIM905
+_EXACT = ("exp", "log", "sqrt", "pow", "reciprocal", "sin", "cos", "atan", "floor", "ceil", "round")
+_SUMS = ("sum", "mean", "cumsum", "softmax", "grid_sampler_2d")
 
 
 def in_float16(program: Program) -> Program:
@@ -65,7 +66,7 @@ def _dtype(node: Node, floats: list[Tensor], exact: bool) -> torch.dtype:
         return _HALF if node.varies > Varies.CALIBRATION else _SINGLE
     divides = node.kind == "div" and isinstance(floats[1], Value)
     variables = [each.dtype for each in floats if isinstance(each, Value)]
-    if exact or divides or node.kind in _EXACT or set(variables) != {_HALF}:
+    if exact or divides or node.kind in _EXACT + _SUMS or set(variables) != {_HALF}:
         return _SINGLE
     return _HALF if all(isinstance(each, Value) or _survives(each) for each in floats) else _SINGLE
 

@@ -154,7 +154,7 @@ def _probe(
             )
         for run in passes:
             results.clear()
-            # Through `results`, it also reaches layers that only the history or an index depends on.
+            # `results` also leads it to layers that only the history or an index depends on.
             total = run() + 0 * torch.stack([each.float() for each in results]).sum()
             gradients = torch.autograd.grad(total, [each.weight for each in layers])
             for layer, gradient in zip(layers, gradients, strict=True):

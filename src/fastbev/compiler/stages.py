@@ -283,7 +283,8 @@ def cut(program: Program) -> Program:
             return args[0]
         if node in wanted and not (0 < len(node.shape) <= MAX_RANK and all(node.shape)):
             raise Error(
-                f"the output {wanted[node]!r} has shape {node.shape}, expected 1 to {MAX_RANK} axes that are not empty"
+                f"the output {wanted[node]!r} has shape {node.shape}, "
+                f"expected 1 to {MAX_RANK} axes that are not empty"
             )
         rounded = node.op.rounded or wanted.get(node) == HISTORY
         return port(args[0], rounded, phases[node], names.get(node) or named(node.name))

@@ -1,4 +1,4 @@
-"""A graph of convolutions as one for a batch of tiles, which bring their halo and need no padding."""
+"""A graph of convolutions for a batch of tiles, which bring their halo and need no padding."""
 
 import copy
 from typing import Any, NamedTuple
@@ -130,5 +130,5 @@ def _require_local(node: Node, bev: Node) -> None:
             fits &= node.kind in _POINTWISE or (node.kind in ("slice", "cat") and node.args[1] == 1)
     if not fits:
         raise Error(
-            f"reuse needs convolutional heads, since a query sees every cell: these have a {node.kind}"
+            f"reuse needs convolutional heads, since a query sees every cell: found {node.kind}"
         )

@@ -17,10 +17,11 @@ from fastbev.compiler.values import refusal
 OPSET = 17
 _IR_VERSION = 8  # the one that came with the opset
 # Operators whose arguments are all tensors, by ATen's name.
-_PLAIN = {
-    name.lower(): name
-    for name in "Abs Neg Exp Log Sqrt Sin Cos Atan Tanh Sigmoid Relu Erf Floor Ceil Round Reciprocal Sign IsNaN Add Sub Mul Div Pow Where MatMul".split()  # noqa: SIM905
-} | {
+_SAME = (
+    "Abs Neg Exp Log Sqrt Sin Cos Atan Tanh Sigmoid Relu Erf Floor Ceil Round Reciprocal Sign "
+    "IsNaN Add Sub Mul Div Pow Where MatMul"
+)
+_PLAIN = {name.lower(): name for name in _SAME.split()} | {
     "maximum": "Max", "minimum": "Min", "remainder": "Mod", "floor_divide": "Div", "eq": "Equal",
     "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual",
     "logical_and": "And", "logical_or": "Or", "logical_xor": "Xor", "logical_not": "Not",

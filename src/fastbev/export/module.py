@@ -63,7 +63,7 @@ class _Config(Settings):
 
 
 class Wrapped(Model):
-    """A module behind the interface of every model. It has no classes: all its outputs are named."""
+    """A module behind the interface of every model. It has no classes, only named outputs."""
 
     def __init__(
         self, module: nn.Module, cropping: Cropping, settings: Preprocessing, seconds: float = 0.5
@@ -94,7 +94,8 @@ class Wrapped(Model):
                 and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
             ):
                 raise Error(
-                    f"the module needs `{each.name}`, but a pipeline gives only the images, {', '.join(_OFFERED)}"
+                    f"the module needs `{each.name}`, but a pipeline gives only the images, "
+                    + ", ".join(_OFFERED)
                 )
         self._takes = {each.name for each in others} & {*_OFFERED}
         self.history_seconds = (
@@ -143,7 +144,8 @@ class Wrapped(Model):
                 isinstance(name, str) and name.isprintable() and name and isinstance(each, Tensor)
             ):
                 raise Error(
-                    f"the output {checks.shown(name)} is a {type(each).__name__}, expected a tensor under a printable name"
+                    f"the output {checks.shown(name)} is a {type(each).__name__}, "
+                    "expected a tensor under a printable name"
                 )
         if self.history_seconds and HISTORY not in outputs:
             raise Error("the module takes `history`, so it must also give an output of that name")
@@ -189,7 +191,7 @@ def _cropping(rig: Rig, size: Sequence[int], tops: Sequence[int] | None) -> Crop
             window.require_sight(rig, tops := lowest)
         except Error as error:
             raise Error(
-                f"{str(error).partition('. Train')[0]}. Say which rows it was trained on, with `tops`"
+                f"{str(error).partition('. Train')[0]}. Give the rows of its training as `tops`"
             ) from None
     if len(tops) != len(rig):
         raise Error(f"tops has {len(tops)} rows for {len(rig)} cameras")

@@ -137,7 +137,8 @@ def _prepared(model: Model, images: Any, rig: Rig) -> Tensor:
         (1, *shape),
     ):
         raise Error(
-            f"a frame is {checks.shown(getattr(images, 'shape', images))}, expected images by camera name, or a tensor {(1, *shape)}"
+            f"a frame is {checks.shown(getattr(images, 'shape', images))}, "
+            f"expected images by camera name, or a tensor {(1, *shape)}"
         )
     settings: Any = model.get_submodule("preprocess").preprocessing
     levels = torch.as_tensor(images).cpu().reshape(1, *shape).movedim(2, -1) * torch.tensor(

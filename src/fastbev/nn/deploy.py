@@ -1,4 +1,4 @@
-"""A model as a pipeline runs it, what the model itself makes of a frame, and telling models apart."""
+"""A model as a pipeline runs it, what it makes of a frame itself, and telling models apart."""
 
 import copy
 import hashlib
@@ -161,7 +161,8 @@ def _require_decoded(model: Model, results: Mapping[str, Tensor], outputs: Outpu
         for name, each in heads_of(model, {"maps": results["maps"]}).items():
             if not torch.allclose(each, outputs.heads[name], 1e-5, 1e-5, equal_nan=True):
                 raise Error(
-                    f"the model changes `{name}` after its detection head, which a bundle's decoding cannot: give the result another name"
+                    f"the model changes `{name}` after its detection head, which a bundle's "
+                    "decoding cannot: give the result another name"
                 )
 
 

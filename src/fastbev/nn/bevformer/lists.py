@@ -70,7 +70,7 @@ def lists_of(anchors: Anchors, length: int) -> dict[str, Tensor]:
 
 
 def stage_keys(config: BEVFormerConfig, rig: Rig) -> tuple[dict[str, Any], int]:
-    """The settings of the `anchors` stage for cameras at the input's size, and its lists' length."""
+    """The `anchors` stage's settings for cameras at the input's size, and its lists' length."""
     if len(rig) != config.cameras:
         raise Error(f"the rig has {len(rig)} cameras, but the model takes {config.cameras}")
     height, width = config.preprocessing.input_shape([(rig[0].height, rig[0].width)])
