@@ -14,15 +14,15 @@ from pathlib import Path
 from statistics import fmean
 
 from fastbev import Error, files
+from fastbev.evaluate.scoring import SIMULATED_FRAMES
+from fastbev.evaluate.tally import tally
 from fastbev.metrics import Evaluation, differences
 from fastbev.metrics.report import SIMULATED
-from fastbev.metrics.tally import Tally
 from fastbev.nn.config import ConvConfig
 from fastbev.nn.models import open_model
 from fastbev.nn.presets import ABLATIONS, config_from
 from fastbev.train.ablation import Ablation
 from fastbev.train.recipe import load_recipe
-from fastbev.train.scoring import SIMULATED_FRAMES
 from fastbev.train.sources import SIMULATED_DRIVES, torch_device
 
 BASE = "default"
@@ -30,7 +30,7 @@ SEEDS = 0, 1
 COLUMNS = "mAP", "AP/pedestrian", "AP/cone", "IoU/drivable", "errors/velocity"
 
 # Scoring is NumPy on the host. Forked workers inherit these, which saves sending gigabytes.
-_tallies: list = []
+_runs: list = []
 _truths: list = []
 _evaluations: dict[tuple[str, int], Evaluation] = {}
 
@@ -72,8 +72,7 @@ def main() -> None:
     )
     steps = ablation.train(report).steps
     _truths[:] = ablation.predict(options.frames)
-    source = SIMULATED_DRIVES
-    _tallies[:] = [(Tally(run.model, source), run.predictions) for run in ablation.runs]
+    _runs[:] = ablation.runs
 
     figures = {name: [] for name in variants}
     with pool() as workers:
@@ -109,10 +108,9 @@ def pool() -> ProcessPoolExecutor:
 
 
 def evaluate(index):
-    tally, predictions = _tallies[index]
-    for prediction, truths in zip(predictions, _truths, strict=True):
-        tally.add(prediction, truths)
-    return tally.evaluation, tally.evaluation.scores()
+    found = zip(_runs[index].predictions, _truths, strict=True)
+    evaluation = tally(_runs[index].model, found, SIMULATED_DRIVES).evaluation
+    return evaluation, evaluation.scores()
 
 
 def paired(pair):

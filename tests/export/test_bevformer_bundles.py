@@ -15,6 +15,7 @@ from ops.conftest import one_torch_thread  # noqa: F401
 from rigs import lopsided_rig
 
 from fastbev import Calibration, Error, Rig, builtin_rig
+from fastbev.evaluate.models import Follower, Moment
 from fastbev.export import bundle_bytes
 from fastbev.geometry import pose
 from fastbev.nn.bevformer import VARIANTS, queries
@@ -22,7 +23,6 @@ from fastbev.nn.deploy import deploy
 from fastbev.nn.deploy.bevformer_lists import capacity
 from fastbev.nn.engine import TorchEngine
 from fastbev.runtime import Bundle, Pipeline
-from fastbev.train.following import Follower, Moment
 
 pytestmark = pytest.mark.usefixtures("one_torch_thread")
 

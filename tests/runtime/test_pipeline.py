@@ -17,9 +17,8 @@ from tiny_model import RIG, frame
 import fastbev
 from fastbev import Bundle, Error, Image, Pipeline
 from fastbev.data import Frame
+from fastbev.evaluate.models import Follower, moment_of
 from fastbev.runtime import OnnxEngine
-from fastbev.train.following import Follower
-from fastbev.train.scoring import moment_of
 
 NUDGED = RIG.map(lambda camera: camera.moved(fastbev.pose((0.05, -0.04, 0.03))))
 

@@ -8,9 +8,8 @@ from tiny_model import RIG, frame
 
 import fastbev
 from fastbev.data import Frame
+from fastbev.evaluate.models import Follower, moment_of
 from fastbev.simulate import FIRST_SCORING_SEED, Simulator
-from fastbev.train.following import Follower
-from fastbev.train.scoring import moment_of
 
 # The seconds between frames, and the age of the last one's history.
 TIMINGS = {

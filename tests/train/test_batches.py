@@ -6,11 +6,11 @@ import torch
 
 import fastbev
 from fastbev.draw.boxes import box_corners
+from fastbev.evaluate.models import history_choice
 from fastbev.geometry.poses import inverse
 from fastbev.train.augmentation import changed_boxes, draw_new_from_old
 from fastbev.train.batches import Share
 from fastbev.train.fitting import batches_for
-from fastbev.train.following import history_choice
 from fastbev.train.recipe import BevAugmentation, DataSettings, Recipe
 from fastbev.train.sources import open_source
 

@@ -13,6 +13,7 @@ from fastbev import Grid, Rig, pose
 from fastbev.data import FolderWriter, Selection, open_dataset, safe_pickle
 from fastbev.data.level_frame import ego_from_level
 from fastbev.data.source import Source
+from fastbev.evaluate.models import Follower, moment_of
 from fastbev.export import bundle_bytes
 from fastbev.nn.bevformer import Anchors, CanData, Detector
 from fastbev.nn.bevformer.imported import ImportedBEVFormer
@@ -22,9 +23,7 @@ from fastbev.runtime import Bundle
 from fastbev.runtime.bundle import _lidar_position
 from fastbev.runtime.driving import Driver
 from fastbev.train.batches import Share
-from fastbev.train.following import Follower
 from fastbev.train.recipe import Recipe
-from fastbev.train.scoring import moment_of
 from fastbev.train.slim.features import in_ego, run_on
 from fastbev.train.stored_batches import DatasetBatches
 

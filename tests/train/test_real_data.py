@@ -16,6 +16,7 @@ from fastbev import data, ops
 from fastbev.data import Frame, Labels
 from fastbev.data.source import Source, renumbering
 from fastbev.draw.boxes import box_corners
+from fastbev.evaluate.models import moment_of
 from fastbev.nn.checkpoint import save_model
 from fastbev.nn.models import build_model, open_model
 from fastbev.nn.presets import config_from
@@ -23,7 +24,6 @@ from fastbev.train.batches import Share
 from fastbev.train.fitting import batches_for, fit
 from fastbev.train.histories import without_history
 from fastbev.train.recipe import Recipe
-from fastbev.train.scoring import moment_of
 
 CAMERA = fastbev.Camera(
     "front", 64, 32, fastbev.Pinhole(40, 40, 31.5, 8), fastbev.pose((0, 0, 3), yaw_deg=0)

@@ -15,11 +15,11 @@ import fastbev
 from fastbev import simulate
 from fastbev.data import Labels
 from fastbev.data.source import Source
+from fastbev.evaluate.tally import Prediction, Truth
 from fastbev.export import bundle_bytes
 from fastbev.geometry import poses
 from fastbev.geometry.boxes import transform_boxes
 from fastbev.metrics import Interval
-from fastbev.metrics.tally import Prediction, Truth
 from fastbev.nn.reuse import ReuseSettings
 from fastbev.runtime import Bundle
 from fastbev.train.slim import reuse as step

@@ -8,15 +8,15 @@ import pytest
 import torch
 
 from fastbev import data
+from fastbev.evaluate.models import Follower, moment_of
+from fastbev.evaluate.simulated import _rendered, simulated_scenes
+from fastbev.evaluate.tally import Prediction, tally
 from fastbev.metrics import report
-from fastbev.metrics.tally import Prediction, Tally
 from fastbev.nn.models import build_model
 from fastbev.nn.presets import config_from
 from fastbev.simulate import Simulator
 from fastbev.train.ablation import Ablation
-from fastbev.train.following import Follower
 from fastbev.train.recipe import Recipe
-from fastbev.train.scoring import _rendered, moment_of, simulated_scenes
 from fastbev.train.sources import SIMULATED_DRIVES as SIMULATOR
 
 CPU = torch.device("cpu")
@@ -40,14 +40,14 @@ def test_the_truth_scores_one_whatever_the_order_of_classes(small):
     model = build_model(
         config_from(small | {"classes": names, "map_classes": ["crossing", "drivable"]})
     )
-    tally = Tally(model, SIMULATOR)
+    found = []
     for _, (truth,) in simulated_scenes(model, CPU, 2, [model.grid]):
         labels = truth.labels
         boxes, classes = labels.boxes[labels.observed], labels.classes[labels.observed]
         own = np.array([[names.index(SIMULATOR.classes[index]) for index in classes]])
         road = truth.maps[model.grid][None, ::-1] == 1
-        tally.add(Prediction(boxes[None], np.ones(own.shape), own, road, False), [truth])
-    scores = tally.evaluation.scores()
+        found.append((Prediction(boxes[None], np.ones(own.shape), own, road, False), [truth]))
+    scores = tally(model, found, SIMULATOR).evaluation.scores()
     assert (scores.mean_ap_of_present, scores.iou["drivable"]) == pytest.approx((1, 1))
 
 

@@ -7,7 +7,7 @@
 namespace fastbev::detail {
 namespace {
 
-// train/following.py has the same three, and says why.
+// evaluate/models.py has the same three, and says why.
 constexpr double kAgeTolerance = 0.38, kOlderPenalty = 1.25, kShortestStep = 1e-3;
 
 // Beyond any road vehicle, with some slack for a noisy pose.

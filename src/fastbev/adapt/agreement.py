@@ -11,9 +11,8 @@ from fastbev.adapt.frames import SURE
 from fastbev.data import UNKNOWN
 from fastbev.data.source import Source
 from fastbev.draw.boxes import draw_legend, draw_top_view
+from fastbev.evaluate.tally import Found, Predictor, Truth, tally
 from fastbev.metrics import Scores
-from fastbev.metrics.tally import Predictor, Tally, Truth
-from fastbev.train.bundle_scoring import Found
 from fastbev.train.slim.folder import Record
 from fastbev.train.slim.plots import save
 
@@ -23,10 +22,8 @@ _SIDE = 500  # pixels of a top view
 
 def agreement(model: Predictor, found: Sequence[Found], source: Source) -> Scores:
     """The usual scores, with the sure labels standing in for the truth."""
-    tally = Tally(model, source)
-    for prediction, truths in found:
-        tally.add(prediction, map(_sure, truths))
-    return tally.evaluation.scores()
+    sure = ((prediction, [*map(_sure, truths)]) for prediction, truths in found)
+    return tally(model, sure, source).evaluation.scores()
 
 
 def figures_of(scores: Record) -> dict[str, float]:

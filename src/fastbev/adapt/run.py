@@ -166,10 +166,7 @@ class _Run:
         if self.frames.held_back is None or self.folder.has(f"{step}.agreement"):
             return
         model = opened()
-        if isinstance(model, Bundle):
-            found = self._held_back.by_bundle(model)
-        else:
-            found = self._held_back.by_model(model.fold().to(self._device))
+        found = self._held_back.found_by(model)
         scores = agreement(model, found, self.frames.held_back.source)
         if plotted:
             plot_frames(model, found, self.folder.path / report.TOP_VIEWS)

@@ -1,8 +1,7 @@
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import typer
 
@@ -14,19 +13,11 @@ from fastbev.data.folder_schema import HEADER
 from fastbev.data.inputs import dataset_files
 from fastbev.data.source import Source, is_rendered
 from fastbev.errors import Error
-from fastbev.geometry import Rig, checks
+from fastbev.evaluate.labels import Labeller
+from fastbev.evaluate.scoring import SIMULATED_FRAMES, score
+from fastbev.geometry import checks
 from fastbev.metrics import report
-from fastbev.metrics.labels import score_labels
-from fastbev.metrics.tally import Scored
-from fastbev.runtime import Bundle, Engine, OnnxEngine
-from fastbev.runtime.scoring import score_stored
-
-
-class _Job(NamedTuple):
-    score: Callable[..., Scored]
-    source: Source
-    frames: int  # unless the user says how many
-    simulator_only: bool
+from fastbev.runtime import Bundle, OnnxEngine
 
 
 def eval_(
@@ -94,29 +85,46 @@ def eval_(
     }
     where["rename"] = _new_names(renames or ())
     of_bundle = "--checkpoint" if checkpoint else engine_name and "--engine"
+    how: dict[str, Any] = {"device": device.value, "blank": blank, "any_rig": any_rig}
+    subject: Any
+    rig, simulator_only = None, False
     if (Path(model_name) / HEADER).is_file():
         if blank or any_rig or of_bundle or is_rendered(data):
             raise Error(
                 f"{model_name} holds labels, which are scored against a stored data set, without "
                 "--blank, --any-rig, --engine or --checkpoint"
             )
-        job = _of_labels(model_name, where)
-    elif model_name == "demo" and any_rig and not of_bundle and _has_other_cameras(where):
-        job = _in_torch(model_name, where, device, compiled)
-    elif model_name == "demo" or model_name.lower().endswith(".bev"):
+        subject = Labeller(open_dataset(model_name))
+    elif (model_name == "demo" or model_name.lower().endswith(".bev")) and not (
+        model_name == "demo" and any_rig and not of_bundle and _has_other_cameras(where)
+    ):
         engine = engine_for(model_name, device, checkpoint, engine_name)
-        job = _of_bundle(model_name, where, device, compiled, engine)
+        subject = Bundle.open(model_name)
+        rig, simulator_only = subject.trained_rig, subject.warning == report.SIMULATOR_ONLY
+        # Without one, simulated drives run in parallel.
+        how["engine"] = None if isinstance(engine, OnnxEngine) else engine
     elif not of_bundle:
-        job = _in_torch(model_name, where, device, compiled)
+        from fastbev.nn.models import open_model  # imports torch
+        from fastbev.train import provenance, sources
+
+        subject = open_model(model_name).fold().to(sources.torch_device(device.value))
+        rig, simulator_only = subject.rig, provenance.knows_only_the_simulator(model_name)
     else:
         raise Error(f"{of_bundle} is for a bundle (.bev), which {model_name} is not")
-    source = job.source
-    total = min(frames or job.frames, 10**6 if source.dataset is None else job.frames)
+    if rig is not None and is_rendered(data):
+        from fastbev.evaluate.simulated import Compiled  # imports torch
+        from fastbev.train.recipe import DataSettings
+        from fastbev.train.sources import open_source, torch_device
+
+        source = open_source(DataSettings(**where), rig, torch_device(device.value))
+        how["compiled"] = Compiled() if compiled else None
+    else:
+        source = _stored(where)[0]
+    stored = subject.labels if isinstance(subject, Labeller) else source.dataset
+    total = frames or SIMULATED_FRAMES if stored is None else min(frames or 10**9, len(stored))
     with options.progress_bar("scoring", total) as advance:
-        scored = job.score(
-            frames=total, classes=classes or (), blank=blank, any_rig=any_rig, progress=advance
-        )
-    result = report.as_dict(scored, source, job.simulator_only, blank, resamples)
+        scored = score(subject, source, classes or (), advance, frames=total, **how)
+    result = report.as_dict(scored, source, simulator_only, blank, resamples)
     if as_json:
         options.print_json({"model": model_name, **result})
     else:
@@ -149,55 +157,6 @@ def _has_other_cameras(where: dict[str, Any]) -> bool:
         return False
     given, wanted = _stored(where)[1][0].rig.names, Bundle.open("demo").rig.names
     return len(given) != len(wanted) and not set(wanted) <= set(given)
-
-
-def _of_labels(name: str, where: dict[str, Any]) -> _Job:
-    labels, source = open_dataset(name), _stored(where)[0]
-
-    def score(blank: bool, any_rig: bool, **choices: Any) -> Scored:
-        return score_labels(labels, source, **choices)
-
-    return _Job(score, source, len(labels), False)
-
-
-def _of_bundle(
-    name: str, where: dict[str, Any], device: options.Device, compiled: bool, engine: Engine
-) -> _Job:
-    bundle = Bundle.open(name)
-    simulator_only = bundle.warning == report.SIMULATOR_ONLY
-    if not is_rendered(where["path"]):
-        source, dataset = _stored(where)
-        score = partial(score_stored, bundle, source, device.value, engine=engine)
-        return _Job(score, source, len(dataset), simulator_only)
-    from fastbev.train.bundle_scoring import score_bundle  # imports torch
-
-    source, frames, more = _opened(where, bundle.trained_rig, device, compiled)
-    chosen = None if isinstance(engine, OnnxEngine) else engine  # so that drives run in parallel
-    score = partial(score_bundle, bundle, source, device.value, engine=chosen, **more)
-    return _Job(score, source, frames, simulator_only)
-
-
-def _in_torch(name: str, where: dict[str, Any], device: options.Device, compiled: bool) -> _Job:
-    from fastbev.nn.models import open_model  # imports torch
-    from fastbev.train import provenance, scoring, sources
-
-    place = sources.torch_device(device.value)
-    model = open_model(name).fold().to(place)
-    source, frames, more = _opened(where, model.rig, device, compiled)
-    score = partial(scoring.score, model, source, place, **more)
-    return _Job(score, source, frames, provenance.knows_only_the_simulator(name))
-
-
-def _opened(
-    where: dict[str, Any], rig: Rig, device: options.Device, compiled: bool
-) -> tuple[Source, int, dict[str, Any]]:
-    """Data that may be rendered for `rig`, its frames, and the simulator's options."""
-    from fastbev.train import scoring, sources
-    from fastbev.train.recipe import DataSettings
-
-    source = sources.open_source(DataSettings(**where), rig, sources.torch_device(device.value))
-    frames = scoring.SIMULATED_FRAMES if source.dataset is None else len(source.dataset)
-    return source, frames, {"compiled": scoring.Compiled() if compiled else None}
 
 
 def _check_plot(path: Path) -> None:

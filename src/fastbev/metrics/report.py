@@ -2,16 +2,22 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastbev.data.source import Source
 from fastbev.metrics.bootstrap import intervals
+from fastbev.metrics.evaluation import Evaluation
 from fastbev.metrics.scores import Scores
-from fastbev.metrics.tally import Scored
 
 SIMULATOR_ONLY = "This model knows only the simulator. It does not work on real images."
 SIMULATED = "These scores are on simulated images. They say nothing of accuracy on real ones."
 BLANK = "Every image was replaced by flat grey."
+
+
+class Scored(NamedTuple):
+    evaluation: Evaluation
+    frames_with_history: int
+    labelled: bool  # whether any frame had labels or a map
 
 
 def as_dict(

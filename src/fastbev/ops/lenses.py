@@ -6,15 +6,18 @@ autocast and TF32 would round them, and no operators that an ONNX exporter lacks
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fastbev.errors import Error
+from fastbev.geometry.checks import Bools
 from fastbev.geometry.lens_models.pinhole import RING_REACH
 from fastbev.geometry.lenses import LENSES
-from fastbev.ops.calibration import BY_HOMOGRAPHY, BY_POSE
+from fastbev.ops.calibration import BY_HOMOGRAPHY, BY_POSE, Calibration
 
 # In a Calibration's optics, as fastbev_camera_optics writes them.
 _MODEL, _COEFFICIENTS, _MAX_ANGLE, WINDOW = 0, slice(1, 9), 9, slice(11, 15)
@@ -192,9 +195,11 @@ class Cameras:
 
     def shows(self, u: Tensor, v: Tensor) -> Tensor:
         """Whether pixels are on the image, and clear of its padding and mask."""
-        on_image = (u >= -0.5) & (u < self.width - 0.5) & (v >= -0.5) & (v < self.height - 0.5)
+        on_image: Tensor = (
+            (u >= -0.5) & (u < self.width - 0.5) & (v >= -0.5) & (v < self.height - 0.5)
+        )
         u, v = torch.where(on_image, u, 0.0), torch.where(on_image, v, 0.0)
-        return on_image & self._sound() & ~self.hides(u, v)
+        return self._sound() & ~self.hides(u, v) & on_image
 
     def hides(self, u: Tensor, v: Tensor) -> Tensor:
         """Whether padding or a mask covers finite pixels."""
@@ -224,6 +229,13 @@ class Cameras:
             a, b, _, c, d, _ = self._intrinsics.flatten(2)[:, :, None, None].unbind(-1)
             sound = sound & (a * d != b * c)
         return sound
+
+
+def without(calibration: Calibration, dropped: Bools) -> Calibration:
+    """Of NumPy arrays. The dropped (N,) cameras get an empty window, and so see nothing."""
+    optics = np.array(calibration.optics)
+    optics[..., dropped, WINDOW] = -0.5
+    return replace(calibration, optics=optics)
 
 
 def pixel_centres(

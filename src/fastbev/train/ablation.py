@@ -9,17 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from fastbev.errors import Error
-from fastbev.metrics.tally import Prediction, Truth
+from fastbev.evaluate.models import Follower
+from fastbev.evaluate.simulated import simulated_scenes
+from fastbev.evaluate.tally import Prediction, Truth
 from fastbev.nn.config import ConvConfig
 from fastbev.nn.conv_model import ConvModel
 from fastbev.ops import Calibration
 from fastbev.train.batches import Batch, Share, Shot, SimulatorBatches
-from fastbev.train.following import Follower
 from fastbev.train.objective import Objective
 from fastbev.train.optimiser import Optimiser
 from fastbev.train.recipe import Recipe
 from fastbev.train.replay import Replay, Tensors, new_stream
-from fastbev.train.scoring import Compiled, simulated_scenes
+from fastbev.train.sources import compiled_as_in
 from fastbev.train.state import Position
 
 _IMAGE_STAGES = "backbone", "neck", "project", "splat"
@@ -129,7 +130,7 @@ class Ablation:
         followers = [Follower(run.model.eval()) for run in self.runs]
         truths = []
         model, device = self.runs[0].model, self._device
-        compiled = Compiled.as_in(self._recipe, model, device)
+        compiled = compiled_as_in(self._recipe, model, device)
         for moment, truth in simulated_scenes(model, device, frames, self._grids, compiled):
             seen = [
                 views.of(Shot(moment.images, moment.calibration), False) for views in self._views

@@ -12,6 +12,7 @@ from fastbev import files
 from fastbev.data import Dataset
 from fastbev.data.source import Source, among, require_among
 from fastbev.errors import Error
+from fastbev.evaluate.scoring import score
 from fastbev.geometry import builtin_rig, checks
 from fastbev.metrics import report
 from fastbev.nn.config import ModelConfig
@@ -29,8 +30,7 @@ from fastbev.train.objective import Objective
 from fastbev.train.recipe import Borrowing, Recipe
 from fastbev.train.rehearsal import rehearse
 from fastbev.train.resuming import as_now, predates_crops, run_settings
-from fastbev.train.scoring import Compiled, score
-from fastbev.train.sources import given_source, is_traffic_log, open_source
+from fastbev.train.sources import compiled_as_in, given_source, is_traffic_log, open_source
 from fastbev.train.state import saved_configuration
 from fastbev.train.stored_batches import DatasetBatches
 
@@ -232,11 +232,11 @@ class _Run(Loop):
         scored = score(
             self.model.eval(),
             self.validation,
-            self.fabric.device,
+            device=str(self.fabric.device),
             frames=frames,
             classes=among(self.model.classes, self.validation.classes),
             any_rig=True,
-            compiled=Compiled.as_in(self.recipe, self.model, self.fabric.device),
+            compiled=compiled_as_in(self.recipe, self.model, self.fabric.device),
         )
         self._trained.train()
         scores = scored.evaluation.scores()

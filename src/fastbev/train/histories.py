@@ -6,10 +6,10 @@ import math
 import numpy as np
 
 from fastbev.data import Dataset, Frame
+from fastbev.evaluate.models import AGE_TOLERANCE, history_choice
 from fastbev.nn.conv_model import ConvModel
 from fastbev.nn.interface import Model
 from fastbev.nn.models import build_model
-from fastbev.train.following import AGE_TOLERANCE, history_choice
 
 _TRIED, _LEAST_SHARE = 100, 0.1  # frames, and how many of them need a history
 _OLD_ENOUGH = 0.98  # of the wanted age: with jitter, a frame more would be read in vain

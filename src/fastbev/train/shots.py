@@ -12,7 +12,7 @@ from fastbev.data.images import Image
 from fastbev.geometry import Camera, Rig
 from fastbev.geometry.checks import Bools, Floats
 from fastbev.ops import Calibration
-from fastbev.ops.lenses import WINDOW
+from fastbev.ops.lenses import WINDOW, without
 from fastbev.train.augmentation import ImageChange, scaling
 
 _IMAGE_SIZE = slice(WINDOW.stop, WINDOW.stop + 2)  # in a Calibration's optics
@@ -58,13 +58,6 @@ def warped_calibration(
         pairs = zip(cameras, input_from_images, strict=True)
         arrays["masks"] = np.stack([_mask(camera, matrix, size) for camera, matrix in pairs])
     return arrays
-
-
-def without(calibration: Calibration, dropped: Bools) -> Calibration:
-    """Of NumPy arrays. The dropped (N,) cameras get an empty window, and so see nothing."""
-    optics = np.array(calibration.optics)
-    optics[..., dropped, WINDOW] = -0.5
-    return replace(calibration, optics=optics)
 
 
 def lost_with(cameras: Sequence[Camera], present: Bools, points: Floats) -> Bools:

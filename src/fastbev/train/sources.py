@@ -5,8 +5,10 @@ import torch
 from fastbev import data, simulate
 from fastbev.data.source import SIMULATOR, Source, is_rendered
 from fastbev.errors import Error
+from fastbev.evaluate.simulated import Compiled
 from fastbev.geometry import Rig
-from fastbev.train.recipe import DataSettings
+from fastbev.nn.interface import Model
+from fastbev.train.recipe import DataSettings, Recipe
 
 SIMULATED_DRIVES = Source(SIMULATOR, None, True, simulate.CLASSES, simulate.MAP_CLASSES)
 _MEMBERS = "classes", "map_classes", "__len__", "__getitem__"
@@ -52,6 +54,13 @@ def given_source(argument: str, dataset: data.Dataset) -> Source:
 def _replayed(path: str, rig: Rig, device: torch.device) -> data.Dataset:
     simulator = simulate.Simulator(rig, device, traffic=simulate.TrafficLog.load(path))
     return simulate.SimulatedDrives(simulator, [simulate.FIRST_SCORING_SEED], rate=_EVERY_FRAME)
+
+
+def compiled_as_in(recipe: Recipe, model: Model, device: torch.device) -> Compiled | None:
+    """The simulator as training compiled it."""
+    if not recipe.machine.compiles("simulator", device):
+        return None
+    return Compiled(recipe.machine.compile_backend, (recipe.batch, 1 + bool(model.history_seconds)))
 
 
 def torch_device(name: str) -> torch.device:

@@ -15,6 +15,7 @@ from fastbev.data.images import Image
 from fastbev.data.level_frame import ego_from_level, levelled
 from fastbev.data.source import Source, renumbering
 from fastbev.errors import Error
+from fastbev.evaluate.models import can_bus_of, velocity_scale
 from fastbev.geometry import Camera, Rig, checks
 from fastbev.geometry.checks import Bools, Floats
 from fastbev.geometry.poses import inverse
@@ -23,7 +24,6 @@ from fastbev.ops import Calibration
 from fastbev.train import model_labels, shots
 from fastbev.train.augmentation import ImageChange, changed_boxes, draw_new_from_old, flips_images
 from fastbev.train.batches import Batch, Share, Shot
-from fastbev.train.following import can_bus_of, velocity_scale
 from fastbev.train.histories import Histories
 from fastbev.train.recipe import Recipe
 from fastbev.train.replay import Tensors

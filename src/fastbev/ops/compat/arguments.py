@@ -49,7 +49,8 @@ def _traced_value(tensor: Tensor) -> Any:
     """torch.export hides values, so this one is worked out from the real tensors behind it."""
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-    mode, fakes = get_proxy_mode(), getattr(tensor, "fake_mode", None)
+    mode: Any = get_proxy_mode()
+    fakes = getattr(tensor, "fake_mode", None)
     if mode is None or fakes is None:
         return tensor.tolist()
     converter, traced = fakes.fake_tensor_converter.meta_converter, mode.tracer.tensor_tracker

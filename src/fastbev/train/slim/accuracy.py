@@ -9,11 +9,10 @@ import numpy as np
 from fastbev.data import UNKNOWN, Labels
 from fastbev.data.frame import Segmentation
 from fastbev.data.source import Source, among
+from fastbev.evaluate.tally import Found, Prediction, Predictor, Truth, tally
 from fastbev.geometry import Grid
 from fastbev.metrics import Evaluation, Scores
 from fastbev.metrics.bootstrap import CONFIDENCE, Interval
-from fastbev.metrics.tally import Prediction, Predictor, Tally, Truth
-from fastbev.train.bundle_scoring import Found
 
 FIGURES = "mAP", "IoU"
 LEAST_TEACHER_SCORE = 0.3  # from which a teacher's box stands in for a label
@@ -51,17 +50,17 @@ def accuracy(
     taught = teaching.figures if teaching else ()
     result: Accuracy = {}
     if labelled := [name for name in FIGURES if name not in taught]:
-        tally = Tally(model, source, among(model.classes, source.classes))
-        for prediction, truths in found:
-            unscored = (truth._replace(labels=None) for truth in truths)
-            tally.add(prediction, truths if "mAP" in labelled else unscored)
-        result |= _resampled(tally.evaluation, labelled, resamples, agreement=False)
+        boxless = ((each, [t._replace(labels=None) for t in truths]) for each, truths in found)
+        classes = among(model.classes, source.classes)
+        scored = tally(model, found if "mAP" in labelled else boxless, source, classes)
+        result |= _resampled(scored.evaluation, labelled, resamples, agreement=False)
     if teaching and taught:
-        tally = Tally(model, Source(source.name, None, False, model.classes, model.map_classes))
         said = {(truth.drive, truth.subject): truth for truth in _said(teaching, model.grid)}
-        for prediction, truths in found:
-            tally.add(prediction, [said[truth.drive, truth.subject] for truth in truths])
-        result |= _resampled(tally.evaluation, taught, resamples, agreement=True)
+        paired = ((each, [said[t.drive, t.subject] for t in truths]) for each, truths in found)
+        own = Source(source.name, None, False, model.classes, model.map_classes)
+        result |= _resampled(
+            tally(model, paired, own).evaluation, taught, resamples, agreement=True
+        )
     return {name: result[name] for name in FIGURES if name in result}
 
 

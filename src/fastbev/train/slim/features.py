@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from fastbev.evaluate.models import is_published
 from fastbev.geometry import Grid
 from fastbev.nn.interface import Decoded, Model, Outputs
 from fastbev.nn.quant.probing import readings_of
 from fastbev.train.batches import Batch
-from fastbev.train.following import is_published
 
 _REACH = 1.0  # metres from a centre, as a standard deviation
 

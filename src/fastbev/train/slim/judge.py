@@ -8,10 +8,9 @@ from functools import cached_property
 import torch
 
 from fastbev.data.source import Source
-from fastbev.metrics.tally import Predictor
+from fastbev.evaluate.tally import Found, Predictor
 from fastbev.nn.interface import Model
 from fastbev.runtime import Bundle
-from fastbev.train.bundle_scoring import Found
 from fastbev.train.slim.accuracy import Teaching, accuracy, unlabelled_figures
 from fastbev.train.slim.cost import cost
 from fastbev.train.slim.folder import Folder
@@ -62,10 +61,7 @@ class Judge:
             return
         model, agreement = opened(), self.agreement
         teaching = Teaching(self._teacher.grid, self._by_teacher, agreement) if agreement else None
-        if isinstance(model, Bundle):
-            found = self._held_back.by_bundle(model)
-        else:
-            found = self._by_teacher if name == TEACHER else self._by(model)
+        found = self._by_teacher if name == TEACHER else self._held_back.found_by(model)
         self._waiting[name] = lambda: self._count(name, model, found, teaching)
 
     def start_counting(self) -> None:
@@ -84,11 +80,7 @@ class Judge:
 
     @cached_property
     def _by_teacher(self) -> list[Found]:
-        return self._by(self._teacher)
-
-    def _by(self, model: Model) -> list[Found]:
-        folded = model.fold().to(self._device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        return self._held_back.by_model(folded)
+        return self._held_back.found_by(self._teacher)
 
     def _wait(self) -> None:
         while self._counting:

@@ -8,10 +8,10 @@ import torch
 from fastbev import simulate
 from fastbev.data.source import among
 from fastbev.errors import Error
+from fastbev.evaluate.models import is_published
 from fastbev.geometry import Rig
 from fastbev.nn.interface import Model
 from fastbev.train.batches import Batch, Batches, Share, SimulatorBatches
-from fastbev.train.following import is_published
 from fastbev.train.recipe import BevAugmentation, Recipe
 from fastbev.train.replay import Tensors
 from fastbev.train.slim.split import Part

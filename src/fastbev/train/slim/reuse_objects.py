@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from fastbev.data import Labels
+from fastbev.evaluate.tally import Prediction, Truth
 from fastbev.geometry.boxes import transform_boxes
 from fastbev.geometry.checks import Floats
 from fastbev.metrics.rules import ERROR_THRESHOLD, MOVING
 from fastbev.metrics.scores import mean
-from fastbev.metrics.tally import Prediction, Truth
 
 DETECTED = 0.3  # the least score of a box that counts
 _MEMORY = 10  # frames for which a track that is out of sight keeps its number

@@ -16,8 +16,8 @@ from fastbev.data import Frame
 from fastbev.data.frame import Segmentation
 from fastbev.data.source import Source
 from fastbev.errors import Error
+from fastbev.evaluate.tally import Truth, stored_truth
 from fastbev.export.entries import Entries
-from fastbev.metrics.tally import Truth, stored_truth
 from fastbev.nn.reuse import Probe, ReuseSettings, fit_probe
 from fastbev.nn.reuse.probe import wanted_signature
 from fastbev.runtime import Bundle, Engine, OnnxEngine, Result

@@ -11,16 +11,15 @@ import onnx
 
 from fastbev.data import Frame, Labels
 from fastbev.data.source import renumbering
+from fastbev.evaluate.bundles import prediction_of
+from fastbev.evaluate.tally import Found, Prediction, Truth
 from fastbev.geometry import Grid, poses
 from fastbev.geometry.checks import Floats
 from fastbev.metrics import Interval
 from fastbev.metrics.scores import mean
-from fastbev.metrics.tally import Prediction, Truth
 from fastbev.nn.reuse import Costs, ReuseSettings
 from fastbev.ops import newly_in_view, warp
 from fastbev.runtime import Bundle, Result
-from fastbev.runtime.scoring import prediction_of
-from fastbev.train.bundle_scoring import Found
 from fastbev.train.slim import reuse_objects as objects
 from fastbev.train.slim.accuracy import (
     Accuracy,

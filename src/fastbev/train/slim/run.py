@@ -24,7 +24,6 @@ from fastbev.train import provenance
 from fastbev.train.batches import Batch
 from fastbev.train.loop import Loop
 from fastbev.train.recipe import DataSettings
-from fastbev.train.scoring import Compiled
 from fastbev.train.slim import pca, report, student, verdict
 from fastbev.train.slim.distillation import Distillation
 from fastbev.train.slim.folder import (
@@ -43,7 +42,7 @@ from fastbev.train.slim.lessons import Lessons
 from fastbev.train.slim.reuse import tune_reuse
 from fastbev.train.slim.settings import SlimSettings
 from fastbev.train.slim.split import Part, split
-from fastbev.train.sources import torch_device
+from fastbev.train.sources import compiled_as_in, torch_device
 
 STEPS = "analyse", "replace", "distil", "fold", "calibrate", "qat", "export", "reuse", "report"
 _REPLACED, _CALIBRATED = "steps/replace.safetensors", "steps/calibrate.safetensors"
@@ -93,7 +92,7 @@ class Slimming:
             "validation": parts.held_back.source.name,
         }
         recipe = settings.recipe(settings.distil, self._data, "analyse")  # which checks them too
-        compiled = Compiled.as_in(recipe, self._teacher, self.device)
+        compiled = compiled_as_in(recipe, self._teacher, self.device)
         shared = self.device, settings.any_rig, compiled, rendered or Rendered()
         held_back = HeldBack(parts.held_back, settings.frames, *shared)
         self.judge = Judge(

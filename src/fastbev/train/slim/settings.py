@@ -8,6 +8,7 @@ from typing import Any, Literal
 from pydantic import Field, PositiveFloat, model_validator
 
 from fastbev.errors import Error
+from fastbev.evaluate.scoring import SIMULATED_FRAMES
 from fastbev.geometry import checks
 from fastbev.nn.config import Width
 from fastbev.nn.settings import Settings
@@ -20,7 +21,6 @@ from fastbev.train.recipe import (
     Share,
     apply_change,
 )
-from fastbev.train.scoring import SIMULATED_FRAMES
 from fastbev.train.slim.distillation import DISTIL
 from fastbev.train.slim.pca import KEEP, MAX_WIDTH, MIN_WIDTH
 

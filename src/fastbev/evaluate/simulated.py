@@ -1,7 +1,7 @@
-"""Scoring a model on a data set, a replayed log, or simulator seeds that training never draws."""
+"""The simulator's drives for scoring, from seeds that training never draws."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,25 +9,16 @@ import torch
 from torch import Tensor
 
 from fastbev import simulate
-from fastbev.data import Dataset, Frame, Labels
-from fastbev.data.inputs import frames_with_new_rigs
-from fastbev.data.level_frame import ego_from_level, levelled
-from fastbev.data.source import Source
-from fastbev.geometry import Grid, Rig, checks
+from fastbev.data import Labels
+from fastbev.evaluate.models import Moment, Scene
+from fastbev.evaluate.tally import Truth
+from fastbev.geometry import Grid, Rig
 from fastbev.geometry.checks import Floats, Integers
-from fastbev.metrics.tally import Scored, Tally, Truth, stored_truth
 from fastbev.nn.interface import Model
 from fastbev.ops import Calibration
-from fastbev.train.following import Follower, Moment
-from fastbev.train.recipe import Recipe
-from fastbev.train.shots import without
 
-SIMULATED_FRAMES = 2000
 _FRAME_SECONDS = 0.5  # for a model that takes no history
 _PIXELS_AT_ONCE = {"cpu": 1_000_000, "cuda": 12_000_000}
-
-
-Scene = tuple[Moment, list[Truth]]
 
 
 class Viewer(NamedTuple):
@@ -42,77 +33,6 @@ class Compiled(NamedTuple):
 
     backend: str = "inductor"
     shape: tuple[int, int] = (8, 2)
-
-    @staticmethod
-    def as_in(recipe: Recipe, model: Model, device: torch.device) -> "Compiled | None":
-        if not recipe.machine.compiles("simulator", device):
-            return None
-        shape = recipe.batch, 2 if model.history_seconds else 1
-        return Compiled(recipe.machine.compile_backend, shape)
-
-
-def score(
-    model: Model,
-    source: Source,
-    device: torch.device,
-    *,
-    frames: int | None = None,
-    classes: Sequence[str] = (),
-    blank: bool = False,
-    any_rig: bool = False,
-    compiled: Compiled | None = None,
-    progress: Callable[[int], object] | None = None,
-) -> Scored:
-    """Scores a model that is in evaluation mode on `device`.
-
-    `frames` limits the count. `classes` are the only ones scored, if given. With `blank`, every
-    image is a flat grey, which shows what the model can guess without looking.
-    """
-    tally, follower = Tally(model, source, classes), Follower(model)
-    if source.dataset is None:
-        scenes = simulated_scenes(model, device, frames or SIMULATED_FRAMES, [model.grid], compiled)
-    else:
-        scenes = stored_scenes(model, source, source.dataset, device, frames, any_rig)
-    for moment, truths in scenes:
-        if blank:
-            moment = moment._replace(images=torch.full_like(moment.images, 128))
-        tally.add(follower(moment), truths)
-        if progress:
-            progress(len(truths))
-    return tally.scored()
-
-
-def moment_of(model: Model, frame: Frame, device: torch.device, any_rig: bool = False) -> Moment:
-    model.input_rig(frame.mounted_rig, any_rig)
-    level = ego_from_level(frame, model.lidar_position)
-    rig = model.input_rig(levelled(frame, level).rig, any_rig=True)
-    dropped = [frame.rig[name] for name in rig.names if name not in frame.images]
-    black = {c.name: np.zeros((c.height, c.width, 3), np.uint8) for c in dropped}
-    given = {name: black[name] if name in black else frame.images[name] for name in rig.names}
-    calibration = without(Calibration.of(rig), np.isin(rig.names, list(black))).to(device)
-    images = torch.from_numpy(model.prepare(given, frame.rig))[None].to(device)
-    motion = frame.world_from_ego[None], frame.can_bus, frame.negative_quaternion
-    return Moment((frame.drive,), frame.stamp_ns, images, calibration, *motion, level)
-
-
-def stored_scenes(
-    model: Model,
-    source: Source,
-    dataset: Dataset,
-    device: torch.device,
-    frames: int | None,
-    any_rig: bool,
-) -> Iterator[Scene]:
-    count = min(len(dataset), frames or len(dataset))
-    for frame in frames_with_new_rigs(dataset, count):
-        with checks.about(source.subject(frame.name)):
-            model.input_rig(frame.mounted_rig, any_rig)
-    for index in range(count):
-        frame = dataset[index]
-        with checks.about(source.subject(frame.name)):  # a missing image already names its frame
-            model.input_rig(frame.mounted_rig, any_rig)
-        truth = stored_truth(model, source, index, frame)
-        yield moment_of(model, frame, device, any_rig), [truth]
 
 
 def simulated_scenes(

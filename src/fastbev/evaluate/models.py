@@ -1,19 +1,25 @@
 """Running a model along drives, with each frame given the history that it expects."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fastbev.data import Frame
+from fastbev.data.inputs import frames_with_new_rigs
+from fastbev.data.level_frame import ego_from_level, levelled
+from fastbev.data.source import Source
+from fastbev.evaluate.tally import Found, Prediction, Truth, stored_truth
+from fastbev.geometry import checks
 from fastbev.geometry.boxes import transform_boxes
 from fastbev.geometry.checks import Floats
-from fastbev.metrics.tally import Prediction
 from fastbev.nn.bevformer.can_bus import CanData, can_bus_vector
 from fastbev.nn.interface import Model
 from fastbev.ops import Calibration
+from fastbev.ops.lenses import without
 
 # The pipeline's timeline.cpp has the same three.
 AGE_TOLERANCE = 0.38  # over a third, so that any steady rate that is fast enough has a history
@@ -32,6 +38,15 @@ class Moment(NamedTuple):
     can_bus: Floats | None = None  # (9,) as in a Frame, where B is 1
     negative_quaternion: bool = False  # likewise
     ego_from_level: Floats | None = None  # where `calibration` is in a published model's frame
+
+    def to(self, device: torch.device) -> "Moment":
+        fields = vars(self.calibration)
+        arrays: dict[str, Any] = {k: v.to(device) for k, v in fields.items() if torch.is_tensor(v)}
+        calibration = replace(self.calibration, **arrays)
+        return self._replace(images=self.images.to(device), calibration=calibration)
+
+
+Scene = tuple[Moment, list[Truth]]
 
 
 class _Earlier(NamedTuple):
@@ -114,3 +129,40 @@ def can_bus_of(now: Moment | Frame, before: Floats | None = None) -> Tensor:
         for index, pose in enumerate(now.world_from_ego.reshape(-1, 4, 4))
     ]
     return torch.tensor(np.array(vectors), dtype=torch.float32)
+
+
+def by_model(
+    model: Model, scenes: Iterable[Scene], device: torch.device, blank: bool
+) -> Iterator[Found]:
+    follower = Follower(model)
+    for moment, truths in scenes:
+        images = torch.full_like(moment.images, 128) if blank else moment.images
+        yield follower(moment._replace(images=images).to(device)), truths
+
+
+def moment_of(model: Model, frame: Frame, device: torch.device, any_rig: bool = False) -> Moment:
+    model.input_rig(frame.mounted_rig, any_rig)
+    level = ego_from_level(frame, model.lidar_position)
+    rig = model.input_rig(levelled(frame, level).rig, any_rig=True)
+    dropped = [frame.rig[name] for name in rig.names if name not in frame.images]
+    black = {c.name: np.zeros((c.height, c.width, 3), np.uint8) for c in dropped}
+    given = {name: black[name] if name in black else frame.images[name] for name in rig.names}
+    calibration = without(Calibration.of(rig), np.isin(rig.names, list(black))).to(device)
+    images = torch.from_numpy(model.prepare(given, frame.rig))[None].to(device)
+    motion = frame.world_from_ego[None], frame.can_bus, frame.negative_quaternion
+    return Moment((frame.drive,), frame.stamp_ns, images, calibration, *motion, level)
+
+
+def stored_scenes(
+    model: Model, source: Source, device: torch.device, count: int, any_rig: bool
+) -> Iterator[Scene]:
+    assert source.dataset is not None
+    for frame in frames_with_new_rigs(source.dataset, count):
+        with checks.about(source.subject(frame.name)):
+            model.input_rig(frame.mounted_rig, any_rig)
+    for index in range(count):
+        frame = source.dataset[index]
+        with checks.about(source.subject(frame.name)):  # a missing image already names its frame
+            model.input_rig(frame.mounted_rig, any_rig)
+        truth = stored_truth(model, source, index, frame)
+        yield moment_of(model, frame, device, any_rig), [truth]

@@ -1,39 +1,30 @@
 """Scoring one data set's labels against another's, as if they were a model's predictions."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 import numpy as np
 
 from fastbev.data import Dataset
 from fastbev.data.source import Source
 from fastbev.errors import Error
+from fastbev.evaluate.tally import Found, Prediction, stored_truth
 from fastbev.geometry import Grid
-from fastbev.metrics.tally import Prediction, Scored, Tally, stored_truth
 
 GRID = Grid(x=(-50, 50), y=(-50, 50), cell=0.5)
 
 
-@dataclass
-class _Labeller:
-    classes: tuple[str, ...]
-    map_classes: tuple[str, ...]
-    grid: Grid = GRID
+class Labeller:
+    """A label with no score counts as sure, unless it is unobserved. Unknown ground is unmarked."""
+
+    def __init__(self, labels: Dataset) -> None:
+        self.labels, self.grid = labels, GRID
+        self.classes, self.map_classes = labels.classes, labels.map_classes
 
 
-def score_labels(
-    labels: Dataset,
-    source: Source,
-    *,
-    frames: int | None = None,
-    classes: Sequence[str] = (),
-    progress: Callable[[int], object] = lambda count: None,
-) -> Scored:
-    """On the frames that both have, by their stamps, and by default the classes that both have.
-
-    A label with no score counts as sure, unless it is unobserved. Unknown ground is not marked.
-    """
-    if (truths := source.dataset) is None:
+def by_labels(labeller: Labeller, source: Source, frames: int | None) -> Iterator[Found]:
+    """On the frames that both have, by their stamps."""
+    labels, truths = labeller.labels, source.dataset
+    if truths is None:
         raise Error(f"{source.name} has no stored frames to compare labels with")
     by_stamp: dict[int, dict[str, int]] = {}
     for index in range(len(labels)):
@@ -53,14 +44,8 @@ def score_labels(
         raise Error(f"no frame of the labels has the stamp of a frame of {source.name}")
     if any(len(set(side)) < len(pairs) for side in zip(*pairs, strict=True)):
         raise Error(f"drives share stamps, and are not named as in {source.name}: use --drive")
-
-    labeller = _Labeller(labels.classes, labels.map_classes)
-    known = {name.casefold() for name in source.classes}
-    tally = Tally(labeller, source, classes or [n for n in labels.classes if n.casefold() in known])
     for own, index in pairs[:frames]:
-        tally.add(_prediction(labels, own), [stored_truth(labeller, source, index, truths[index])])
-        progress(1)
-    return tally.scored()
+        yield _prediction(labels, own), [stored_truth(labeller, source, index, truths[index])]
 
 
 def _prediction(labels: Dataset, index: int) -> Prediction:

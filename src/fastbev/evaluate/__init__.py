@@ -1,0 +1,1 @@
+"""Scoring a checkpoint, a bundle or a set of labels. A bundle on stored frames needs no PyTorch."""
