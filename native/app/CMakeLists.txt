@@ -45,7 +45,7 @@ target_link_libraries(fastbev_onnxruntime INTERFACE ${onnxruntime_library})
 target_link_options(fastbev_onnxruntime INTERFACE LINKER:--allow-shlib-undefined)
 
 file(GLOB ort_sources CONFIGURE_DEPENDS ort/*.cpp)
-target_sources(fastbev_app PRIVATE ${ort_sources})
+target_sources(fastbev_app PRIVATE ${ort_sources} ../onnxruntime/integer_graph.cpp)
 target_link_libraries(fastbev_app PRIVATE fastbev_onnxruntime)
 
 add_executable(example_pipeline ${PROJECT_SOURCE_DIR}/examples/pipeline.cpp)

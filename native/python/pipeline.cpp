@@ -5,6 +5,7 @@
 
 #include <cstring>
 
+#include "../onnxruntime/integer_graph.hpp"
 #include "image.hpp"
 #include "python_engine.hpp"
 #include "scene.hpp"
@@ -187,6 +188,11 @@ struct Event : Owned<void, fastbev_event_destroy> {
 }  // namespace
 
 void bind_pipelines(nb::module_& module) {
+  module.def("with_integer_kernels", [](nb::bytes onnx) {
+    const std::string graph = fastbev::with_integer_kernels({onnx.c_str(), onnx.size()});
+    return nb::bytes(graph.data(), graph.size());
+  });
+
   nb::class_<Bundle>(module, "Bundle")
       .def_static("open",
                   [](nb::bytes path) { return make<Bundle>(fastbev_bundle_open, path.c_str()); })

@@ -2,6 +2,7 @@
 #include <cstdio>
 #include <cstring>
 
+#include "../../onnxruntime/integer_graph.hpp"
 #include "placement.hpp"
 #include "provider.hpp"
 
@@ -108,8 +109,10 @@ class OrtEngine::Session : public Engine::Loaded {
     ort_check(api.DisablePerSessionThreads(options.get()));
     engine.provider_.add_to(options.get(), graph);
     probe_.emplace(options.get());
+    std::string onnx(static_cast<const char*>(graph.onnx), graph.onnx_size);
+    if (graph.device == FASTBEV_HOST) onnx = with_integer_kernels(onnx);
     session_ = created(api.ReleaseSession, api.CreateSessionFromArray, engine.environment_.get(),
-                       graph.onnx, graph.onnx_size, options.get());
+                       onnx.data(), onnx.size(), options.get());
     if (engine.lacks_dla_) {
       throw std::runtime_error(
           "TensorRT finds no such DLA core: Orin Nano and JetPack 7.2 have none");

@@ -8,7 +8,7 @@ void keep_quantisation(OrtSessionOptions* session, bool for_tensorrt) {
     // if its weights still come from a DequantizeLinear.
     ort_check(ort().SetSessionGraphOptimizationLevel(session, ORT_DISABLE_ALL));
   } else {
-    // ONNX Runtime's own INT8 kernels saturate on processors without VNNI.
+    // ONNX Runtime's own fusions of Q/DQ saturate on processors without VNNI.
     ort_check(ort().AddSessionConfigEntry(session, "session.disable_quant_qdq", "1"));
   }
 }

@@ -59,7 +59,7 @@ class OnnxEngine:
             settings["use_tf32"] = "0"  # it would round a float32 graph as float16 does
             options.add_run_config_entry("disable_synchronize_execution_providers", "1")
         session = onnxruntime.InferenceSession(
-            graph.onnx,
+            _native.with_integer_kernels(graph.onnx) if device == HOST else graph.onnx,
             self._configured(onnxruntime.SessionOptions()),
             [(wanted, settings)],
             enable_fallback=0,
@@ -82,6 +82,6 @@ class OnnxEngine:
         options.intra_op_num_threads, options.log_severity_level = self.threads, _ONLY_FATAL
         # Otherwise its threads would hold the cores while the next stage runs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        # Its own INT8 kernels saturate on processors without VNNI, so Q/DQ pairs stay as they are.
+        # Its own fusions of Q/DQ saturate on processors without VNNI.
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         return options
