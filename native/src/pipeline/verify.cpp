@@ -77,13 +77,8 @@ class Verifier {
 
  private:
   void check_heads(int stage, const ReferenceFrame& reference, const std::string& where) {
-<<<<<<< HEAD
     const DecodeSpec* decode = in_.bundle.program.find<DecodeSpec>();
-    if (in_.bundle.precision != "int8" || !decode || decode->head == FASTBEV_HEAD_QUERIES) return;
-=======
-    const DecodeSpec& decode = *in_.bundle.program.find<DecodeSpec>();
-    if (decode.head == FASTBEV_HEAD_QUERIES) return;
->>>>>>> main
+    if (!decode || decode->head == FASTBEV_HEAD_QUERIES) return;
     const StageSpec& spec = in_.bundle.program.stages[stage];
     for (const TensorId id : spec.written) {
       if (id != decode->maps && id != decode->segmentation) continue;
