@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastbev import _native
-from fastbev.data import nuscenes
 from fastbev.errors import Error
 from fastbev.files import PathLike
 from fastbev.geometry import Camera, Footprint, Grid, Rig, checks
@@ -152,6 +151,8 @@ def _lidar_position(manifest: dict[str, Any], grid: Grid | None) -> tuple[float,
     about = manifest.get("about")
     if isinstance(about, dict) and "lidar_position" in about:
         return tuple(checks.finite("lidar_position", about["lidar_position"], (3,)).tolist())
+    from fastbev.data import nuscenes  # late, since `import fastbev` must not wait for pydantic
+
     # 0.1.0 did not record it, but a published model's grid is centred on it.
     centred = grid is not None and np.allclose(
         [np.mean(grid.x), np.mean(grid.y)], nuscenes.LIDAR_POSITION[:2], atol=1e-3
