@@ -1,10 +1,8 @@
 """A whole BEVFormer frame on fastbev's operators, beside the same model on grid_sample."""
 
-import itertools
 import math
 import statistics
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +14,7 @@ from fastbev.geometry import Rig, builtin_rig, pose
 from fastbev.nn.backends import Backend, use_backend
 from fastbev.nn.bevformer import VARIANTS, Anchors, BEVFormer, BEVFormerConfig, can_bus_vector
 from fastbev.nn.bevformer.decoder import best_boxes
+from fastbev.nn.timing import stage_milliseconds
 
 NAME = "bevformer-base"
 STAGES = ("backbone", "encoder", "decoder")
@@ -59,8 +58,8 @@ def run(
 
     def measure(backend: Backend) -> tuple[FrameTime, list[Tensor]]:
         use_backend(model, backend)
-        clock = _graph_milliseconds if where.type == "cuda" else _host_milliseconds
-        frames = clock(stages, REPEATS[where.type])
+        graphs_on = where if where.type == "cuda" else None
+        frames = stage_milliseconds(stages, REPEATS[where.type], graphs_on)
         first, second, third = map(statistics.median, zip(*frames, strict=True))
         timed = FrameTime(backend, first, second, third, statistics.median(map(sum, frames)))
         return timed, [torch.cat([part.flatten() for part in results[name]]) for name in STAGES]
@@ -84,17 +83,11 @@ def plain_milliseconds(where: torch.device, config: BEVFormerConfig) -> dict[str
     """The same frame with no operator of fastbev's: eager, and on a GPU from CUDA graphs too."""
     model, stages, _ = _frame(config, builtin_rig(), where)
     use_backend(model, "grid_sample")
-    clocks = {"eager": (_host_milliseconds, stages)}
-    if where.type == "cuda":
-        waited = [*stages, torch.cuda.synchronize]
-        clocks = {
-            "eager": (_host_milliseconds, waited),
-            "CUDA graph": (_graph_milliseconds, stages),
-        }
-    return {
-        form: statistics.median(map(sum, clock(calls, REPEATS[where.type])))
-        for form, (clock, calls) in clocks.items()
-    }
+    on_gpu, repeats = where.type == "cuda", REPEATS[where.type]
+    forms = {"eager": stage_milliseconds(stages + [torch.cuda.synchronize] * on_gpu, repeats)}
+    if on_gpu:
+        forms["CUDA graph"] = stage_milliseconds(stages, repeats, where)
+    return {form: statistics.median(map(sum, frames)) for form, frames in forms.items()}
 
 
 def _frame(
@@ -166,34 +159,3 @@ def random_model(config: BEVFormerConfig, generator: torch.Generator) -> BEVForm
     for part in (model.backbone, model.neck):
         part.to(memory_format=torch.channels_last)
     return model
-
-
-def _host_milliseconds(stages: Sequence[Callable[[], None]], repeats: int) -> list[list[float]]:
-    frames = []
-    for _ in range(1 + repeats):
-        marks = [time.perf_counter()]
-        for stage in stages:
-            stage()
-            marks.append(time.perf_counter())
-        frames.append([(end - start) * 1e3 for start, end in itertools.pairwise(marks)])
-    return frames[1:]
-
-
-def _graph_milliseconds(stages: Sequence[Callable[[], None]], repeats: int) -> list[list[float]]:
-    torch.cuda.synchronize()
-    stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
-    with torch.cuda.stream(stream):
-        for stage in stages:
-            stage()
-        graphs = [torch.cuda.CUDAGraph() for _ in stages]
-        for stage, graph in zip(stages, graphs, strict=True):
-            with torch.cuda.graph(graph, stream=stream):
-                stage()
-        marks = []
-        # One more frame than is kept, whose last mark starts the clock.
-        for graph in graphs * (1 + repeats):
-            graph.replay()
-            marks.append(stream.record_event(torch.cuda.Event(enable_timing=True)))  # type: ignore[no-untyped-call]
-        stream.synchronize()
-    spans = [a.elapsed_time(b) for a, b in itertools.pairwise(marks[len(stages) - 1 :])]
-    return [spans[start : start + len(stages)] for start in range(0, len(spans), len(stages))]

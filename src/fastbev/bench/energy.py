@@ -67,11 +67,11 @@ def _under_load(calls: Sequence[Call], device: torch.device, meter: Meter) -> tu
 
     with timing.captured(calls, device) as replay, ThreadPoolExecutor(1) as thread:
         watts = thread.submit(settled_watts)
-        marks = deque(replay() for _ in range(REPLAYS_QUEUED))
+        marks = deque(timing.marked(replay) for _ in range(REPLAYS_QUEUED))
         first, replays = marks[0], REPLAYS_QUEUED - 1
         while not watts.done():
             marks.popleft().synchronize()
-            marks.append(replay())
+            marks.append(timing.marked(replay))
             replays += 1
     count = replays * timing.PASSES_PER_GRAPH * len(calls)
     return first.elapsed_time(marks[-1]) / count, watts.result()

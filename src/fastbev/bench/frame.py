@@ -3,7 +3,6 @@
 import itertools
 import math
 import statistics
-import time
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -27,6 +26,7 @@ from fastbev.nn.interface import Model
 from fastbev.nn.layers import Predictor
 from fastbev.nn.models import build_model
 from fastbev.nn.presets import PRESETS
+from fastbev.nn.timing import laps
 from fastbev.runtime import Bundle, Pipeline, Result
 
 NAME = "frame"
@@ -61,25 +61,22 @@ class Drive:
 
     def latency_ms(self) -> float:
         """By the host's clock, from handing a frame over to having its result."""
-        seconds = []
-        for _ in range(self._frames):
-            frame, start = self._frame(), time.perf_counter()
-            result = self._pipeline.step(*frame)
-            seconds.append(time.perf_counter() - start)
-            self._keep(result)
-        return statistics.median(seconds) * 1e3
+        frames = (partial(self._step, self._frame()) for _ in range(self._frames))
+        return statistics.median(laps(frames)) * 1e3
 
     def in_flight(self) -> tuple[float, list[StageTime]]:
         """With the next frame always queued: milliseconds between results, and any stage times."""
-        frames, marks, times = [self._frame() for _ in range(self._frames + 1)], [], []
-        self._pipeline.submit(*frames[0])
-        for frame in frames[1:]:
+        frames, times = [self._frame() for _ in range(self._frames + 1)], []
+
+        def hand_over(frame: Any) -> None:
             self._pipeline.submit(*frame)
             times.append(self._keep(self._pipeline.collect()).milliseconds)
-            marks.append(time.perf_counter())
+
+        self._pipeline.submit(*frames[0])
+        seconds = laps(partial(hand_over, frame) for frame in frames[1:])[1:]
         self._keep(self._pipeline.collect())
         kinds = self._pipeline.bundle.stage_kinds
-        return float(np.median(np.diff(marks))) * 1e3, [
+        return statistics.median(seconds) * 1e3, [
             StageTime(
                 name,
                 kinds[name] in ("graph", "reuse"),
@@ -87,6 +84,9 @@ class Drive:
             )
             for name in times[0]
         ]
+
+    def _step(self, frame: Any) -> None:
+        self._keep(self._pipeline.step(*frame))
 
     def _frame(self) -> tuple[Mapping[str, Any], Floats, int]:
         stamp = next(self._stamps)

@@ -1,11 +1,11 @@
-"""Clocks: CUDA graph replay on a GPU, the host's clock elsewhere. All give the median."""
+"""Measuring time and memory: by CUDA graph replay on a GPU, and by the host's clock elsewhere."""
 
 import ctypes
 import itertools
 import resource
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
@@ -24,23 +24,65 @@ GRAPH_REPLAYS = 11
 PASSES_PER_GRAPH = 3
 
 
+def laps(calls: Iterable[Call], on_device: bool = False) -> list[float]:
+    """The seconds that each call takes, by the host's clock or on the current CUDA stream.
+
+    On the device the first call only starts the clock, and has no lap: the stream was idle.
+    """
+    if on_device:
+        marks = list(map(marked, calls))
+        marks[-1].synchronize()
+        return [start.elapsed_time(end) / 1e3 for start, end in itertools.pairwise(marks)]
+    seconds = []
+    for call in calls:
+        start = time.perf_counter()
+        call()
+        seconds.append(time.perf_counter() - start)
+    return seconds
+
+
+def marked(call: Call) -> Any:
+    """Makes the call, and gives the event that follows it on the current stream."""
+    call()
+    return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))  # type: ignore[no-untyped-call]
+
+
 def seconds_per_call(calls: Sequence[Call], device: torch.device, synchronous: bool) -> float:
-    """Each call has buffers of its own; they are taken in turn so that none stays in cache."""
+    """The median. Each call has buffers of its own, and they take turns, so none stays in cache."""
+    if device.type == "cuda" and not synchronous:
+        with captured(calls, device) as replay:
+            seconds = laps([replay] * (GRAPH_REPLAYS + 1), on_device=True)
+        return statistics.median(seconds) / (PASSES_PER_GRAPH * len(calls))
     if device.type == "cuda":
-        if not synchronous:
-            return _graph_seconds(calls, device)
         torch.cuda.synchronize()
-    return _host_seconds(calls)
+    laps(calls)
+    turns, seconds = itertools.cycle(calls), []
+    deadline = time.perf_counter() + MIN_HOST_SECONDS
+    while len(seconds) < MIN_HOST_CALLS or time.perf_counter() < deadline:
+        seconds += laps([next(turns)])
+    return statistics.median(seconds)
+
+
+def stage_milliseconds(
+    stages: Sequence[Call], frames: int, graphs_on: torch.device | None = None
+) -> list[list[float]]:
+    """Of each stage in each frame after a warm-up. With a GPU, each stage is a CUDA graph."""
+    if graphs_on is None:
+        seconds = laps([*stages] * (1 + frames))
+    else:
+        with on_capture_stream(graphs_on):
+            laps(stages)
+            replays = [_graph_of(stage).replay for stage in stages]
+            seconds = laps(replays * (1 + frames), on_device=True)
+    kept = [1e3 * each for each in seconds[-frames * len(stages) :]]
+    return [kept[start : start + len(stages)] for start in range(0, len(kept), len(stages))]
 
 
 def timed_build(build: Callable[[], Built]) -> tuple[Built, float]:
     """What `build` returns, and the milliseconds it takes."""
-    seconds = []
-    for _ in range(3):
-        start = time.perf_counter()
-        built = build()
-        seconds.append(time.perf_counter() - start)
-    return built, statistics.median(seconds) * 1e3
+    built: list[Built] = []
+    seconds = laps([lambda: built.append(build())] * 3)
+    return built[-1], statistics.median(seconds) * 1e3
 
 
 def allocated_bytes(call: Call, device: torch.device) -> int:
@@ -81,14 +123,14 @@ def on_capture_stream(device: torch.device) -> Iterator[None]:
         yield
         return
     torch.cuda.synchronize()
-    with torch.cuda.stream(_capture_stream()):
+    with torch.cuda.stream(_capture_stream(torch.cuda.current_device())):
         yield
     torch.cuda.synchronize()
 
 
 @cache
-def _capture_stream() -> torch.cuda.Stream:
-    return torch.cuda.Stream()  # type: ignore[no-untyped-call]
+def _capture_stream(index: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(index)  # type: ignore[no-untyped-call]
 
 
 @contextmanager
@@ -107,42 +149,22 @@ def recycled_memory() -> Iterator[None]:
         libc.malloc_trim(0)
 
 
-def _host_seconds(calls: Sequence[Call]) -> float:
-    for call in calls:
-        call()
-    seconds: list[float] = []
-    turns = itertools.cycle(calls)
-    deadline = time.perf_counter() + MIN_HOST_SECONDS
-    while len(seconds) < MIN_HOST_CALLS or time.perf_counter() < deadline:
-        call = next(turns)
-        start = time.perf_counter()
-        call()
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds)
-
-
 @contextmanager
-def captured(calls: Sequence[Call], device: torch.device) -> Iterator[Callable[[], Any]]:
-    """Gives a function that queues PASSES_PER_GRAPH passes over the calls, and returns an event."""
+def captured(calls: Sequence[Call], device: torch.device) -> Iterator[Call]:
+    """Gives a function that queues PASSES_PER_GRAPH passes over the calls."""
+
+    def passes() -> None:
+        # Results are held, or a call that allocates would get one cached block each time.
+        for index, call in [*enumerate(calls)] * PASSES_PER_GRAPH:
+            results[index] = call()
+
     with on_capture_stream(device):
-        stream = torch.cuda.current_stream()
         results = [call() for call in calls]
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=stream):
-            for _ in range(PASSES_PER_GRAPH):
-                # Results are held, or a call that allocates would get one cached block each time.
-                for index, call in enumerate(calls):
-                    results[index] = call()
-
-        def replay() -> Any:
-            graph.replay()
-            return stream.record_event(torch.cuda.Event(enable_timing=True))  # type: ignore[no-untyped-call]
-
-        yield replay
+        yield _graph_of(passes).replay
 
 
-def _graph_seconds(calls: Sequence[Call], device: torch.device) -> float:
-    with captured(calls, device) as replay:
-        marks = [replay() for _ in range(GRAPH_REPLAYS + 1)]
-    milliseconds: float = statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(marks))
-    return milliseconds / 1e3 / (PASSES_PER_GRAPH * len(calls))
+def _graph_of(call: Call) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        call()
+    return graph

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from fastbev.nn.deploy import true_float32
+from fastbev.nn.timing import laps
 
 FLAGS = threading.RLock()  # held while cuDNN's flags, which the whole process shares, are changed
 _CALLS, _REPLAYS = 4, 4
@@ -76,11 +77,5 @@ def captured(work: Callable[[], object], calls: int = 1) -> torch.cuda.CUDAGraph
 def microseconds(work: Callable[[], object]) -> float:
     """Of one call that has run before, without the host's share."""
     torch.cuda.empty_cache()  # or the memory of every graph timed so far would pile up
-    graph = captured(work, _CALLS)
-    timed = partial(torch.cuda.Event, enable_timing=True)
-    marks = [timed() for _ in range(_REPLAYS + 1)]
-    for mark in marks:
-        graph.replay()
-        mark.record()
-    marks[-1].synchronize()
-    return float(min(map(torch.cuda.Event.elapsed_time, marks, marks[1:]))) * 1000 / _CALLS
+    replays = [captured(work, _CALLS).replay] * (_REPLAYS + 1)
+    return min(laps(replays, on_device=True)) * 1e6 / _CALLS
