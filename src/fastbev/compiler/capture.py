@@ -17,7 +17,7 @@ from torch import Tensor, fx, nn
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 
-from fastbev.compiler import lowering
+from fastbev.compiler import lowering  # noqa: F401 (which fills in the rules)
 from fastbev.compiler.program import Given, Node, Origin, Port, Program, operator_name
 from fastbev.compiler.values import Value, blank, coming_from, emit, identities, lowered, refusal
 from fastbev.errors import Error
@@ -150,7 +150,7 @@ class _Reader:
         self._made: dict[object, Node] = {}
         self._weights: dict[fx.Node, frozenset[str]] = {}
         self._same: dict[object, Any] = {}
-        marked = exported.graph.output_node().args[0][count:]
+        marked = list(exported.graph.nodes)[-1].args[0][count:]
         self._marks = dict(zip(map(_original, marked), tracer.marks, strict=True))
         state, inputs = exported.state_dict | exported.constants, []
         for node, spec in zip(
@@ -181,6 +181,9 @@ class _Reader:
         if given is not None:
             self.given[name] = emit(given, like=blank(like.shape, like.dtype), name=name).node  # type: ignore[union-attr]
             return Value(self.given[name])
+        args: Any
+        kwargs: Any
+        value: Any
         args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
         op: Any = node.target
         kind = operator_name(op)
@@ -266,7 +269,8 @@ def _writes_to_shared(module: fx.GraphModule, outermost: bool) -> bool:
 
 
 def _origin(node: fx.Node, weights: frozenset[str] = frozenset()) -> Origin:
-    *_, (path, _) = ("", ""), *(node.meta.get("nn_module_stack") or {}).values()
+    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    path = paths[-1] if paths else ""
     line = node.meta.get("stack_trace") or ""
     return Origin(line, path.removeprefix("module").removeprefix("."), weights)
 
@@ -277,6 +281,3 @@ def _own_line(frames: Iterable[tuple[str, int]]) -> str:
         if not file.startswith(_LIBRARIES) and "contextlib" not in file:
             return f"{file}:{number}: {linecache.getline(file, number).strip()}"
     return ""
-
-
-assert lowering.RULES  # importing it has filled them in

@@ -16,6 +16,7 @@ from fastbev.compiler.program import flat
 from fastbev.compiler.values import RULES, Value, emit, kept, value_of
 
 aten = torch.ops.aten
+Rule = Callable[..., Any]
 REAL = "exp log sqrt sin cos atan tanh sigmoid erf reciprocal hardsigmoid".split()  # noqa: SIM905
 ROUNDING, COMPARING = ("floor", "ceil", "round"), ("eq", "lt", "le", "gt", "ge")
 _SHORT = 4  # sums of so few terms are geometry, and are spelled out to get the same bits everywhere
@@ -24,11 +25,13 @@ _NARROW = {torch.float64: torch.float32} | dict.fromkeys(
 )
 
 
-def rule(names: str, function: Callable[..., Any] | None = None) -> Any:
-    if function is None:
-        return partial(rule, names)
+def rule(names: str, function: Rule) -> Rule:
     RULES.update(dict.fromkeys(names.split(), function))
     return function
+
+
+def lowers(names: str) -> Callable[[Rule], Rule]:
+    return partial(rule, names)
 
 
 def _made_by(x: Any, kind: str) -> Any:
@@ -125,7 +128,7 @@ rule("floor_divide", lambda a, b: _divide(a, b, "floor"))
 rule("fmod", lambda a, b: a - b * _divide(a, b, "trunc"))
 
 
-@rule("div")
+@lowers("div")
 def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
     if rounding_mode is None:
         return _binary("div", a, b)
@@ -137,32 +140,32 @@ def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
     return emit(aten.floor_divide.default, a - a % b, b)  # exact, so ONNX's truncation is right
 
 
-@rule("remainder")
+@lowers("remainder")
 def _remainder(a: Any, b: Any) -> Any:
     a, b = _alike(a, b)
     return a - b * (a / b).floor() if a.is_floating_point() else emit(aten.remainder.Tensor, a, b)
 
 
-@rule("pow")
+@lowers("pow")
 def _power(a: Any, b: Any) -> Any:
     dtype = torch.result_type(a, b)
     return cast(emit(aten.pow.Tensor_Tensor, *_alike(a, b, real=True)), dtype)
 
 
-@rule("atan2")
+@lowers("atan2")
 def _atan2(y: Any, x: Any) -> Any:
     angle = torch.where((x == 0) & (y == 0), 0.0, (y / x).atan())
     return angle + torch.where(x < 0, torch.where(y < 0, -math.pi, math.pi), 0.0)
 
 
-@rule("gelu")
+@lowers("gelu")
 def _gelu(x: Any, approximate: str = "none") -> Any:
     if approximate == "none":
         return x * ((x / math.sqrt(2)).erf() + 1) * 0.5
     return x * ((math.sqrt(2 / math.pi) * (x + 0.044715 * x.pow(3))).tanh() + 1) * 0.5
 
 
-@rule("clamp")
+@lowers("clamp")
 def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
     if x.is_floating_point() and not isinstance(min, Tensor) and not isinstance(max, Tensor):
         return emit(aten.clamp.default, x, min, max)
@@ -170,7 +173,7 @@ def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
     return x if max is None else _binary("minimum", x, max)
 
 
-@rule("where")
+@lowers("where")
 def _where(condition: Any, *choices: Any) -> Any:
     if not choices:
         return NotImplemented
@@ -183,7 +186,7 @@ def _where(condition: Any, *choices: Any) -> Any:
 # Moves. Neighbours that undo each other leave nothing.
 
 
-@rule("view _unsafe_view reshape view_copy")
+@lowers("view _unsafe_view reshape view_copy")
 def _reshape(x: Any, shape: Any) -> Any:
     if isinstance(shape, torch.dtype):
         return NotImplemented
@@ -196,21 +199,21 @@ def _reshape(x: Any, shape: Any) -> Any:
     return emit(aten.reshape.default, x, shape)
 
 
-@rule("permute")
+@lowers("permute")
 def _permute(x: Any, axes: Sequence[int]) -> Any:
     x, first = _made_by(x, "permute") or (x, range(x.ndim))
     axes = [first[axis] for axis in axes]
     return x if axes == sorted(axes) else emit(aten.permute.default, x, axes)
 
 
-@rule("transpose")
+@lowers("transpose")
 def _transpose(x: Any, first: int, second: int) -> Any:
     axes = list(range(x.ndim))
     axes[first], axes[second] = axes[second], axes[first]
     return _permute(x, axes)
 
 
-@rule("expand")
+@lowers("expand")
 def _expand(x: Any, shape: Sequence[int], implicit: bool = False) -> Any:
     shape = list(torch.empty(x.shape, device="meta").expand(shape).shape)
     if math.prod(shape) == x.numel():
@@ -218,7 +221,7 @@ def _expand(x: Any, shape: Sequence[int], implicit: bool = False) -> Any:
     return emit(aten.expand.default, x, shape)
 
 
-@rule("slice")
+@lowers("slice")
 def _slice(x: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
     dim %= x.ndim
     taken = range(x.shape[dim])[start:end:step]
@@ -235,26 +238,26 @@ def _slice(x: Any, dim: int = 0, start: Any = None, end: Any = None, step: int =
     return emit(aten.slice.Tensor, x, dim, taken[0], taken[-1] + 1, step)
 
 
-@rule("cat")
+@lowers("cat")
 def _cat(parts: Sequence[Any], dim: int = 0) -> Any:
     dtype = reduce(torch.promote_types, (part.dtype for part in parts))
     parts = [cast(part, dtype) for part in parts if part.numel()]
     return parts[0] if len(parts) == 1 else emit(aten.cat.default, parts, dim % parts[0].ndim)
 
 
-@rule("flip")
+@lowers("flip")
 def _flip(x: Any, dims: Sequence[int]) -> Any:
     dims = sorted(dim % x.ndim for dim in dims)
     inner = _made_by(x, "flip")
     return inner[0] if inner and inner[1] == dims else emit(aten.flip.default, x, dims)
 
 
-@rule("split_with_sizes")
+@lowers("split_with_sizes")
 def _split(x: Any, sizes: Sequence[int], dim: int = 0) -> Any:
     return [_slice(x, dim, sum(sizes[:n]), sum(sizes[: n + 1])) for n in range(len(sizes))]
 
 
-@rule("slice_scatter")
+@lowers("slice_scatter")
 def _slice_scatter(
     x: Any, part: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Any:
@@ -268,7 +271,7 @@ def _slice_scatter(
     return _cat([x, part], dim).index_select(dim, places)
 
 
-@rule("repeat")
+@lowers("repeat")
 def _repeat(x: Any, counts: Sequence[int]) -> Any:
     shape = [1] * (len(counts) - x.ndim) + list(x.shape)
     pairs = list(zip(counts, shape, strict=True))
@@ -276,7 +279,7 @@ def _repeat(x: Any, counts: Sequence[int]) -> Any:
     return x.reshape([count * size for count, size in pairs])
 
 
-@rule("index _unsafe_index")
+@lowers("index _unsafe_index")
 def _index(x: Any, indices: Sequence[Any]) -> Any:
     if any(isinstance(each, Value) and each.dtype == torch.bool for each in indices):
         return NotImplemented
@@ -308,7 +311,7 @@ def _padded(mode: str, x: Any, sides: Sequence[int], value: float = 0) -> Any:
     )
 
 
-@rule("pad")
+@lowers("pad")
 def _wrapped_around(x: Any, sides: Sequence[int], mode: str = "constant", *_: Any) -> Any:
     if mode != "circular":
         return NotImplemented
@@ -365,7 +368,7 @@ def _place(name: str, x: Any, dim: int | None = None, keepdim: bool = False) -> 
     return emit(getattr(aten, f"arg{name}").default, cast(x, torch.float32), dim, keepdim)
 
 
-@rule("var")
+@lowers("var")
 def _variance(
     x: Any, dim: Any = None, unbiased: Any = True, keepdim: bool = False, correction: Any = None
 ) -> Any:
@@ -374,7 +377,7 @@ def _variance(
     return total / (x.numel() // total.numel() - (unbiased if correction is None else correction))
 
 
-@rule("topk")
+@lowers("topk")
 def _topk(x: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     places = emit(top_places, x, k, dim, largest)
     return x.gather(dim, places), places
@@ -415,7 +418,7 @@ rule("_softmax _safe_softmax", lambda x, dim, *_, **__: emit(aten.softmax.int, x
 # Layers.
 
 
-@rule("matmul mm bmm")
+@lowers("matmul mm bmm")
 def _matmul(a: Any, b: Any) -> Any:
     if min(a.ndim, b.ndim) < 2:
         return _matmul(a, b[:, None])[..., 0] if b.ndim < 2 else _matmul(a[None], b)[..., 0, :]
@@ -424,7 +427,7 @@ def _matmul(a: Any, b: Any) -> Any:
     return reduce(torch.add, map(torch.mul, a.split(1, -1), b.split(1, -2)))  # nor will TF32 round
 
 
-@rule("linalg_inv_ex")
+@lowers("linalg_inv_ex")
 def _inverse(x: Any, **_: Any) -> Any:
     """By cofactors, for the matrices of geometry."""
 
@@ -447,12 +450,12 @@ def _inverse(x: Any, **_: Any) -> Any:
     ).int()
 
 
-@rule("scaled_dot_product_attention")
+@lowers("scaled_dot_product_attention")
 def _attention(*args: Any, **options: Any) -> Any:
     return aten._scaled_dot_product_attention_math(*args, **options)[0]
 
 
-@rule("batch_norm")
+@lowers("batch_norm")
 def _batch_norm(
     x: Any,
     weight: Any,
@@ -471,12 +474,12 @@ def _batch_norm(
     return x * gain.view(shape) + ((0 if bias is None else bias) - mean * gain).view(shape)
 
 
-@rule("_native_batch_norm_legit_no_training")
+@lowers("_native_batch_norm_legit_no_training")
 def _functional_batch_norm(*args: Any) -> Any:
     return _batch_norm(*args[:5], False, *args[5:]), None, None
 
 
-@rule("layer_norm")
+@lowers("layer_norm")
 def _layer_norm(
     x: Any, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
 ) -> Any:
@@ -488,7 +491,7 @@ def _layer_norm(
     return x if bias is None else x + bias
 
 
-@rule("group_norm")
+@lowers("group_norm")
 def _group_norm(
     x: Any, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
 ) -> Any:
@@ -500,7 +503,7 @@ def _group_norm(
     return x if bias is None else x + bias.view(shape)
 
 
-@rule("convolution")
+@lowers("convolution")
 def _convolution(x: Any, weight: Any, bias: Any, *settings: Any) -> Any:
     stride, padding, dilation, transposed, extra, groups = settings
     stride, padding, dilation, extra = (
@@ -526,7 +529,7 @@ def _pairs(*sizes: Any) -> list[list[int]]:
     ]
 
 
-@rule("max_pool2d_with_indices")
+@lowers("max_pool2d_with_indices")
 def _max_pool(
     x: Any,
     size: Any,
@@ -541,7 +544,7 @@ def _max_pool(
     )[1]
 
 
-@rule("avg_pool2d")
+@lowers("avg_pool2d")
 def _average_pool(
     x: Any,
     size: Any,

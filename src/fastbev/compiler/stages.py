@@ -192,7 +192,7 @@ def _splat(node: Node, features: Any, depth: Any, cells: Any, key: str, shape: l
     numbers, (low, high, *depths) = cells.node.args[6:8]
     keys = {"grid": _grid_keys(numbers), "depths": depths}
     keys |= {} if (low, high) == tuple(ANY_HEIGHT) else {"z": [max(low, -1e30), min(high, 1e30)]}
-    grid = grid_of(keys["grid"])  # type: ignore[arg-type]
+    grid = grid_of(keys["grid"])
 
     def run(cameras: Any, context: Tensor, weights: Tensor) -> Tensor:
         live = partial(ops.LiveSplatPlan, cameras.calibration, grid, depths, (low, high))

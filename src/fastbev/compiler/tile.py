@@ -1,6 +1,7 @@
 """A graph of convolutions for a batch of tiles, which bring their halo and need no padding."""
 
 import copy
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -81,9 +82,7 @@ def tiled(graph: Graph, batch: int, side: int) -> Tiled:
             elif node.kind in ("permute", "Port"):
                 values[node] = values[node.args[0]]
             else:
-                values[node] = emit(
-                    node.op, *mapped(lambda x, n=node: within(reach[n], x), node.args)
-                )  # type: ignore[misc]
+                values[node] = emit(node.op, *mapped(partial(within, reach[node]), node.args))
         if node.kind in ("permute", "mul") and any(
             x in zeroed if isinstance(x, Node) else id(x) in masks for x in flat(node.args)
         ):

@@ -57,7 +57,7 @@ def bytes_of(deployment: Deployment, references: bool = True, reuse: Reuse | Non
         stages.append({"name": "decode", "kind": "decode", **decoding})
     if deployment.model.history_seconds:
         stages.append({"name": "remember", "kind": "remember"})
-    manifest = _manifest(deployment, entries) | {
+    manifest: dict[str, Any] = _manifest(deployment, entries) | {
         "tensors": write_manifest.specs(tensors),
         "stages": stages,
     }

@@ -80,7 +80,9 @@ def _samples(model: Model, data: Any, rig: Rig, any_rig: bool) -> Iterator[Sampl
         data = [drive_of(data)] if isinstance(data, Recording) else drives_of(data)
     if not isinstance(data, Iterable):
         raise Error(f"it is {checks.shown(data)}, expected a path, a data set or frames")
-    items = list(itertools.islice([data] if isinstance(data, Mapping) else data, _MOST_READ))
+    items: list[Any] = list(
+        itertools.islice([data] if isinstance(data, Mapping) else data, _MOST_READ)
+    )
     if all(isinstance(each, Drive) for each in items):
         stride = max(sum(min(drive.count, _MOST_READ) for drive in items) // FRAMES, 1)
         frames = (each for drive in items for each in drive.frames(_MOST_READ))

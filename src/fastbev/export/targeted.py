@@ -64,7 +64,7 @@ def _widen_allowances(manifest: dict[str, Any], forms: list[Entries]) -> None:
     So tensors inside the network get the room that both need. The heads' results get no more.
     """
     found = [Bundle.from_bytes(form.zipped(manifest)).verify() for form in forms]
-    decode = next((stage for stage in manifest["stages"] if stage["kind"] == "decode"), {})
+    decode: Any = next((stage for stage in manifest["stages"] if stage["kind"] == "decode"), {})
     results = {
         decode.get("maps"),
         decode.get("segmentation"),

@@ -126,7 +126,7 @@ class Deployment:
             tensors |= {program.outputs[name].name: each for name, each in results.items()}
             tensors |= {"bev": pixels(outputs.bev)} if model.classes else {}
         kept = program.outputs.get(HISTORY)
-        return Reference(tensors, kept and as_history(model, tensors[kept.name]))
+        return Reference(tensors, as_history(model, tensors[kept.name]) if kept else None)
 
     def jostled(self) -> "Deployment":
         """Of an INT8 model whose features are off in their last bits, as an engine's are."""

@@ -41,7 +41,8 @@ def outputs_on(model: Model, batch: Frames) -> Outputs:
     """For the batch's present frames, given their history."""
     earlier: tuple[Tensor, ...] = ()
     if batch.before is not None and model.history_seconds:
-        history = model.history_of(*batch.before, **readings_of(model, batch, "earlier_can_bus"))
+        (images, cameras), readings = batch.before, readings_of(model, batch, "earlier_can_bus")
+        history = model.history_of(images, cameras, **readings)
         earlier = history, batch.now_from_before, batch.has_history
     outputs: Outputs = model(*batch.now, *earlier, **readings_of(model, batch))
     return outputs

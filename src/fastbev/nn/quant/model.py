@@ -199,7 +199,7 @@ class Int8Model(Model):
         """The Program, and as much of it as a history needs."""
         if (plain := self._source.program(calibration)) not in self._bound:
             program, kept = self.with_layers(plain), plain.outputs.get(HISTORY)
-            self._bound[plain] = program, kept and program.until([kept.name])
+            self._bound[plain] = program, program.until([kept.name]) if kept else None
         return self._bound[plain]
 
 

@@ -151,7 +151,7 @@ def _restore(layer: Any, old: Mapping[str, Tensor]) -> None:
     was = _released(own)
     last = re.sub(r"\.body\.\d$", ".last", was)
     names = was, was.removesuffix(".0"), last, was.replace("units.0", "unit"), own
-    if (was := next((name for name in names if f"{name}.scales" in old), None)) is None:
+    if not (was := next((name for name in names if f"{name}.scales" in old), "")):
         raise Error(f"it lacks the layer {layer.name}")
     state = {
         name.removeprefix(f"{was}."): t.float()

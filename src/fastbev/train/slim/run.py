@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 from lightning.fabric import Fabric
+from safetensors import SafetensorError, safe_open
 
 from fastbev import files
 from fastbev.errors import Error
@@ -22,7 +23,7 @@ from fastbev.nn.reuse import Reuse
 from fastbev.runtime import Bundle
 from fastbev.train import provenance
 from fastbev.train.batches import Batch
-from fastbev.train.loop import Loop
+from fastbev.train.loop import STATE, Loop
 from fastbev.train.recipe import DataSettings
 from fastbev.train.slim import pca, report, student, verdict
 from fastbev.train.slim.distillation import Distillation
@@ -249,6 +250,8 @@ class Slimming:
 
     def _qat(self) -> Record:
         model = self._open(_CALIBRATED).requires_grad_()
+        if _has_released_layers(self.folder.steps / "qat" / STATE):
+            self.folder.remove_training("qat")  # its optimiser's state fits no layer of today's
         facts = self._train("qat", self._open(FLOAT_MODEL).fold(), model, False)
         self._save(model, INT8_MODEL)
         return facts
@@ -351,6 +354,13 @@ def in_int8(
 def require_step(step: str) -> None:
     if step not in STEPS:
         raise Error(f"there is no step {step!r}: expected one of {', '.join(STEPS)}")
+
+
+def _has_released_layers(state: Path) -> bool:
+    """Whether 0.1.0 saved it, part of the way through fine-tuning."""
+    with contextlib.suppress(OSError, SafetensorError), safe_open(state, "pt") as file:
+        return any(name.startswith("student.heads.") for name in file.keys())  # noqa: SIM118
+    return False
 
 
 def _float_model(name: files.PathLike, backbone: torch.nn.Module | None, required: bool) -> Model:
