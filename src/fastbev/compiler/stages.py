@@ -61,10 +61,12 @@ def with_stages(program: Program, in_torch: bool = False) -> Program:
         if node.kind in ("live_project", "live_cells") and (
             in_torch or _is_own(args[node.kind == "live_project" :])
         ):
-            return _STAGES.get(node.kind, again)(node, *args)
-        if node.kind in STANDARD and node.kind not in ("project", "splat_points", "pool_rows"):
+            return _live_project(node, *args) if node.kind == "live_project" else again(node, *args)
+        if node.kind in _STAGES:
+            return _STAGES[node.kind](node, *args)
+        if node.kind in STANDARD:
             return STANDARD[node.kind](*args)
-        return _STAGES.get(node.kind, again)(node, *args)
+        return again(node, *args)
 
     staged = rebuilt(program, rule)
     for node in staged.nodes:
@@ -232,7 +234,6 @@ def _deform(
 
 
 _STAGES: dict[str, Callable[..., Any]] = {
-    "live_project": _live_project,
     "project": _project,
     "splat_points": _splat,
     "pool_rows": _pool,

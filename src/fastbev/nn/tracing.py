@@ -114,7 +114,7 @@ def given_to(program: Program, model: Model, frame: Frame) -> dict[str, Tensor]:
     normalise: Any = model.get_submodule("preprocess").preprocessing
     given = {"images": normalise(images).movedim(2, -1)}
     like, shapes = given["images"], {name: node.shape for name, node in program.given.items()}
-    arrays = zip(_CALIBRATION, calibration.arguments(like), strict=False)
+    arrays = zip(_CALIBRATION, list[Any](calibration.arguments(like)), strict=False)
     given |= {name: each[:, None] for name, each in arrays if name in program.tensors}
     if "directions" in shapes:
         rays = _the(model, FeatureRays)(calibration, shapes["directions"][1:3], like)
