@@ -78,7 +78,7 @@ def test_what_would_fail_later_is_refused_by_name(name, message, small, recipe, 
 def test_a_backbone_of_your_own_is_trained_slimmed_and_exported(run, small, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     own = "--backbone", "nn.deployable:OwnBackbone"
-    recipe = {"model": small, "data": "simulator", "steps": 1, "batch": 1, "validations": 0}
+    recipe = {"model": small, "data": "simulator", "steps": 1, "batch": 1}
     Path("recipe.yaml").write_text(json.dumps(recipe))
     result = run("train", "recipe.yaml", "-o", "run", *own)
     assert result.status == 0, result.err
