@@ -92,13 +92,23 @@ def attention(_, value, locations, weights):
     return compat.ms_deform_attn(value, shapes, starts, locations, weights, 64)
 
 
+def voxels(seed):
+    return [features(seed)[0], 4 * signed((3, 6, 7, 2), seed=seed), projections(seed)[0]]
+
+
+def points(seed, least_x=0):
+    spans = (least_x, 7), (0, 11), (0, 2), (0, 2)
+    coords = [whole(*span, (90,), seed + 3 * n) for n, span in enumerate(spans)]
+    return [signed((90, 3), seed=seed), torch.stack(coords, 1).int()]
+
+
 def sampled(_, maps, grid):
     rules = ("bilinear", "zeros", False), ("bilinear", "border", True), ("nearest", "zeros", True)
     return tuple(compat.grid_sample(maps, grid, *rule) for rule in rules)
 
 
 # Each is a forward pass, and its inputs for a seed.
-GATHERING = {
+CASES = {
     "project": (lambda _, f: ops.project(f, PLAN), lambda s: [features(s)]),
     "project uint8": (
         lambda _, f: ops.project(f, PLAN),
@@ -110,6 +120,10 @@ GATHERING = {
     ),
     "live project": (live, lambda s: [features(s), poses(s)]),
     "live project, any lens": of_example("live project"),
+    "live project, one rig": (
+        lambda _, f: ops.project(f, LivePlan(Calibration.of(RIG), GRID)),
+        lambda s: [features(s)],
+    ),
     "splat": of_example("splat"),
     "live splat, one rig": (
         lambda _, *a: ops.splat(*a, LiveSplatPlan(Calibration.of(RIG), GRID, DEPTHS)),
@@ -139,14 +153,12 @@ GATHERING = {
     ),
     "fast_bev_backproject": (
         lambda _, *a: compat.fast_bev_backproject(*a),
-        lambda s: [features(s)[0], 4 * signed((3, 6, 7, 2), seed=s), projections(s)[0]],
+        voxels,
     ),
     "simple_bev_lift": (
         lambda _, *a: compat.simple_bev_lift(*a),
         lambda s: [features(s).relu(), 4 * signed((6, 2, 7, 3), seed=s), projections(s)],
     ),
-}
-SCATTERING = {
     "live splat": (
         lambda _, f, d, p: ops.splat(f, d, LiveSplatPlan(pinholes(p), GRID, DEPTHS, Z_RANGE)),
         lambda s: [features(s), depth(s), poses(s)],
@@ -158,19 +170,8 @@ SCATTERING = {
         lambda m, *a: compat.lss_pool(*a, m.dx, m.bx, m.nx),
         lambda s: [features(s), depth(s), with_holes(2 * signed((*depth(s).shape, 3), seed=s))],
     ),
-    "bev_pool": (
-        masked_bev_pool,
-        lambda s: [
-            signed((90, 3), seed=s),
-            torch.stack(
-                [
-                    whole(*span, (90,), s + 3 * n)
-                    for n, span in enumerate([(-3, 9), (0, 11), (0, 2), (0, 2)])
-                ],
-                1,
-            ).int(),
-        ],
-    ),
+    "bev_pool": (lambda _, *a: compat.bev_pool(*a, 2, 2, 7, 11), points),
+    "bev_pool, masked": (masked_bev_pool, lambda s: points(s, least_x=5 * s - 5)),
     "bev_pool_v2": (
         lambda _, *a: compat.bev_pool_v2(*a, (2, 1, 5, 7, 3)),
         lambda s: [
@@ -182,10 +183,9 @@ SCATTERING = {
     ),
     "fast_bev_backproject, mean": (
         lambda _, *a: compat.fast_bev_backproject(*a, mean=True),
-        GATHERING["fast_bev_backproject"][1],
+        voxels,
     ),
 }
-CASES = GATHERING | SCATTERING
 
 
 def listed(results):
@@ -207,8 +207,9 @@ def assert_agrees(path, model, given):
         torch.testing.assert_close(torch.from_numpy(found), expected, atol=bound, rtol=0)
 
 
-CHECKED = [(name, dynamo) for name in CASES for dynamo in (False, True)]
-CHECKED.remove(("live splat, any lens", True))  # its thousands of nodes take a quarter of a minute
+# Each takes the dynamo exporter seconds, and shares its sort with lss_pool.
+SLOW = "live splat", "live splat, any lens", "splat_cells", "pool", "bev_pool"
+CHECKED = [(name, False) for name in CASES] + [(name, True) for name in CASES if name not in SLOW]
 
 
 @pytest.mark.parametrize(("name", "dynamo"), CHECKED)
@@ -216,11 +217,11 @@ def test_the_graph_suits_tensorrt_and_agrees_on_other_inputs(name, dynamo, tmp_p
     (run, inputs), path = CASES[name], tmp_path / "model.onnx"
     model = export(run, inputs(0), path, dynamo)
     assert_agrees(path, model, inputs(1))
-    lint(onnx.load(path), "jetpack-5.1" if name in GATHERING else "jetpack-6.2").require_ok()
+    lint(onnx.load(path), "jetpack-6.2" if "masked" in name else "jetpack-5.1").require_ok()
 
 
 @pytest.mark.parametrize(
-    ("name", "dynamo"), [("project", True), ("splat", False), ("grid_sample", False)]
+    ("name", "dynamo"), [("project", True), ("lss_pool", False), ("grid_sample", False)]
 )
 def test_the_batch_may_vary(name, dynamo, tmp_path):
     (run, inputs), path = CASES[name], tmp_path / "model.onnx"
@@ -232,12 +233,18 @@ def test_the_batch_may_vary(name, dynamo, tmp_path):
     assert_agrees(path, model, [torch.cat([each, each[:1]]) for each in inputs(1)])
 
 
-@pytest.mark.parametrize("name", ["lss_pool", "bev_pool", "ms_deform_attn", "simple_bev_lift"])
-def test_torch_export_keeps_the_operator_of_a_drop_in_whose_sizes_are_tensors(name):
+@pytest.mark.parametrize(
+    "name", ["lss_pool", "bev_pool, masked", "ms_deform_attn", "simple_bev_lift"]
+)
+def test_a_drop_in_whose_sizes_are_tensors_is_exported_on_any_device(name, device, tmp_path):
     run, inputs = CASES[name]
-    program = torch.export.export(Model(run), tuple(inputs(0)), strict=False)
+    model, path = Model(run).to(device), tmp_path / "model.onnx"
+    traced, others = (tuple(each.to(device) for each in inputs(seed)) for seed in (0, 1))
+    program = torch.export.export(model, traced, strict=False)
     assert sum(str(node.target).startswith("fastbev.") for node in program.graph.nodes) == 1
-    torch.testing.assert_close(program.module()(*inputs(1)), Model(run)(*inputs(1)))
+    torch.testing.assert_close(program.module()(*others), model(*others))
+    torch.onnx.export(model, traced, path, opset_version=17, dynamo=False)
+    assert_agrees(path, model.cpu(), inputs(1))
 
 
 @pytest.mark.parametrize("rig", [RIG, wide_rig(), homography_rig()])
@@ -260,6 +267,17 @@ def test_every_lens_gives_the_kernels_cells(rig):
     clear = ~twins.ambiguous_points(rig, GRID, shape, DEPTHS, Z_RANGE)
     wrong = (found != plan.cells(shape))[0].numpy() & clear
     assert not wrong.any(), wrong.sum(axis=(1, 2, 3))
+
+
+@pytest.mark.parametrize("length", [0, 1, 2, 255, 256, 70_001])
+@pytest.mark.parametrize("count", [1, 16, 5000])
+def test_sums_of_any_length_are_the_kernels_and_keep_a_nan_to_itself(length, count):
+    rows, sum_of = signed((length, 2)).abs(), whole(-2, count + 2, (length,)).int()
+    rows[length // 2 :: 9000, 0] = torch.nan
+    for ordered, index in (False, sum_of), (True, sum_of.sort().values):
+        found = STANDARD["pool_rows"](rows, None, index, None, None, count, ordered, False)
+        expected = torch.from_numpy(twins.pool(rows, count, index)).float()
+        torch.testing.assert_close(found, expected, equal_nan=True)
 
 
 REFUSED = {

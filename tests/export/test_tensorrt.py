@@ -7,6 +7,7 @@ import onnx.parser
 import pytest
 from export import kinds
 from export.tensorrt_build import faults
+from export.test_operators_in_onnx import CASES, export
 from nn.int8 import calibrated, float_model, reuse_for
 from ops.conftest import one_torch_thread  # noqa: F401
 
@@ -84,3 +85,14 @@ def test_graphs_that_tensorrt_cannot_take_are_refused(tmp_path):
     assert "ScatterND" in found["parser"]
     assert found["builder"].startswith("builder: ")
     assert "TopK" in found["builder"]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_it_builds_what_torch_exports_of_the_operators_and_drop_ins(dynamo, tmp_path):
+    graphs, path = {}, tmp_path / "exported"
+    for name, (run, inputs) in CASES.items():
+        if "masked" not in name:  # TensorRT for RTX has no NonZero
+            export(run, inputs(0), path, dynamo)
+            graphs[name] = onnx.load(path).SerializeToString()
+    assert faults(graphs, tmp_path) == {}

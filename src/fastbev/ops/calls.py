@@ -108,7 +108,9 @@ def beside(name: str, array: Any, data: Any) -> Any:
     import torch
 
     # The copy admits read-only and reversed arrays. torch.tensor would warn under torch.compile.
-    return (array if is_tensor(array) else torch.from_numpy(array.copy())).to(data.device)
+    tensor = array if is_tensor(array) else torch.from_numpy(array.copy())
+    # ONNX would record a needless move as a Cast, which TensorRT refuses for uint8.
+    return tensor if tensor.device == data.device else tensor.to(data.device)
 
 
 def as_rows(array: Any, axis: int) -> Any:

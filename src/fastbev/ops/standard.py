@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from fastbev.errors import Error
-from fastbev.geometry.checks import Integers
 from fastbev.ops import registry
 from fastbev.ops.calls import grid_shape
 from fastbev.ops.lenses import Cameras, applied, inverse
+from fastbev.ops.standard_sums import constant, fixed_sums, sums_at, within
 from fastbev.ops.twins.sampling import Taps
 from fastbev.ops.twins.splatting import ON_EDGE_METRES
 
@@ -32,7 +32,7 @@ def project(features: Tensor, plan: str) -> Tensor:
 
 
 def project_taps(features: Tensor, taps: Taps, grid: Sequence[int]) -> Tensor:
-    sums = _fixed_sums(_pixel_rows(features), math.prod(grid), *taps)
+    sums = fixed_sums(_pixel_rows(features), math.prod(grid), *taps)
     return _like(_bev(sums, grid), features)
 
 
@@ -41,7 +41,7 @@ def project_backward(gradient: Tensor, plan: str, channels_last: bool) -> Tensor
     (cell, pixel, weight), maps = _taps(handle), (handle.cameras, *handle.feature_shape)
     layers = gradient.reshape(gradient.shape[0], handle.grid_shape[0], -1, *gradient.shape[2:])
     _require_maps("bev_gradient", layers, *handle.grid_shape)
-    sums = _fixed_sums(_pixel_rows(layers), math.prod(maps), pixel, cell, weight)
+    sums = fixed_sums(_pixel_rows(layers), math.prod(maps), pixel, cell, weight)
     return _like(sums, gradient).reshape(gradient.shape[0], *maps, -1).permute(0, 1, 4, 2, 3)
 
 
@@ -59,20 +59,20 @@ def splat_points(
         fixed = np.moveaxis(registry.cells(plan), 1, -1)
         points = np.flatnonzero(fixed >= 0)
         terms = fixed.ravel()[points], points // depths, points
-        sums = _fixed_sums(rows, count, *terms, weights.flatten(1))
+        sums = fixed_sums(rows, count, *terms, weights.flatten(1))
     else:
         products = (weights.flatten(1, 3)[..., None] * rows[:, :, None]).flatten(1, 2)
-        sums = _scattered(products, cells.permute(0, 1, 3, 4, 2).flatten(1), count)
+        sums = sums_at(products, cells.permute(0, 1, 3, 4, 2).flatten(1), count)
     return _like(_bev(sums, grid), features)
 
 
 def pool_rows(rows: Tensor, *arguments: Any) -> Tensor:
-    weights, sum_of, row_of, weight_of, count = arguments[:5]
+    weights, sum_of, row_of, weight_of, count, ordered, _ = arguments
     terms = _taken(rows.float(), row_of)
     if weights is not None:
         terms = terms * _taken(weights.float()[:, None], weight_of)
     if sum_of is not None:
-        terms = _scattered(terms[None], sum_of[None], count)[0]
+        terms = sums_at(terms[None], sum_of[None], count, ordered)[0]
     return _like(terms, rows)
 
 
@@ -92,12 +92,12 @@ def deform_values(values: Tensor, *arguments: Any) -> Tensor:
     locations, weights = (each.float().transpose(1, 2)[:, None] for each in (locations, weights))
     if anchors is not None:
         anchor_of = np.arange(points) % int(anchors.shape[3])
-        anchors = anchors.float().index_select(3, _constant(anchor_of, values))[:, :, None]
+        anchors = anchors.float().index_select(3, constant(anchor_of, values))[:, :, None]
     start, parts = 0, []
     for level, (h, w) in enumerate(zip(levels[::2], levels[1::2], strict=True)):
         at = locations.select(4, level)
         if anchors is not None:
-            at = anchors + at / _constant(np.array([w, h], float), values)
+            at = anchors + at / constant(np.array([w, h], float), values)
         maps = planes[..., start : start + h * w].reshape(-1, channels, h, w)
         sampled = _sampled(maps, (2 * at - 1).flatten(0, 2))
         sampled = sampled.reshape(batch, cameras, heads, channels, -1, points)
@@ -141,7 +141,7 @@ def live_seen(*plan: Any) -> Tensor:
 def live_cells(*arguments: Any) -> Tensor:
     cameras, grid, (low, high, *depths), shape = Cameras(*arguments[:6]), *arguments[6:]
     origins, steps, shown = cameras.exact_rays(shape)
-    along = _constant(np.array(depths), origins)[:, None, None, None]
+    along = constant(np.array(depths), origins)[:, None, None, None]
     x, y, z = (origins[:, :, None] + along * steps[:, :, None] + ON_EDGE_METRES).unbind(-1)
     column, row, (_, rows, columns) = (
         (x - grid[0]) / grid[2],
@@ -172,11 +172,6 @@ def _require_maps(name: str, maps: Tensor, *expected: int) -> None:
         raise Error(f"{name} has layers, rows and columns of {found}, but its plan {expected}")
 
 
-def _constant(values: Any, beside: Tensor) -> Tensor:
-    narrow = np.ascontiguousarray(values, np.float32 if values.dtype.kind == "f" else np.int32)
-    return torch.from_numpy(narrow).to(beside.device)
-
-
 def _like(result: Tensor, data: Tensor) -> Tensor:
     return (result if data.is_floating_point() else result.round()).to(data.dtype)
 
@@ -205,53 +200,11 @@ def _bev(sums: Tensor, grid: Sequence[int]) -> Tensor:
     return sums.reshape(sums.shape[0], *grid, -1).permute(0, 1, 4, 2, 3).flatten(1, 2)
 
 
-def _fixed_sums(
-    rows: Tensor,
-    count: int,
-    sum_of: Integers,
-    row_of: Integers,
-    weight: Any,
-    weights: Tensor | None = None,
-) -> Tensor:
-    """(B, R, C) rows to (B, count, C). A term's `weight` is a number, or its place in `weights`.
-
-    TensorRT 8 has no scatter that adds, so each sum gathers its own terms. Their number runs from
-    none to thousands, so sums are put in buckets whose lists are padded to a power of two.
-    """
-    order, counts = np.argsort(sum_of, kind="stable"), np.bincount(sum_of, minlength=count)
-    starts = counts.cumsum() - counts
-    lengths = np.where(counts > 0, 2 ** np.ceil(np.log2(counts.clip(1))), 0).astype(int)
-    sums, places = [torch.zeros_like(rows[:, :1])], np.zeros(count, int)
-    rows = torch.cat([sums[0], rows], dim=1)  # padding reads the row of zeros
-    for length in np.unique(lengths[lengths > 0]).tolist():
-        chosen, steps = np.flatnonzero(lengths == length), np.arange(length)
-        last = counts[chosen, None] - 1
-        terms = order[starts[chosen, None] + np.minimum(steps, last)]
-        index = _constant(np.where(steps <= last, row_of[terms] + 1, 0).ravel(), rows)
-        factors = _constant(weight[terms].ravel(), rows)
-        factors = factors if weights is None else weights.index_select(1, factors)
-        products = rows.index_select(1, index) * factors[..., None]
-        sums.append(products.reshape(rows.shape[0], len(chosen), length, -1).sum(2))
-        places[chosen] = places.max() + 1 + np.arange(len(chosen))
-    return torch.cat(sums, dim=1).index_select(1, _constant(places, rows))
-
-
-def _within(index: Tensor, count: Any) -> Tensor:
-    """With `count` in place of whatever is out of range."""
-    return torch.where((index >= 0) & (index < count), index.long(), count)
-
-
 def _taken(rows: Tensor, index: Tensor | None) -> Tensor:
     if index is None:
         return rows
     padded = torch.cat([rows, rows.new_zeros(1, rows.shape[1])])
-    return padded.index_select(0, _within(index, rows.shape[0]))
-
-
-def _scattered(terms: Tensor, sum_of: Tensor, count: int) -> Tensor:
-    """(B, T, C) terms, added up at (B or 1, T) into (B, count, C). It needs TensorRT 10."""
-    sums = terms.new_zeros(terms.shape[0], count + 1, terms.shape[2])
-    return sums.scatter_add(1, _within(sum_of, count)[..., None].expand_as(terms), terms)[:, :count]
+    return padded.index_select(0, within(index, rows.shape[0]))
 
 
 def _sampled(
@@ -281,7 +234,7 @@ def _centres(grid: Sequence[float], heights: Sequence[float], beside: Tensor) ->
     _, rows, columns = grid_shape(grid)
     x, y = (grid[at] + (np.arange(n) + 0.5) * grid[2] for at, n in enumerate((columns, rows)))
     axes = x, y[:, None], np.array(heights, float)[:, None, None]
-    spread = [_constant(each, beside).expand(len(heights), rows, columns) for each in axes]
+    spread = [constant(each, beside).expand(len(heights), rows, columns) for each in axes]
     return torch.stack(spread, dim=-1).flatten(1, 2)
 
 
