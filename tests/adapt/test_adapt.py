@@ -13,6 +13,7 @@ from tiny_networks import tiny_detector, tiny_road_network
 import fastbev
 from fastbev.adapt import run as adapting
 from fastbev.adapt.frames import Frames
+from fastbev.adapt.report import _velocity_notes
 from fastbev.adapt.settings import AdaptSettings
 from fastbev.data import Labels, Selection, open_dataset, write_folder
 from fastbev.nn.models import open_model
@@ -146,3 +147,9 @@ def test_the_default_budget_grows_with_the_data():
     settings = AdaptSettings()
     assert settings.recipe("real", 10_000).steps == 10 * settings.recipe("real", 100).steps
     assert settings.changed(["real.seconds=60", "final=0.5"]).recipe("final", 1).seconds == 30
+
+
+@pytest.mark.parametrize(("error", "warned"), [(0.95, True), (0.4, False), (None, False)])
+def test_the_report_warns_of_velocities_no_better_than_zero(error, warned):
+    scores = {"errors_by_class": {"car": {"velocity": error, "velocity_of_zero": 1.0}}}
+    assert bool(_velocity_notes([scores], history_seconds=0.5)) == warned

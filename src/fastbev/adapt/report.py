@@ -25,6 +25,7 @@ _TITLES = {
     "export": "The INT8 bundle",
 }
 _FEW_LABELS = 100
+_USEFUL_VELOCITY = 0.8  # of the error of guessing zero
 
 
 def write(folder: Folder, frames: Frames, notes: Sequence[str]) -> Record:
@@ -36,6 +37,8 @@ def write(folder: Folder, frames: Frames, notes: Sequence[str]) -> Record:
         for step in _TITLES
         if folder.has(f"{step}.agreement")
     }
+    unseen = [scores for scores in agreement.values() if not scores["trained_on"]]
+    history_seconds = folder.read("export")["history_seconds"]
     report = {
         "frames": len(frames.whole.entries),
         "drives": len(frames.whole.drives),
@@ -46,8 +49,8 @@ def write(folder: Folder, frames: Frames, notes: Sequence[str]) -> Record:
         "agreement": agreement,
         "float_share": folder.read("calibrate")["float_share"],
         "bytes": folder.read("export")["bytes"],
-        "summary": _summary(agreement),
-        "notes": [*_notes(frames, final, folder.read("export")["history_seconds"]), *notes],
+        "summary": _summary(unseen),
+        "notes": [*_notes(frames, final), *_velocity_notes(unseen, history_seconds), *notes],
     }
     plot_sensitivity(folder.read("calibrate"), folder.path / _SENSITIVITY)
     parts = _heading(report), _agreement(report, folder), _labels(report), _training(report)
@@ -57,15 +60,14 @@ def write(folder: Folder, frames: Frames, notes: Sequence[str]) -> Record:
     return report
 
 
-def _summary(agreement: Record) -> str:
-    unseen = [scores for scores in agreement.values() if not scores["trained_on"]]
+def _summary(unseen: Sequence[Record]) -> str:
     if not (unseen and (figures := figures_of(unseen[-1]))):
         return "Agreement was not measured, since no held-back frame has a label."
     listed = ", ".join(f"{name} {value:.2f}" for name, value in figures.items())
     return f"Agreement with the model-labelled frames that were held back: {listed}."
 
 
-def _notes(frames: Frames, final: bool, history_seconds: float) -> list[str]:
+def _notes(frames: Frames, final: bool) -> list[str]:
     notes, source, held = [], frames.whole.source, frames.held_back
     if held is None:
         notes.append("No frames were held back: the recording is too short, or held_back is 0.")
@@ -79,11 +81,6 @@ def _notes(frames: Frames, final: bool, history_seconds: float) -> list[str]:
         notes.append(
             "With so few drives, the held-back frames were scored and then trained on too. The "
             "later figures are on frames that the model has seen: they show only what INT8 costs."
-        )
-    if not history_seconds:
-        notes.append(
-            "The model takes no history, as where the recording has no poses or a low rate. "
-            "So its velocities mean nothing."
         )
     if not source.map_classes:
         notes.append("The labels have no road, so the model has no map.")
@@ -99,6 +96,22 @@ def _notes(frames: Frames, final: bool, history_seconds: float) -> list[str]:
     if source.simulated:
         notes.append("The recording is simulated, so the model has never seen a real image.")
     return notes
+
+
+def _velocity_notes(unseen: Sequence[Record], history_seconds: float) -> list[str]:
+    if not history_seconds:
+        return [
+            "The model takes no history, as where the recording has no poses or a low rate. "
+            "So its velocities mean nothing."
+        ]
+    errors = unseen[-1]["errors_by_class"].get("car", {}) if unseen else {}
+    ours, of_zero = errors.get("velocity"), errors.get("velocity_of_zero")
+    if ours is None or of_zero is None or ours < _USEFUL_VELOCITY * of_zero:
+        return []
+    return [
+        f"Do not rely on its velocities: those of held-back cars are {ours:.2f} m/s from the "
+        f"labels', and a guess of zero is {of_zero:.2f} m/s from them."
+    ]
 
 
 def _heading(report: Record) -> list[str]:
