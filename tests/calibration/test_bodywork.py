@@ -84,6 +84,13 @@ def test_a_long_drive_reads_few_frames():
     assert MOST_FRAMES < images.reads < 5 * MOST_FRAMES
 
 
+def test_a_height_that_drifts_is_no_driving():
+    bodywork = Bodywork(Rig([FRONT]))
+    for index in range(20):
+        bodywork.add({}, pose((0, 0, 2 * index)))
+    assert not bodywork.moved
+
+
 @pytest.mark.parametrize("poses", [True, False])
 def test_lyfts_roof_is_found(shared, poses):
     data = open_dataset(shared / "data/lyft-drive")

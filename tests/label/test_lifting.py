@@ -12,6 +12,7 @@ from fastbev.label.classes import NAMES
 from fastbev.label.lidar import off_the_ground, with_ranges
 from fastbev.label.objects import label_objects
 from fastbev.label.observations import observe
+from fastbev.label.terrain import jumps
 from fastbev.label.views import View
 
 RIG = fastbev.builtin_rig()
@@ -77,6 +78,52 @@ def test_a_hillside_beside_the_road_is_not_taken_for_distance():
         assert base == pytest.approx(hill(*thing.start), abs=0.12)
 
 
+@pytest.mark.parametrize("rig", [RIG, fastbev.Rig([RIG[0]])], ids=["six", "one"])
+def test_motorway_traffic_is_not_taken_for_a_row_of_parked_cars(rig):
+    things = [Thing("car", 30, 0, speed=35), Thing("car", 45, -3.6, speed=32)]
+    labels = list(label_objects(drive(rig, things, TIMES, speed=35)))
+    assert len({track for each in labels for track in each.tracks}) == len(things)
+    for thing in things:
+        row, gap = nearest(labels[8], thing, TIMES[8], 35)
+        assert gap < 1
+        assert labels[8].boxes[row, 7:] == pytest.approx(thing.velocity, abs=1)
+
+
+def test_a_camera_that_shows_no_street_is_no_obstacle():
+    lens, place = fastbev.Pinhole(900, 900, 320, 240), fastbev.pose((3, 0, 2), pitch_deg=85)
+    rig, car = (
+        fastbev.Rig([fastbev.Camera("down", 640, 480, lens, place), RIG[0]]),
+        Thing("car", 30, 4),
+    )
+    assert nearest(list(label_objects(drive(rig, [car], TIMES[:4])))[2], car, TIMES[2])[1] < 1
+
+
+@pytest.mark.parametrize("rate", [2, 10, 30])
+def test_jumps_in_the_odometry_are_told_from_hard_driving(rate):
+    times, random = np.arange(0, 7, 1 / rate), np.random.default_rng(0)
+    times = times[(times < 5) | (times > 6.2)]
+    angles = (35 * times - 3 * times**2) / 300  # it brakes in a bend, and then reverses
+    poses = np.tile(np.eye(4), (len(times), 1, 1))
+    poses[:, :2, 3] = 300 * np.c_[np.sin(angles), 1 - np.cos(angles)]
+    poses[:, :2, 0] = np.c_[np.cos(angles), np.sin(angles)]
+    poses[:, :2, 1] = np.c_[-np.sin(angles), np.cos(angles)]
+    poses[:, :3, 3] += random.normal(0, (0.05, 0.05, 2), (len(times), 3))
+    stamps = times + random.uniform(-0.01, 0.01, len(times))
+    assert not jumps(stamps, poses).any()
+    at = 3 * rate
+    for error in (fastbev.pose((0, 8, 0)), np.linalg.inv(poses[at])):
+        jumped = np.concatenate([poses[:at], error @ poses[at:]])
+        assert np.flatnonzero(jumps(stamps, jumped)).tolist() == [at]
+
+
+def test_a_jump_leaves_no_ghost_of_what_stood_before_it():
+    car, aside = Thing("car", 30, -5), fastbev.pose((0, 8, 0))
+    snapshots = list(drive(RIG, [car], TIMES))
+    snapshots[8:] = [s._replace(world_from_ego=aside @ s.world_from_ego) for s in snapshots[8:]]
+    snapshots[8] = snapshots[8]._replace(jumped=True)
+    assert [len(each) for each in label_objects(snapshots)] == [1] * len(TIMES)
+
+
 def test_a_vehicle_that_never_moves_still_gets_boxes():
     things = [Thing("car", 12, 4), Thing("car", -20, -3, speed=5)]
     labels = list(label_objects(drive(RIG, things, TIMES, speed=0)))[4]
@@ -126,6 +173,13 @@ def test_a_lidar_places_what_its_size_would_misplace():
     gaps = [nearest(*label_objects([each]), child, 0)[1] for each in (snapshot, ranged)]
     assert gaps[0] > 2
     assert gaps[1] < 0.4
+
+
+def test_an_empty_sweep_gives_no_ranges():
+    (snapshot,) = drive(RIG, [Thing("car", 16, 4)], [0])
+    ranged = with_ranges(snapshot.found, off_the_ground(np.zeros((0, 3), np.float32)))
+    assert len(ranged)
+    assert np.isnan(ranged.lidar_range).all()
 
 
 def observed(rows, camera=RIG[0]):

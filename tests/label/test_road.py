@@ -78,6 +78,22 @@ def test_the_road_is_found_in_any_world_frame(rig):
     assert (road.map(9) == 0).mean() > 0.2
 
 
+def test_nothing_is_gathered_across_a_jump_in_the_odometry():
+    poses = drive(20, 4.5)
+    told = np.concatenate([poses[:10], pose((0, 20, 0)) @ poses[10:]])
+    road = Road(told, lambda i: seen(RIG, poses[i]), jumped=np.arange(20) == 10)
+    before = Road(poses[:10], lambda i: seen(RIG, poses[i])).map(9)
+    after = Road(poses[10:], lambda i: seen(RIG, poses[10 + i])).map(0)
+    for index, alone in ((9, before), (10, after)):
+        assert iou(road.map(index), poses[index]) == pytest.approx(
+            iou(alone, poses[index]), abs=0.02
+        )
+    assert (
+        iou(Road(told, lambda i: seen(RIG, poses[i])).map(9), poses[9])
+        < iou(before, poses[9]) - 0.05
+    )
+
+
 def test_the_network_and_the_road_fit_together(tmp_path):
     network, poses = RoadNetwork(tiny_road_network(tmp_path)), drive(10, 7.0)
 

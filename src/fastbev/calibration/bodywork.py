@@ -53,8 +53,9 @@ class Bodywork:
     def add(self, images: Mapping[str, Image], world_from_ego: Floats | None = None) -> None:
         """Offers the next frame. With a pose, its images are read only if they are kept."""
         if world_from_ego is not None:
-            place = world_from_ego[:3, 3]
-            if self._place is not None and np.linalg.norm(place - self._place) < SPACING:
+            # Along the ground alone: a GPS's height drifts while the vehicle stands.
+            place, ground = world_from_ego[:3, 3], world_from_ego[:3, :2]
+            if self._place is not None and np.linalg.norm((place - self._place) @ ground) < SPACING:
                 return
             self._place = place
         self._places += 1

@@ -17,7 +17,7 @@ from fastbev.label.observations import BOTTOM, LEFT, NEAR, RIGHT, TOP, Observati
 from fastbev.label.reprojection import LIDAR_NOISE, POSE_NOISE
 
 _X, _Y, _Z, _HEIGHT, _HALF_WIDTH, _VX, _VY = range(7)
-_MODES = 3  # standing, moving along the street, and moving any way
+_MODES = 4  # standing, and moving along the street, any way, or with fast traffic
 _DENSITY = 1e-3  # of new objects, to the square metre
 _BROAD = 30.0  # metres, which stands for an unknown place
 _MEMORY, _STANDING_MEMORY = 2.1, 6.0  # seconds that a track waits to be seen again
@@ -40,14 +40,17 @@ def rough_ranges(found: Observations) -> Floats:
     return np.asarray(np.where(np.isnan(measured), by_height, measured))
 
 
-def associate(found: Observations, times: Floats, ground: Ground) -> list[Guess]:
-    """`found` is in the order of frames and then cameras, and `times` are the frames' seconds."""
+def associate(found: Observations, times: Floats, ground: Ground, own: Floats) -> list[Guess]:
+    """`found` is in the order of frames and then cameras.
+
+    `times` are the frames' seconds, and `own` is the vehicle's velocity (N, 2) in each.
+    """
     if not len(found):
         return []
     count, ranges = len(found), rough_ranges(found)
     guess = found.origin[:, :2] - found.normals[:, NEAR, :2] * ranges[:, None]
     rows, family = _rows(found, *ground.at(guess)), classes.FAMILY[found.classes]
-    born, born_spread, born_odds, as_new = _births(found, rows, guess, ranges, ground)
+    born, born_spread, born_odds, as_new = _births(found, rows, guess, ranges, ground, own)
 
     tracks, places, standing = np.zeros(count, np.int64), np.zeros((count, 2)), np.zeros(count)
     ids, seen_at, now = np.zeros(0, np.int64), np.zeros(0), times[0]
@@ -80,7 +83,7 @@ def associate(found: Observations, times: Floats, ground: Ground) -> list[Guess]
         mean, odds = np.concatenate([mean, born[fresh]]), np.concatenate([odds, born_odds[fresh]])
         spread = np.concatenate([spread, born_spread[fresh]])
         tracks[new], places[new] = ids[old], mean[old, odds[old].argmax(1), :2]
-        standing[new] = odds[old, 0] - np.logaddexp(odds[old, 1], odds[old, 2])
+        standing[new] = odds[old, 0] - np.logaddexp.reduce(odds[old, 1:], 1)
     order = np.argsort(tracks, kind="stable")
     groups = np.split(order, np.flatnonzero(np.diff(tracks[order])) + 1)
     return [Guess(each, places[each], standing[each[-1]]) for each in groups]
@@ -110,7 +113,7 @@ def _rows(found: Observations, level: Floats, level_variance: Floats) -> _Rows:
 
 
 def _births(
-    found: Observations, rows: _Rows, guess: Floats, ranges: Floats, ground: Ground
+    found: Observations, rows: _Rows, guess: Floats, ranges: Floats, ground: Ground, own: Floats
 ) -> tuple[Floats, Floats, Floats, Floats]:
     """The filters that each observation would start, and how likely it is as a new object."""
     count, kind = len(found), found.classes
@@ -124,12 +127,19 @@ def _births(
     mean, spread, fit = _updated(mean[:, None], spread, rows, np.arange(count), ranges[:, None])
     mean, spread = mean.repeat(_MODES, 1), spread.repeat(_MODES, 1)
 
-    heading, speed = ground.heading(guess), classes.SPEED[family, None, None] ** 2
+    # The faster the vehicle goes, the likelier it is that others keep pace with it or oncome so.
+    heading, usual = ground.heading(guess), classes.SPEED[family]
+    pace = np.hypot(*own[found.frame].T).clip(usual, classes.TOP_SPEED[family])
     along = np.c_[np.cos(heading), np.sin(heading)]
-    spread[:, 1, _VX:, _VX:] = speed * (along[:, :, None] * along[:, None] + 0.01 * np.eye(2))
-    spread[:, 2, _VX:, _VX:] = speed / 2 * np.eye(2)
-    still = classes.STANDING_SHARE[family]
-    odds = np.log(np.c_[still, 0.6 * (1 - still), 0.4 * (1 - still)])
+    street, variance = along[:, :, None] * along[:, None], usual[:, None, None] ** 2
+    spread[:, 1, _VX:, _VX:] = pace[:, None, None] ** 2 * street + 0.01 * variance * np.eye(2)
+    spread[:, 2, _VX:, _VX:] = variance / 2 * np.eye(2)
+    spread[:, 3, _VX:, _VX:] = variance * (street + 0.01 * np.eye(2))
+    mean[:, 3, _VX:] = own[found.frame]
+    slow = usual / pace
+    still = classes.STANDING_SHARE[family] * slow
+    ways = np.c_[0.6 * np.sqrt(slow), 0.4 * slow]
+    odds = np.log(np.c_[still, (1 - still[:, None]) * np.c_[ways, 1 - ways.sum(1)]].clip(1e-30))
     return mean, spread, odds, fit[:, 0] + np.log(2 * np.pi * _BROAD**2 * _DENSITY)
 
 

@@ -34,5 +34,6 @@ FAMILY, SIZE, SPREAD, ROOF, BASE, ROUNDNESS = map(np.array, zip(*PRIORS.values()
 # By family.
 STANDING_SHARE = np.array([0.65, 0.7, 0.3, 1 - 1e-9])
 SPEED = np.array([8.0, 4.0, 1.1, 0.1])  # m/s: the root mean square, of those that move
+TOP_SPEED = np.array([40.0, 40.0, 1.1, 0.1])  # up to which a faster one is no surprise
 ACCELERATION = np.array([1.3, 0.8, 0.25, 0.1])  # the change of speed in one second
 TURNING = np.array([0.12, 0.2, 0.25, 0.1])  # radians: the change of heading in one second

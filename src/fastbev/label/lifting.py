@@ -26,6 +26,7 @@ from fastbev.label.detected import Detected
 from fastbev.label.lidar import with_ranges
 from fastbev.label.objects import Snapshot, label_objects
 from fastbev.label.observations import observe
+from fastbev.label.terrain import jumps
 from fastbev.label.video import Painter
 from fastbev.label.views import views_of
 
@@ -33,8 +34,8 @@ _NO_POSES = (
     "have no odometry, so each was labelled alone: its boxes are far less exact, and it has no "
     "tracks, velocities or road. If the cameras do not move, add --standing"
 )
-
-
+_JUMPS = "so the drive was solved in parts, and no track or road is carried from one to the next"
+_NO_STREET = "looks so steeply down or up that it shows no street, so it was not used"
 _SURE = 0.5  # the score from which a track is counted
 
 
@@ -82,18 +83,27 @@ class _Lifting:
         self._frames, self._classes = frames, classes
         self._poses = [frame.placed()[1] for frame in frames]
         self._posed = [index for index, pose in enumerate(self._poses) if pose is not None]
+        self._path = np.array([self._poses[index] for index in self._posed])
+        stamps = np.array([frames[index].placed()[0] for index in self._posed])
+        self._jumped = np.zeros(len(frames), bool)
+        self._jumped[self._posed] = jumps((stamps - stamps[:1]) / 1e9, self._path)
         self.rig = self._masked_rig()
         self._views = {camera.name: views_of(camera) for camera in self.rig}
-        self._coming = label_objects(map(self._snapshot, frames))
+        self._coming = label_objects(map(self._snapshot, frames, self._jumped))
         self._labels: list[Labels] = []
-        self.notes: list[str] = []
+        self.notes = [f"camera {n!r} {_NO_STREET}" for n, own in self._views.items() if not own]
+        if (where := np.flatnonzero(self._jumped)).size:
+            self.notes.append(
+                f"the odometry jumps at {where.size} of {len(frames)} frames, first at frame "
+                f"{where[0]}, {_JUMPS}"
+            )
         if without := len(frames) - len(self._posed):
             self.notes.append(f"{without} of {len(frames)} frames {_NO_POSES}")
 
     def __iter__(self) -> Iterator[tuple[Labels, Segmentation]]:
         places = {index: place for place, index in enumerate(self._posed)}
         if places:
-            ground = road.Road(np.array([self._poses[i] for i in self._posed]), self._road_frame)
+            ground = road.Road(self._path, self._road_frame, jumped=self._jumped[self._posed])
             self.notes += filter(None, [ground.why_none])
         unknown = np.full(MAP_GRID.shape[1:], UNKNOWN, np.uint8)
         for index in range(len(self._frames)):
@@ -105,11 +115,11 @@ class _Lifting:
             bodywork.add(frame.thumbnails(), pose)
         return bodywork.masked_rig()
 
-    def _snapshot(self, frame: Detected) -> Snapshot:
+    def _snapshot(self, frame: Detected, jumped: bool) -> Snapshot:
         found = observe(frame.fired(frame.mounted), self._views, frame.boxes(), self._classes)
         if (points := frame.lidar()) is not None:
             found = with_ranges(found, points)
-        return Snapshot(*frame.placed(), found)
+        return Snapshot(*frame.placed(), found, jumped)
 
     def _labels_of(self, index: int) -> Labels:
         """The road looks both ways along the drive, so they are kept: about 10 kB a frame."""

@@ -30,6 +30,7 @@ class Snapshot(NamedTuple):
     stamp_ns: int
     world_from_ego: Floats | None
     found: Observations  # in the ego frame
+    jumped: bool = False  # its pose does not follow from the last one's
 
 
 def label_objects(snapshots: Iterable[Snapshot]) -> Iterator[Labels]:
@@ -68,7 +69,8 @@ def _windows(snapshots: Iterable[Snapshot]) -> Iterator[tuple[Sequence[Snapshot]
     first, end = 0, None
     for each in snapshots:
         if held and (
-            each.world_from_ego is None
+            each.jumped
+            or each.world_from_ego is None
             or held[-1].world_from_ego is None
             or each.stamp_ns - held[-1].stamp_ns > _LONGEST_PAUSE * 1e9
         ):

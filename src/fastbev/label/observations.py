@@ -98,8 +98,10 @@ def _edges(
     assert camera.ego_from_camera is not None
     which, box = rows[:, 0].astype(np.int64), rows[:, 3:]
     table = np.array([[*_intrinsics(v.camera), v.camera.width, v.camera.height] for v in views])
+    table = table.reshape(-1, 6)  # a camera that shows no street has no views
     focal, centre, size = (np.tile(table[which, i : i + 2], 2) for i in (0, 2, 4))
-    turns = camera.ego_from_camera[:3, :3] @ np.array([v.camera_from_view for v in views])[which]
+    turns = np.reshape([v.camera_from_view for v in views], (-1, 3, 3))
+    turns = camera.ego_from_camera[:3, :3] @ turns[which]
     cut = np.where(OUTWARD < 0, box, size - 1 - box) < _BORDER * size + 1
     usable = np.ones(len(rows), bool)
     for number, view in enumerate(views):

@@ -32,6 +32,7 @@ LEAST_PATH = 10.0
 REACH = 72.0  # of a camera: the corners of a map
 
 _STRETCH_KEYFRAMES, _STRETCH_LENGTH = 48, 200.0  # the most
+_APART = 1000.0  # what a jump counts as, so that nothing is gathered across it
 _HALF_WIDTH = 0.9  # of the path
 _OFF_PATH = 8.0  # most of what is further than this from the path is not road
 _FAR = 25.0  # the path has few patches beyond this, so all are used
@@ -72,24 +73,32 @@ class Road:
     """The maps of one drive, from its `world_from_ego` (N, 4, 4).
 
     `load(index)` is called for keyframes alone, and once each if maps are asked for in order.
+    `jumped` tells which poses do not follow from the one before.
     """
 
     def __init__(
-        self, poses: ArrayLike, load: Callable[[int], RoadFrame], grid: Grid = MAP_GRID
+        self,
+        poses: ArrayLike,
+        load: Callable[[int], RoadFrame],
+        grid: Grid = MAP_GRID,
+        jumped: Bools | None = None,
     ) -> None:
         given, keyframes = np.asarray(poses, np.float64), Keyframes()
-        self._keys = np.flatnonzero([keyframes.takes(pose) for pose in given])
+        jumped = np.zeros(len(given), bool) if jumped is None else jumped
+        self._keys = np.flatnonzero(jumped | [keyframes.takes(pose) for pose in given])
         self._poses, self._load, self._grid = terrain.levelled(given), load, grid
         steps = np.linalg.norm(np.diff(self._poses[self._keys, :2, 3], axis=0), axis=1)
+        moved = steps[~jumped[self._keys[1:]]].sum()
+        steps[jumped[self._keys[1:]]] = _APART
         self._driven = np.concatenate([[0], np.cumsum(steps)])
         self._starts = _stretches(self._driven)
         self._raster = lru_cache(8)(self._raster_of)
         self._mosaic = lru_cache(1)(self._mosaic_of)
         self.why_none: str | None = None
-        if self._driven[-1] < LEAST_PATH:
+        if moved < LEAST_PATH:
             self.why_none = (
                 "the road is learned from where the vehicle drove, and it moved "
-                f"{self._driven[-1]:.0f} m of the {LEAST_PATH:.0f} m that this needs"
+                f"{moved:.0f} m of the {LEAST_PATH:.0f} m that this needs"
             )
 
     def map(self, index: int) -> Segmentation:

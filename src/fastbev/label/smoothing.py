@@ -86,8 +86,10 @@ def _priors(
     precision[starts, :2] = 1e-4  # so that an object that nothing places stays finite
     precision[starts, YAW] = chains.heading_spread[starts] ** -2
     precision[starts, _SIZE] = classes.SPREAD[kinds] ** -2
-    speed = np.where(lengths > 1, classes.SPEED[classes.FAMILY[kinds]], 1e-3)
-    precision[starts, SPEED] = speed**-2
+    # Speeds have a long tail, so the prior of a fast object is as wide as it is fast.
+    family = classes.FAMILY[kinds]
+    speed = abs(chains.states[starts, SPEED]).clip(classes.SPEED[family], classes.TOP_SPEED[family])
+    precision[starts, SPEED] = np.where(lengths > 1, speed, 1e-3) ** -2
     share = 1 / lengths.repeat(lengths)
     share[later] += abs(chains.states[later, SPEED]) * _seconds(chains, later) / _GROUND_REACH
     precision[:, Z] = share / chains.level_variance

@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from fastbev.geometry.checks import Floats
+from fastbev.geometry.checks import Bools, Floats
 from fastbev.label.ground import Ground
 
 Plane = NDArray[np.float32]
@@ -16,6 +16,9 @@ CELL = 0.5
 JUMP = 50.0  # metres between frames, past which the way between them is not known
 
 _COARSE = 8  # cells between the points at which the height is worked out
+_HARDEST = 10.0  # m/s², the most that a vehicle speeds up, brakes or corners with
+_SLIP, _JITTER = 1.0, 0.05  # metres and seconds by which a sound pose may be off
+_BONNET = 3.0  # metres ahead of the origin, where a jump in the heading shows
 
 
 def levelled(poses: Floats) -> Floats:
@@ -34,6 +37,23 @@ def levelled(poses: Floats) -> Floats:
     along = (np.diff(result[:, :2, 3], axis=0) * forward[:, :2]).sum(axis=1)
     result[1:, 2, 3] = np.cumsum(along * forward[:, 2])
     return result
+
+
+def jumps(times: Floats, poses: Floats) -> Bools:
+    """Which poses the vehicle cannot have reached from the one before, as after a relocalisation.
+
+    Such a step fits neither the velocity before it nor the one after it.
+    """
+    if len(poses) < 3:
+        return np.zeros(len(poses), bool)
+    poses, seconds = levelled(poses), np.diff(times)
+    velocity = np.diff(np.c_[poses[:, :2, 3], _BONNET * poses[:, :2, 0]], axis=0) / seconds[:, None]
+    change = np.linalg.norm(np.diff(velocity, axis=0), axis=1)
+    excess = change - _HARDEST * (seconds[1:] + seconds[:-1]) / 2
+    excess = np.minimum(np.r_[np.inf, excess], np.r_[excess, np.inf])
+    speed = np.hypot(*velocity[:, :2].T)
+    speed = np.minimum(np.r_[np.inf, speed[:-1]], np.r_[speed[1:], np.inf])
+    return np.append(False, excess * seconds > _SLIP + _JITTER * speed)
 
 
 def path_points(poses: Floats) -> Floats:

@@ -27,7 +27,9 @@ def find_tracks(found: Observations, times: Floats, world_from_ego: Floats) -> l
     """`found` is in the world, in the order of frames and then cameras."""
     ground, usable = Ground(world_from_ego), rough_ranges(found) < _FURTHEST
     sure = usable & (found.scores >= _STARTS_A_TRACK)
-    tracks = solve(found, _linked(found, sure, times, ground), times, ground)
+    places = world_from_ego[:, :2, 3]
+    own = np.gradient(places, times, axis=0) if len(times) > 1 else np.zeros((1, 2))
+    tracks = solve(found, _linked(found, sure, times, ground, own), times, ground)
     established = _apart([each for each in tracks if each.evidence >= _ESTABLISHED], times)
     ground, guesses = (
         _learned(established, world_from_ego),
@@ -35,7 +37,7 @@ def find_tracks(found: Observations, times: Floats, world_from_ego: Floats) -> l
     )
     for each in guesses:
         sure[each.rows] = False
-    return solve(found, guesses + _linked(found, sure, times, ground), times, ground)
+    return solve(found, guesses + _linked(found, sure, times, ground, own), times, ground)
 
 
 def within_reach(track: Track, times: Floats) -> Integers:
@@ -58,9 +60,12 @@ def collisions(a: Floats, b: Floats) -> Bools:
     return np.asarray(result)
 
 
-def _linked(found: Observations, chosen: Bools, times: Floats, ground: Ground) -> list[Guess]:
+def _linked(
+    found: Observations, chosen: Bools, times: Floats, ground: Ground, own: Floats
+) -> list[Guess]:
     rows = np.flatnonzero(chosen)
-    return [each._replace(rows=rows[each.rows]) for each in associate(found[rows], times, ground)]
+    guesses = associate(found[rows], times, ground, own)
+    return [each._replace(rows=rows[each.rows]) for each in guesses]
 
 
 def _apart(tracks: list[Track], times: Floats) -> list[Track]:
