@@ -1,9 +1,11 @@
 """`fastbev label` from end to end, with tiny random networks on the demo's simulated drive."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import cv2
@@ -13,6 +15,9 @@ from tiny_networks import tiny_detector, tiny_road_network
 
 import fastbev
 from fastbev.data import UNKNOWN, Selection, is_model_labelled, open_dataset, write_folder
+from fastbev.data.drives import drives_of
+from fastbev.data.video import write_video
+from fastbev.label import labelling
 from fastbev.label.detector import Detector
 from fastbev.label.labelling import label
 
@@ -183,6 +188,94 @@ def test_it_keeps_out_of_a_folder_that_holds_something_else(run, data, options):
     assert contents(data) == before
     assert run("label", data, "--drive", "c", "--frames", 2, "-o", "out", *options).status == 0
     assert "other drives, frames or cameras" in run("label", data, "-o", "out", *options).err
+
+
+def edit(data, change):
+    lines = [json.loads(line) for line in (data / "frames.jsonl").read_text().splitlines()]
+    change(lines)
+    (data / "frames.jsonl").write_text("\n".join(map(json.dumps, lines)))
+
+
+def test_a_resume_with_another_rate_mask_or_path_is_refused(run, data, options):
+    arguments = "label", data, "--drive", "c", "-o", "out", *options
+    assert "detecting 3 frames" in run(*arguments, "--rate", 2).err
+    assert len(open_dataset("out")) == 3
+    assert "other drives" in run(*arguments, "--rate", 1).err
+
+    rig = fastbev.Rig.load(data / "rig.yaml")
+    rig.map(lambda c: replace(c, mask=np.tri(c.height, c.width, dtype=bool))).save(
+        data / "rig.yaml"
+    )
+    assert "other drives" in run(*arguments, "--rate", 2).err
+    rig.save(data / "rig.yaml")
+    assert run(*arguments, "--rate", 2).status == 0
+    edit(data, lambda lines: lines[FRAMES]["world_from_ego"].update(translation=[1, 2, 3]))
+    assert "other drives" in run(*arguments, "--rate", 2).err
+
+
+def test_another_video_of_the_same_length_is_no_resume(run, data, options):
+    frames = open_dataset(data)
+    fastbev.Rig([frames[0].mounted_rig["front"]]).save("rig.yaml")
+    for name in ("front", "back"):
+        write_video(Path(f"{name}.mp4"), [frames[i].images[name] for i in range(2)], 10)
+    arguments = "--rig", "rig.yaml", "-o", "out", *options
+    assert run("label", "front=front.mp4", *arguments).status == 0
+    assert "other drives" in run("label", "front=back.mp4", *arguments).err
+
+
+def test_a_drive_that_cannot_be_labelled_is_refused_before_any_other_is(run, data, options):
+    for index in range(FRAMES, 2 * FRAMES):
+        for path in open_dataset(data)[index].images.paths.values():
+            path.unlink()
+    assert "drive 'c' has none of its images" in run("label", data, "-o", "out", *options).err
+    fastbev.Rig.load(data / "rig.yaml").map(lambda c: c.resize(64, 36)).save(data / "small.yaml")
+    edit(data, lambda lines: lines[-1].update(rig="small.yaml"))
+    assert "start a new drive there" in run("label", data, "-o", "out", *options).err
+    assert not Path("out").exists()
+
+
+def test_drives_keep_the_names_that_they_are_given(data, networks, tmp_path):
+    drive = drives_of(open_dataset(data))[0].thinned(most=1)
+    label([replace(drive, name=name) for name in "xy"], tmp_path / "out", **networks)
+    assert [frame.drive for frame in open_dataset(tmp_path / "out")] == ["x", "y"]
+
+
+def test_a_jump_in_the_odometry_is_named(run, data, options):
+    def jump(lines):
+        for line in lines[-3:]:
+            line["world_from_ego"]["translation"][1] += 9
+
+    edit(data, jump)
+    result = run("label", data, "--drive", "c", "-o", "out", *options)
+    assert "the odometry jumps at 1 of 6 frames, first at frame 3" in result.err
+
+
+def test_a_solver_that_dies_is_named_and_loses_nothing(run, data, options, monkeypatch):
+    lift, parent = labelling.lift, os.getpid()
+    arguments = "label", data, "--frames", 2, "-o", "out", *options
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            labelling, "lift", lambda *a: lift(*a) if os.getpid() == parent else os._exit(9)
+        )
+        result = run(*arguments)
+    assert (result.status, "solves the drives died" in result.err) == (2, True)
+    assert len(list(Path("out/unfinished/0").glob("*.npz"))) == 2
+    assert run(*arguments).status == 0
+
+
+def test_a_busy_solver_ends_when_its_parent_is_killed():
+    program = """
+import os, time
+from fastbev.label.solvers import solvers
+pool, _ = solvers(1)
+print(pool.submit(abs, -1).result(), flush=True)
+pool.submit(time.sleep, 40)
+time.sleep(0.3)
+os.kill(os.getpid(), 9)
+"""
+    # The pipes stay open for as long as any of its processes lives.
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=30)
+    assert (result.returncode, result.stdout) == (-9, b"1\n")
 
 
 def test_eval_scores_a_folder_of_labels(run, data):

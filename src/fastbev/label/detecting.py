@@ -74,7 +74,6 @@ def detect(
         stack.callback(lambda: wait([each for _, each in pending if not each.cancel()]))
         frames = stack.enter_context(closing(ahead(drive.frames())))
         for index, (frame, has_pose) in enumerate(frames):
-            _check_cameras(frame, drive.rig)
             is_key = has_pose and keyframes.takes(frame.world_from_ego)
             done.append(Detected(folder / f"{index:06d}-{frame.stamp_ns}.npz", rig))
             if done[-1].path.exists():
@@ -91,17 +90,6 @@ def detect(
 def _runners(count: int) -> ThreadPoolExecutor:
     """They outlive a drive, because each new thread has cuDNN plan every convolution again."""
     return ThreadPoolExecutor(count)
-
-
-def _check_cameras(frame: Frame, rig: Rig) -> None:
-    def optics(cameras: Rig) -> list[object]:
-        return [(each.name, each.width, each.height, each.lens) for each in cameras]
-
-    if optics(frame.rig) != optics(rig):
-        raise Error(
-            f"frame {frame.name!r} has other cameras or lenses than the first of drive "
-            f"{frame.drive!r}: start a new drive there"
-        )
 
 
 def _read(frame: Frame, has_pose: bool, lidar: bool) -> tuple[dict[str, Image], Arrays]:

@@ -1,26 +1,24 @@
 """Labelling drives into a plain folder, in a way that can stop and go on."""
 
 import json
+import os
 import re
 import shutil
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import BrokenExecutor, Future
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
-from hashlib import sha256
 from pathlib import Path
 from typing import Any
-
-import loky
 
 from fastbev import files
 from fastbev.data import Dataset, FolderWriter
 from fastbev.data import folder_schema as schema
 from fastbev.data.drives import Drive, drive_of, drives_of
 from fastbev.data.folder_writer import join_folders
-from fastbev.data.frame import without_cameras
+from fastbev.data.frame import ImageFiles, without_cameras
 from fastbev.data.reading import read_json
 from fastbev.data.recordings import Recording
 from fastbev.errors import Error
@@ -28,15 +26,16 @@ from fastbev.geometry import checks
 from fastbev.label.detected import Detected
 from fastbev.label.detecting import Networks, detect
 from fastbev.label.detector import DEFAULT_DETECTOR, Detector
+from fastbev.label.identity import identity
 from fastbev.label.lifting import lift
 from fastbev.label.looks import DEFAULT_ROAD_NETWORK, RoadNetwork
+from fastbev.label.solvers import end_with, solvers
 from fastbev.train.launching import launcher
 from fastbev.train.loop import LOCK, alone_in
 
 SETTINGS, SUMMARY, MAP_CLASSES = "label.json", "summary.json", ("drivable",)
 _WORK = "unfinished"
 _MOST_PROBLEMS = 5
-_MOST_WORKERS, _IDLE_SECONDS = 3, 60  # a worker whose parent was killed ends after that long
 
 _Lifted = tuple[dict[str, int], list[str]]
 
@@ -78,14 +77,18 @@ def label(
         "detector": str(detector or DEFAULT_DETECTOR),
         "road_network": str(road_network or DEFAULT_ROAD_NETWORK),
         "lidar": lidar,
-        "drives": list(map(_identity, drives)),
+        "drives": list(map(identity, drives)),
     }
     job = _Job(Path(folder), settings, str(fabric.device), devices, progress)
+    if fabric.local_rank:
+        end_with(os.getppid())
     if fabric.is_global_zero:
-        job.check_folder()
+        with files.writing(folder):
+            job.check_folder()
         if not (job.folder / schema.HEADER).exists():
             _ = job.networks  # so that a missing one leaves nothing behind
-        job.folder.mkdir(parents=True, exist_ok=True)
+        with files.writing(folder):
+            job.folder.mkdir(parents=True, exist_ok=True)
     with alone_in(job.folder) if fabric.is_global_zero else nullcontext():
         if fabric.is_global_zero:
             files.write_atomically(job.folder / SETTINGS, json.dumps(settings, indent=2).encode())
@@ -109,22 +112,25 @@ def _drives(data: Dataset | Recording | Sequence[Drive], lidar: bool) -> Sequenc
                 f"drive {drive.name!r} has no lidar: leave out --lidar, or give the info file, "
                 "tables, folder or bag that names its sweeps"
             )
+        _require_images(drive)
     return drives
 
 
-def _identity(drive: Drive) -> dict[str, Any]:
-    """Enough to tell another drive, or another calibration, from the one that was begun."""
-    with closing(drive.frames(2)) as frames:
-        first, has_pose = next(frames)
-        second = next(frames, (first,))[0]
-    cameras = [(c.name, c.width, c.height, c.lens, c.ego_from_camera) for c in drive.rig]
-    return {
-        "name": drive.name,
-        "frames": drive.count,
-        "stamps_ns": [first.stamp_ns, second.stamp_ns],
-        "odometry": has_pose,
-        "rig": sha256(repr(cameras).encode()).hexdigest()[:16],
-    }
+def _require_images(drive: Drive) -> None:
+    """Before any work, since a folder cannot be resumed without one of its drives."""
+    example = ""
+    with closing(drive.frames()) as frames:
+        for frame, _ in frames:
+            if not isinstance(frame.images, ImageFiles):
+                return
+            for path in frame.images.paths.values():
+                if path.exists():
+                    return
+                example = example or f", such as {path}"
+    raise Error(
+        f"drive {drive.name!r} has none of its images{example}: see --root, or choose others "
+        "with --drive"
+    )
 
 
 def _share(drives: Sequence[Drive], rank: int, processes: int) -> list[int]:
@@ -170,8 +176,7 @@ class _Job:
         """While the networks run on one drive, other processes solve those before it."""
         left = [number for number in drives if not (self._part(number) / SUMMARY).exists()]
         solving: deque[tuple[int, list[Detected], Future[_Lifted]]] = deque()
-        workers = min(max(loky.cpu_count() // (4 * self.processes), 1), _MOST_WORKERS)
-        pool = loky.ProcessPoolExecutor(workers, timeout=_IDLE_SECONDS)
+        pool, workers = solvers(self.processes)
         try:
             for number in left:
                 drive = drives[number]
@@ -193,6 +198,11 @@ class _Job:
                 ):
                     earlier, frames, lifted = solving.popleft()
                     self._write(earlier, drives[earlier], frames, lifted.result())
+        except BrokenExecutor:
+            raise Error(
+                "a process that solves the drives died, perhaps for lack of memory: the same "
+                "command goes on from here"
+            ) from None
         finally:
             pool.shutdown(kill_workers=True)
 
@@ -237,7 +247,7 @@ class _Job:
                 problems = [*problems, *found.problems()][:_MOST_PROBLEMS]
                 labels, road = found.labels()
                 # A frame with no pose is a drive of its own, so nothing takes it for a history.
-                name = frame.drive if has_pose else f"{frame.drive}-{frame.name}"
+                name = drive.name if has_pose else f"{drive.name}-{frame.name}"
                 frame = replace(frame, drive=name, labels=labels, lidar=None)
                 writer.add(without_cameras(frame, missing), road[None])
         tracks, notes = lifted
