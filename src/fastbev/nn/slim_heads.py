@@ -90,7 +90,9 @@ class SlimHeads(Model):
         losses = detection_losses(detection_maps(heads, prefix), self.grid, targets)
         if self.map_classes:
             logits = heads[f"{prefix}segmentation"]
-            losses["segmentation"] = segmentation_loss(logits, targets.segmentation)
+            losses["segmentation"] = segmentation_loss(
+                logits, targets.segmentation, targets.map_weights
+            )
         return losses
 
 
