@@ -81,7 +81,7 @@ def _varies(length: Any) -> bool:
     """torch.jit.trace does not say, but its graph shows whether values have chosen any rows."""
     if not isinstance(length, Tensor):
         return not isinstance(length, int)
-    find = torch._C._get_tracing_state().graph().findAllNodes
+    find = torch._C._get_tracing_state().graph().findAllNodes  # type: ignore[attr-defined]
     indices = [i.type() for node in find("aten::index") for i in node.inputsAt(1).node().inputs()]
     return (
         any(find(f"aten::{name}") for name in _FILTERS)
