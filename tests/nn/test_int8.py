@@ -103,6 +103,15 @@ def test_a_released_file_opens_saves_in_todays_format_and_is_known_to_its_bundle
 
 
 @pytest.mark.parametrize("kind", ["conv", "reduced"])
+def test_a_batch_is_trained_in_mixed_precision(kind):
+    model = calibrated(kind, share=0.1).train()
+    losses = [Objective(model, bfloat16)(batch_for(model))["total"] for bfloat16 in (False, True)]
+    losses[1].backward()
+    assert losses[1].item() == pytest.approx(losses[0].item(), rel=0.05)
+    assert all(layer.weight.grad.isfinite().all() for layer in model.layers.values())
+
+
+@pytest.mark.parametrize("kind", ["conv", "reduced"])
 def test_every_step_runs_on_the_device_and_training_is_captured(device, kind):
     model = float_model(kind).to(device, memory_format=torch.channels_last)
     quantised, batch = quantise(model), batch_for(model, device)

@@ -176,7 +176,8 @@ def test_steps_leave_no_python_memory_behind(bundle):
 
 def test_onnx_runtime_says_what_ran_and_takes_the_thread_count(bundle):
     engine = Pipeline.load(bundle).engine
-    assert engine.providers == dict.fromkeys(["image", "encoder", "heads"], "CPUExecutionProvider")
+    graphs = "geometry", "image", "encoder", "heads"
+    assert engine.providers == dict.fromkeys(graphs, "CPUExecutionProvider")
     code = (
         "import sys, fastbev\n"
         "print(fastbev.runtime.OnnxEngine().threads, {'torch', 'onnxruntime'} & set(sys.modules))"

@@ -131,7 +131,7 @@ def test_an_engine_that_cannot_load(bundle):
         def load(self, graph):
             raise MemoryError("no room")
 
-    with pytest.raises(Error, match="could not load the graph image: MemoryError: no room"):
+    with pytest.raises(Error, match="could not load the graph geometry: MemoryError: no room"):
         Pipeline.load(bundle, engine=Unable())
     with pytest.raises(Error, match=r"expected an object with load\(graph\)"):
         Pipeline.load(bundle, engine="onnx")

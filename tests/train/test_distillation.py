@@ -150,6 +150,8 @@ def test_the_measured_frame_is_the_models(kind):
             < 1e-4
         )
         assert tune(frame, lambda _: next(clock))  # which picks the last form of each layer
+    half = WholeFrame(student, 2, torch.device("cpu"), torch.float16).results()
+    assert distance(half["segmentation"], found["segmentation"]) < 2e-2
 
 
 @pytest.mark.parametrize("kind", KINDS[:2])

@@ -40,7 +40,10 @@ def work_of(program: Program) -> dict[str, int]:
 
 
 def calibrate(program: Program, passes: Passes) -> None:
-    """Puts every layer in INT8, with the scales that disturb the outputs least."""
+    """Puts every layer in INT8, with the scales that disturb the outputs least.
+
+    A residual is rounded too, so that an engine keeps INT8, unless that alone would hurt.
+    """
     counts: dict[Quantiser, Tensor] = {}
     groups = defaultdict[Any, list[Quantiser]](list)
 
@@ -53,12 +56,18 @@ def calibrate(program: Program, passes: Passes) -> None:
     for node in quantisable(program).values():
         for read, quantiser in zip(node.args, (node.op.source, node.op.shortcut), strict=False):
             groups[read].append(quantiser)
-        node.op.fit_scales()
-        node.op.choose(True, len(node.args) > 1)
-    for group in groups.values():  # one map is rounded once, however many layers read it
-        scale = _best_scale(torch.stack([counts[each] for each in group]).sum(0))
+    # One map is rounded once, however many layers read it.
+    best = {
+        x: _best_scale(torch.stack([counts[q] for q in group]).sum(0))
+        for x, group in groups.items()
+    }
+    for read, group in groups.items():
         for quantiser in group:
-            quantiser.scale.copy_(scale)
+            quantiser.scale.copy_(best[read][0])
+    dear = _WORTH_A_CAST * sum(error for _, error in best.values())
+    for node in quantisable(program).values():
+        node.op.fit_scales()
+        node.op.choose(True, any(groups[x][1:] or best[x][1] <= dear for x in node.args[1:]))
 
 
 def sensitivity(program: Program, passes: Passes) -> dict[str, float]:
@@ -191,10 +200,12 @@ def _histogram(maps: Tensor, gradient: Tensor) -> Tensor:
     return torch.bincount(bins, weights + (0.01 * weights.mean() + 1e-30), _BINS).double()
 
 
-def _best_scale(counts: Tensor) -> Tensor:
+def _best_scale(counts: Tensor) -> tuple[Tensor, float]:
+    """With the squared error that it makes in the outputs."""
     places = torch.arange(_BINS, device=counts.device, dtype=torch.float64)
     values = 2 ** ((places + 0.5) / _PER_OCTAVE - _OCTAVES / 2)
     limits = values[:, None] * 2 ** (0.5 / _PER_OCTAVE)
     rounding = torch.minimum(values.square(), scale_for(limits).double().square() / 12)
     clipping = _CLIPPING_COST * (values - limits).clamp(min=0).square()
-    return scale_for(limits[((rounding + clipping) @ counts).argmin(), 0])
+    error, place = ((rounding + clipping) @ counts).min(0)
+    return scale_for(limits[place, 0]), float(error)

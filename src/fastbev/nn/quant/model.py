@@ -107,6 +107,7 @@ class Int8Model(Model):
         results = {name: tensors[node.name].flatten(0, 1) for name, node in program.outputs.items()}
         bev = planes(tensors["bev"][:, 0]) if self.classes else frame.images[:, :0]
         history = as_history(self, results[HISTORY]) if self.history_seconds else bev
+        results = {n: x.float() if x.is_floating_point() else x for n, x in results.items()}
         return Outputs(history, bev, heads_of(self._source.model, results))
 
     def stages(self) -> dict[str, nn.Module]:
