@@ -165,7 +165,7 @@ def test_it_says_where_each_graph_ran(app, tiny):
     report = json.loads(done.stdout)
     assert (done.returncode, report["ok"], report["first_different"]) == (0, True, None)
     assert 0 < report["errors"]["image"] < report["tolerance"]
-    assert list(report["providers"]) == ["image", "encoder", "heads"]
+    assert list(report["providers"]) == ["geometry", "image", "encoder", "heads"]
     for graph, nodes in report["providers"].items():
         assert list(nodes) == ["cpu"]
         assert f"graph {graph} ran on cpu ({nodes['cpu']} nodes)" in done.stderr

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 import torch
 from export import kinds, outsiders
 from export.outsiders import RIG, SIZE
+from export.tensorrt_build import faults
 from nn import toy
 from nn.small import placed
 from ops.conftest import one_torch_thread  # noqa: F401
@@ -19,6 +21,7 @@ from torch import nn
 from fastbev import Bundle, Calibration, Error, Pipeline
 from fastbev.data import FolderWriter, Frame
 from fastbev.export import export_bundle, export_module
+from fastbev.export.entries import Entries
 from fastbev.nn.conv_model import ConvModel
 from fastbev.runtime import OnnxEngine
 
@@ -251,3 +254,15 @@ def test_the_example_exports_as_its_docstring_says(run):
     result = run("export", f"{outsiders.EXAMPLE}:build", "-o", "lss.bev", "--target", "jetpack-6.2")
     assert result.status == 0, result.out + result.err
     onnx.checker.check_model(onnx.load_from_string(Bundle.open("lss.bev").entry("geometry.onnx")))
+
+
+@pytest.mark.skipif(
+    os.environ.get("FASTBEV_TEST_TENSORRT") != "1", reason="set FASTBEV_TEST_TENSORRT=1"
+)
+@pytest.mark.parametrize("precision", ["float16", "int8"])
+@pytest.mark.parametrize("name", outsiders.MODELS)
+def test_tensorrt_builds_their_graphs(tmp_path, name, precision):
+    data = [pictures(0)] if precision == "int8" else None
+    export_module(outsiders.made(name), tmp_path / "own.bev", RIG, SIZE, precision, data)
+    graphs = Entries.unzipped((tmp_path / "own.bev").read_bytes())[1].graphs()
+    assert faults(graphs, tmp_path) == {}

@@ -51,19 +51,14 @@ def program_of(model: Model, cameras: Rig | Calibration) -> Program:
     rig = cameras if isinstance(cameras, Rig) else None
     calibration = Calibration.of(cameras) if isinstance(cameras, Rig) else cameras
     model = use_backend(model.fold(), "fastbev")
-    calibration = calibration.to("cpu")
-    shape = _history_shape(model, calibration) if model.history_seconds else None
-    use_backend(model, "fastbev" if rig is None else "grid_sample")
-    calibration, settings, length = (
-        calibration if rig else replace(calibration, masks=None),
-        {},
-        None,
-    )
+    calibration = (calibration if rig else replace(calibration, masks=None)).to("cpu")
+    settings, length = {}, None
     if rig and model.classes and (anchors := _the(model, queries.LiveAnchors)):
         settings["anchors"], length = lists.stage_keys(anchors.config, rig)
-    program = replace(
-        capture(model, partial(_traced, model, calibration, length, shape)), settings=settings
-    )
+    shape = _history_shape(model, calibration) if model.history_seconds else None
+    use_backend(model, "fastbev" if rig is None else "grid_sample")
+    program = capture(model, partial(_traced, model, calibration, length, shape))
+    program = replace(program, settings=settings)
     return cut(folded(with_stages(program, in_torch=rig is None and bool(model.classes))))
 
 
