@@ -84,6 +84,7 @@ def test_a_backbone_of_your_own_is_trained_slimmed_and_exported(run, small, monk
     assert result.status == 0, result.err
     assert "--backbone" in run("export", "run/model.safetensors", "-o", "own.bev").err
     assert run("export", "run/model.safetensors", "-o", "own.bev", *own).status == 0
+    assert run("eval", "run/model.safetensors", "simulator", "--frames", "1", *own).status == 0
     settings = (
         "distil.steps=1 qat.steps=1 batch=1 frames=1 sample_batches=1 reuse_frames=0 resamples=2"
     )

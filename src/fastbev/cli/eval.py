@@ -8,6 +8,7 @@ import typer
 from fastbev import files
 from fastbev.cli import options
 from fastbev.cli.engines import engine_for
+from fastbev.cli.user_code import BackboneOption, called
 from fastbev.data import Dataset, open_dataset
 from fastbev.data.folder_schema import HEADER
 from fastbev.data.inputs import dataset_files
@@ -66,6 +67,7 @@ def eval_(
     engine_name: options.EngineOption = None,
     checkpoint: options.CheckpointOption = None,
     device: options.DeviceOption = options.Device.cpu,
+    backbone: BackboneOption = None,
     as_json: options.JsonOption = False,
 ) -> None:
     """Score a model's boxes and maps, or a folder's labels, as nuScenes does."""
@@ -107,7 +109,8 @@ def eval_(
         from fastbev.nn.models import open_model  # imports torch
         from fastbev.train import provenance, sources
 
-        subject = open_model(model_name).fold().to(sources.torch_device(device.value))
+        subject = open_model(model_name, backbone=called(backbone))
+        subject = subject.fold().to(sources.torch_device(device.value))
         rig, simulator_only = subject.rig, provenance.knows_only_the_simulator(model_name)
     else:
         raise Error(f"{of_bundle} is for a bundle (.bev), which {model_name} is not")
