@@ -1,6 +1,7 @@
 """Fake quantisation, calibration, the choice of layers, and the INT8 model's file."""
 
 import copy
+import re
 
 import pytest
 import safetensors
@@ -15,7 +16,7 @@ from fastbev.nn.checkpoint import save_model
 from fastbev.nn.deploy import float32_copy, weights_digest
 from fastbev.nn.models import DEMO_MODEL, build_model, open_model
 from fastbev.nn.profile import Meters, profile_model
-from fastbev.nn.quant import calibrate, keep_in_float, quantise, sensitivity
+from fastbev.nn.quant import calibrate, keep_in_float, quantise, sensitivity, stored
 from fastbev.train.objective import Objective
 from fastbev.train.optimiser import Optimiser
 from fastbev.train.recipe import OptimiserSettings
@@ -82,6 +83,31 @@ def test_the_layer_that_hurts_most_is_found_and_left_in_float():
     assert 0 < quantised.float_share() <= 0.15
     assert miss(quantised, model) < before / 3
     assert keep_in_float(quantised, errors, 0) == quantised.float_layers == []
+
+
+def test_the_layers_of_a_resnet_take_the_numbers_that_a_released_file_has_for_them():
+    """0.1.0 named a ResNet's parts otherwise."""
+    model, tensors = calibrated("resnet"), {}
+    renames = {
+        r"^conv1$": "stem.0",
+        r"^layer(.)": lambda found: f"stages.{int(found[1]) - 1}",
+        "conv1$": "body.0",
+        "conv2$": "last",
+        "downsample.0$": "shortcut",
+    }
+    backbone = {n: layer for n, layer in model.layers.items() if n.startswith("backbone.")}
+    for name, layer in backbone.items():
+        name = name.removeprefix("backbone.")
+        for pattern, change in renames.items():
+            name = re.sub(pattern, change, name)
+        state = layer.state_dict() | {"chosen": torch.ones(())}
+        tensors |= {f"backbone.{name}.{key}": each.clone() for key, each in state.items()}
+    for layer in backbone.values():
+        blank = copy.deepcopy(layer)
+        blank.set_weights(torch.ones_like(layer.weight), torch.zeros_like(layer.bias))
+        stored._restore(blank, tensors)
+        assert torch.equal(blank.rounded_weight(), layer.rounded_weight()), layer.name
+        assert torch.equal(blank.bias, layer.bias), layer.name
 
 
 def test_a_block_is_in_one_precision():
