@@ -1,9 +1,11 @@
 from dataclasses import replace
+from pathlib import Path
 
 import cv2
 import numpy as np
 import pytest
 
+import fastbev
 from fastbev import Camera, Fisheye, Pinhole, Rig, pose
 from fastbev.calibration.bodywork import MOST_FRAMES, Bodywork, find_bodywork
 from fastbev.data import open_dataset
@@ -98,3 +100,17 @@ def test_lyfts_roof_is_found(shared, poses):
     for camera in find_bodywork((data[i] for i in range(0, 44, 2)), rig, poses):
         assert camera.mask[:700].all()
         assert not camera.mask[950:, 300:1000].any()
+
+
+def test_a_far_kerb_across_the_way_does_not_make_the_road_a_body(shared):
+    data = open_dataset(shared / "data/lyft-drive")  # which begins at a junction
+    (camera,) = find_bodywork((data[i] for i in range(36)), Rig([data[0].mounted_rig["CAM_FRONT"]]))
+    assert camera.mask[:780].all()
+    assert not camera.mask[900:, 300:1000].any()
+
+
+@pytest.mark.parametrize("count", [24, 40])
+def test_the_demos_kerbs_and_crossings_are_no_body(count):
+    data = open_dataset(Path(fastbev.__file__).parent / "demo" / "drive")
+    rig = find_bodywork((data[i] for i in range(count)), data[0].mounted_rig)
+    assert all(camera.mask is None for camera in rig)

@@ -25,11 +25,12 @@ SPACING = 1.0  # the least metres between the frames that are used
 _SIDE = 320  # images are shrunk to this, and lengths below are in such pixels
 _FAINT = 0.5  # grey levels a pixel: a gradient this weak counts half
 _STILL = 0.75  # how well an edge's direction agrees over the frames, from 0 to 1
+_LASTING = 0.8  # of the frames
 _GAP = 8  # half the widest gap in an outline
 _MARGIN = 2
 _ALONG = math.radians(4)  # an edge this near to the direction of travel may be a kerb or a line
 _REACH = 40  # how far an outline is followed while it runs in that direction
-_AHEAD = 0.1  # radians from that direction, within which the street hardly moves
+_FAR = 0.1  # radians from the horizon, within which the street is far and hardly changes
 _DARK = 24  # grey levels
 _STANDING = 0.9  # of the edges
 
@@ -194,8 +195,8 @@ def _hidden(camera: Camera, greys: Grey) -> Bools:
         turning = left * (up_u + 1j * up_v) - up * (left_u + 1j * left_v)
         between = edges * normals * np.exp(-2j * np.angle(turning))
         cos, sin = (cv2.GaussianBlur(part, (0, 0), 3) for part in (between.real, between.imag))
-        aside = np.hypot(left, up) > _AHEAD
-        telling = _long(edges & aside & (np.abs(np.arctan2(sin, cos)) > 2 * _ALONG))
+        fixed = (np.abs(up) > _FAR) & _lasting(greys)
+        telling = _long(edges & fixed & (np.abs(np.arctan2(sin, cos)) > 2 * _ALONG))
         near = telling
         for _ in range(_REACH // 4):
             near = edges & _grown(near, 4)
@@ -234,6 +235,13 @@ def _still_edges(greys: Grey) -> tuple[Bools, NDArray[Any]]:
     edges = ridge & (np.abs(agreement) > _STILL)
     edges[:2] = edges[-2:] = edges[:, :2] = edges[:, -2:] = False  # sensors have odd outer pixels
     return _long(edges), agreement
+
+
+def _lasting(greys: Grey) -> Bools:
+    """Where nearly every frame has a ridge. Lines on a road are all level, but come and go."""
+    strengths = (np.abs(_gradient(grey)) for grey in greys)
+    ridges = [each > cv2.GaussianBlur(each, (0, 0), 3) for each in strengths]
+    return np.asarray(np.mean(ridges, axis=0) > _LASTING)
 
 
 def _long(edges: Bools) -> Bools:
