@@ -250,6 +250,13 @@ def test_a_jump_in_the_odometry_is_named(run, data, options):
     assert "the odometry jumps at 1 of 6 frames, first at frame 3" in result.err
 
 
+def test_frames_with_an_empty_sweep_or_none_are_counted(run, data, options):
+    (data / "empty.bin").touch()
+    edit(data, lambda lines: lines[FRAMES].update(lidar={"file": "empty.bin", "floats": 4}))
+    result = run("label", data, "--drive", "c", "--frames", 2, "--lidar", "-o", "out", *options)
+    assert (result.status, "2 of 2 frames have no lidar points" in result.err) == (0, True)
+
+
 def test_a_solver_that_dies_is_named_and_loses_nothing(run, data, options, monkeypatch):
     lift, parent = labelling.lift, os.getpid()
     arguments = "label", data, "--frames", 2, "-o", "out", *options

@@ -36,6 +36,7 @@ from fastbev.train.loop import LOCK, alone_in
 SETTINGS, SUMMARY, MAP_CLASSES = "label.json", "summary.json", ("drivable",)
 _WORK = "unfinished"
 _MOST_PROBLEMS = 5
+_NO_OBJECTS = "no object was found that scores 0.5"
 
 _Lifted = tuple[dict[str, int], list[str]]
 
@@ -237,7 +238,7 @@ class _Job:
             model_labelled=True,
             link_images=True,
         )
-        dropped, problems = Counter[str](), list[str]()
+        dropped, problems, without_lidar = Counter[str](), list[str](), 0
         with closing(drive.frames()) as sources:
             for (frame, has_pose), found in zip(sources, frames, strict=True):
                 missing = sorted(
@@ -245,13 +246,17 @@ class _Job:
                 )
                 dropped.update(missing)
                 problems = [*problems, *found.problems()][:_MOST_PROBLEMS]
+                if self.settings["lidar"]:
+                    without_lidar += (points := found.lidar()) is None or not len(points)
                 labels, road = found.labels()
                 # A frame with no pose is a drive of its own, so nothing takes it for a history.
                 name = drive.name if has_pose else f"{drive.name}-{frame.name}"
                 frame = replace(frame, drive=name, labels=labels, lidar=None)
                 writer.add(without_cameras(frame, missing), road[None])
         tracks, notes = lifted
-        notes = [*drive.problems(), *problems, *notes, *["no object was found"] * (not tracks)]
+        notes = [*drive.problems(), *problems, *notes, *[_NO_OBJECTS] * (not tracks)]
+        if without_lidar:
+            notes.append(f"{without_lidar} of {len(frames)} frames have no lidar points to use")
         summary = Summary(
             drive.name, len(frames), tracks, dict(dropped), _video(number, drive), notes
         )
