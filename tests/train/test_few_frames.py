@@ -19,12 +19,11 @@ from fastbev.nn.interface import Targets
 from fastbev.nn.models import build_model, open_model
 from fastbev.nn.rays import feature_rays
 from fastbev.nn.resnet import ResNet, ResNetConfig
-from fastbev.nn.segmentation import segmentation_loss
 from fastbev.train.augmentation import ImageChange
 from fastbev.train.batches import Share
 from fastbev.train.fitting import MODEL, batches_for, fit
-from fastbev.train.model_labels import unhidden, weighted_map
-from fastbev.train.recipe import MapWeights, Recipe
+from fastbev.train.model_labels import unhidden
+from fastbev.train.recipe import Recipe
 
 MIRRORED = {"bev": {"mirror": 1, "mirror_images": True}}
 
@@ -190,22 +189,3 @@ def test_a_resnet_is_taken_out_of_a_detector(tmp_path):
     )
     load_pretrained(ours, tmp_path)
     assert_close(ours.state_dict(), theirs.state_dict())
-
-
-def test_unknown_road_is_guessed_empty_only_on_request_and_beside_some_road():
-    layers = np.array([[[1, 0, 255, 255]], [[255, 255, 255, 255]]], np.uint8)
-    lost = np.array([[False, False, False, True]])
-    same, ones = weighted_map(layers, lost, MapWeights())
-    assert np.array_equal(same, layers)
-    assert (ones == 1).all()
-    guessed, weights = weighted_map(layers, lost, MapWeights(marked=3, unknown=0.25))
-    assert guessed.tolist() == [[[1, 0, 0, 255]], [[255] * 4]]
-    assert weights[0, 0, :3].tolist() == [3, 1, 0.25]
-
-    logits = torch.zeros(1, 2, 1, 4, requires_grad=True)
-    segmentation_loss(
-        logits, torch.tensor(guessed[None]), torch.tensor(weights[None]).float()
-    ).backward()
-    road, empty, unknown, dropped = logits.grad[0, 0, 0].tolist()
-    assert (unknown, dropped) == pytest.approx((empty / 4, 0))
-    assert -road > 2.5 * empty > 0

@@ -32,9 +32,6 @@ _SIMULATOR = _BOTH | {
 _REAL = _BOTH | {
     "steps": None,
     "simulated": 2,
-    # The labeller misses more road than it invents, and most ground that no camera ever saw lies
-    # behind walls. With no guess there, a model fills it with the layout of the drives it knows.
-    "map_weights": {"marked": 3, "unknown": 0.3},
     "freeze": ["backbone.conv1", "backbone.bn1", "backbone.layer1"],
     "optimiser": _OPTIMISER | {"backbone_rate": 5e-5},
     "augmentation": {

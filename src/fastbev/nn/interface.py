@@ -35,7 +35,6 @@ class Targets(NamedTuple):
     known: Tensor | None = None  # (B, Y, X) from 0 to 1: how surely no box means no object
     cameras: Tensor | None = None  # (B, N) bool: false for one that was dropped
     either_way: Tensor | None = None  # (B, K) from 0 to 1: how far a backward heading is right too
-    map_weights: Tensor | None = None  # as `segmentation`: how much each known cell counts
 
 
 class Outputs(NamedTuple):

@@ -98,19 +98,16 @@ class SegmentationHead(nn.Module):
         return head.eval()
 
 
-def segmentation_loss(
-    logits: Tensor, labels: Tensor | None, weights: Tensor | None = None
-) -> Tensor:
+def segmentation_loss(logits: Tensor, labels: Tensor | None) -> Tensor:
     """Cross-entropy and, for the sake of thin classes, Dice, over the cells that are known."""
     logits = logits.float()
     if labels is None:
         return 0 * logits.sum()  # the head still gets a gradient, which DDP insists on
     expect_shape("targets.segmentation", labels, *logits.shape)
     known, truth = (labels != UNKNOWN).float(), (labels == 1).float()
-    known = known if weights is None else known * weights
     entropy = functional.binary_cross_entropy_with_logits(logits, truth, known, reduction="sum")
     guess, axes = logits.sigmoid() * known, (0, 2, 3)
-    dice = 1 - (2 * (guess * truth).sum(axes) + 1) / ((guess + truth * known).sum(axes) + 1)
+    dice = 1 - (2 * (guess * truth).sum(axes) + 1) / ((guess + truth).sum(axes) + 1)
     total: Tensor = (
         _ENTROPY_WEIGHT * entropy / known.sum().clamp(min=1) + _DICE_WEIGHT * dice.mean()
     )

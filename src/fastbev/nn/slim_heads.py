@@ -90,9 +90,7 @@ class SlimHeads(Model):
         losses = detection_losses(detection_maps(heads, prefix), self.grid, targets)
         if self.map_classes:
             logits = heads[f"{prefix}segmentation"]
-            losses["segmentation"] = segmentation_loss(
-                logits, targets.segmentation, targets.map_weights
-            )
+            losses["segmentation"] = segmentation_loss(logits, targets.segmentation)
         return losses
 
 

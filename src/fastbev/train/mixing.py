@@ -21,7 +21,6 @@ _ABSENT = {
     "either_way": 0,
     "masks": 1,
     "segmentation": UNKNOWN,
-    "map_weights": 1,
 }
 _NO_OBJECT = {"boxes": 0, "classes": -1, "observed": 0, "scores": 1, "either_way": 0}
 

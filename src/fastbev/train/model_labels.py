@@ -2,11 +2,9 @@
 
 import numpy as np
 
-from fastbev.data import UNKNOWN, Labels
-from fastbev.data.frame import Segmentation
+from fastbev.data import Labels
 from fastbev.draw.boxes import box_corners
 from fastbev.geometry.checks import Bools, Floats
-from fastbev.train.recipe import MapWeights
 
 _BEARINGS = 720
 # Shade starts this far behind an object, so that a second box for it is still wrong.
@@ -43,21 +41,6 @@ def unhidden(labels: Labels, eye: Floats, points: Floats) -> Floats:
     bearing = ((np.angle(rays) + np.pi) * (_BEARINGS / (2 * np.pi))).astype(int) % _BEARINGS
     passed = np.searchsorted(starts[order], np.abs(rays))
     return np.where(passed > 0, left[passed - 1, bearing], 1.0)
-
-
-def weighted_map(
-    layers: Segmentation, lost: Bools, weights: MapWeights
-) -> tuple[Segmentation, Floats]:
-    """Layers (S, Y, X) to train on, and each cell's weight. `lost` cells stay unknown.
-
-    So does a layer with nothing marked, as where the vehicle never moved and no road was learned.
-    """
-    marked = layers == 1
-    guessed = (
-        (layers == UNKNOWN) & ~lost & marked.any((1, 2), keepdims=True) & (weights.unknown > 0)
-    )
-    counts = np.select([marked, guessed], [weights.marked, weights.unknown], 1.0)
-    return np.where(guessed, np.uint8(0), layers), counts
 
 
 def _complex(points: Floats) -> np.typing.NDArray[np.complex128]:

@@ -90,13 +90,6 @@ class Machine(Settings):
         )
 
 
-class MapWeights(Settings):
-    """Of a model-labelled map's cells, beside 1 for those that are labelled as empty."""
-
-    marked: float = Field(default=1.0, gt=0, le=100)
-    unknown: Share = 0.0  # counted as empty
-
-
 class Borrowing(Settings):
     """The weights of these stages, wherever their shapes fit, come from another model."""
 
@@ -119,7 +112,6 @@ class Recipe(Settings):
     render_scale: float = Field(default=1.0, ge=0.25, le=1)  # of the input, in the simulator
     car_parks: Share = 0.0  # the chance of one on each side of a simulated street
     either_way: Share = 0.0  # of the heading's loss, which a backward heading satisfies too
-    map_weights: MapWeights = MapWeights()
     freeze: tuple[str, ...] = ()  # parts of the model
     max_objects: int = Field(default=256, ge=1, le=4096)
     balance: Share = 0.0  # how much more often frames with rare classes are drawn

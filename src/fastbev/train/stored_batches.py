@@ -160,10 +160,6 @@ class DatasetBatches(torch.utils.data.Dataset[Tensors | Error]):
             if len(self._layers):  # what the map knows was in sight at some time of the drive
                 in_sight[(arrays["segmentation"] != UNKNOWN).any(0)] = 1
             arrays["known"] = (known * in_sight).astype(np.float32)
-        if is_model_labelled(self._dataset) and len(self._layers):
-            given, settings = np.asarray(arrays["segmentation"], np.uint8), self._recipe.map_weights
-            layers, weights = model_labels.weighted_map(given, lost, settings)
-            arrays |= {"segmentation": layers, "map_weights": weights.astype(np.float32)}
         return arrays
 
     def _segmentation(self, index: int, points: Floats) -> Segmentation:

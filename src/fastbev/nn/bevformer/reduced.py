@@ -95,9 +95,7 @@ class ReducedBEVFormer(TrainableModel):
         losses = queries.query_losses(heads["logits"], heads["codes"], self.grid, targets)
         if self.map_classes:
             # Detection is counted once for each layer, and would drown the map.
-            loss = segmentation_loss(
-                heads["segmentation"], targets.segmentation, targets.map_weights
-            )
+            loss = segmentation_loss(heads["segmentation"], targets.segmentation)
             losses["segmentation"] = len(heads["logits"]) * loss
         return losses | {"total": torch.stack(list(losses.values())).sum()}
 
