@@ -67,7 +67,7 @@ class Detector:
         views = [each for c in rig if c.name in images for each in self._inputs(c)]
         # Every batch is queued before the first result is waited for.
         batches = [
-            (chosen, output.logits, output.pred_boxes)
+            (chosen, output["logits"], output["pred_boxes"])
             for chosen, output in self._network.run(images, [each for *_, each in views])
         ]
         rows: dict[str, list[list[float]]] = {name: [] for name in rig.names}

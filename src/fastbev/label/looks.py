@@ -45,7 +45,7 @@ class RoadNetwork:
         features: dict[int, Tensor] = {}
         for chosen, output in self._network.run(images, inputs):
             rows, columns = (side // patch for side in inputs[chosen[0]].shown.shape)
-            tokens = output.last_hidden_state[:, -rows * columns :].float()
+            tokens = output["last_hidden_state"][:, -rows * columns :].float()
             tokens = torch.nn.functional.normalize(tokens, dim=-1)
             features.update(zip(chosen, tokens, strict=True))
         mean, basis, codes = _compressed(torch.cat([features[i] for i in range(len(inputs))]))

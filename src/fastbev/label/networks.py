@@ -16,11 +16,13 @@ from fastbev.data.images import Image
 from fastbev.errors import Error
 from fastbev.files import PathLike
 from fastbev.geometry import Camera
+from fastbev.label.graphs import MODEL_TYPES, Graphs, Outputs
 from fastbev.label.views import View
 
 Images = Mapping[str, Image | Tensor]  # (height, width, 3) RGB bytes, by camera
 
 _BATCH_PIXELS = {"cpu": 1_500_000, "cuda": 24_000_000}
+_OUTPUTS = ("logits", "pred_boxes", "last_hidden_state")
 _NODE_STRIDE = 4  # a lens is smooth, so its pixels are interpolated between nodes this far apart
 _ALIASING = 1.5  # an image is filtered before it is shrunk by more than this
 
@@ -64,6 +66,8 @@ class Network:
             for module in model.modules():
                 if type(module) in (nn.Conv2d, nn.Linear):
                     module.half()  # or autocast would convert them for every batch
+        captured = self.device.type == "cuda" and model.config.model_type in MODEL_TYPES
+        self.graphs = Graphs(self._forward) if captured else None
         self._black, white = (
             self.processed(np.full((64, 64, 3), level, np.uint8))[:, :1, :1].to(self.device)
             for level in (0, 255)
@@ -77,7 +81,7 @@ class Network:
         ]
         return values[0]
 
-    def run(self, images: Images, inputs: Sequence["Input"]) -> Iterator[tuple[list[int], Any]]:
+    def run(self, images: Images, inputs: Sequence["Input"]) -> Iterator[tuple[list[int], Outputs]]:
         """For each batch of one size, its indices into `inputs` and the model's output."""
         normalised: dict[str, Tensor] = {}
         by_size = defaultdict(list)
@@ -92,9 +96,13 @@ class Network:
                 chosen = indices[start : start + count]
                 batch = torch.cat([inputs[i].of(normalised[inputs[i].camera.name]) for i in chosen])
                 batch = batch.contiguous(memory_format=torch.channels_last)
-                with torch.inference_mode(), torch.autocast("cuda", torch.float16, enabled=half):
-                    output = self.model(pixel_values=batch)
-                yield chosen, output
+                yield chosen, (self.graphs or self._forward)(batch)
+
+    def _forward(self, batch: Tensor) -> Outputs:
+        half = torch.autocast("cuda", torch.float16, enabled=batch.is_cuda, cache_enabled=False)
+        with torch.inference_mode(), half:
+            output = self.model(pixel_values=batch)
+        return {name: output[name] for name in _OUTPUTS if name in output}
 
     def _normalised(self, images: Images, camera: Camera) -> Tensor:
         image = on_device({camera.name: images[camera.name]}, self.device)[camera.name]
