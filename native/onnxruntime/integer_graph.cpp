@@ -31,6 +31,7 @@ enum { kNodeInputs = 1, kNodeOutputs = 2, kOperator = 4, kAttributes = 5, kDomai
 
 constexpr std::string_view kMicrosoft = "com.microsoft";
 constexpr int64_t kWidestWindow = 7, kLeastChannels = 8;  // for unfolding a map
+constexpr int64_t kBlock = 4;  // the quick kernels take a multiple of this many channels
 // QLinearConv's bias is a whole number of products, each at most this share of an output's step.
 constexpr float kCoarsestProduct = 0.05f;
 
@@ -53,6 +54,10 @@ std::string attribute(std::string_view name, const Sizes& values) {
   std::string body = encoded(1, name) + encoded(20, 7);
   for (const int64_t value : values) body += encoded(8, value);
   return encoded(kAttributes, body);
+}
+
+std::string_view tensor_type(const Field& port) {
+  return field(field(port.bytes, 2).bytes, 1).bytes;
 }
 
 struct Node {
@@ -86,12 +91,51 @@ struct Constant {
   explicit Constant(std::string_view tensor)
       : type(field(tensor, 2).value), shape(integers(tensor, 1)), bytes(field(tensor, 9).bytes) {}
 
+  bool has_a_byte_each() const {
+    double count = 1;
+    for (const int64_t size : shape) count *= double(std::max<int64_t>(size, 0));
+    return count > 0 && count == double(bytes.size());
+  }
+
   std::vector<float> floats() const {
     std::vector<float> values(type == kFloat ? bytes.size() / sizeof(float) : 0);
     if (!values.empty()) std::memcpy(values.data(), bytes.data(), values.size() * sizeof(float));
     return values;
   }
 };
+
+// INT8 weights (O, I, h, w) with `groups` filled out with zeros.
+Constant filled(const Constant& weights, int64_t groups) {
+  Constant made = weights;
+  made.shape[1] *= groups;
+  made.bytes.assign(weights.bytes.size() * groups, 0);
+  const size_t outputs = weights.shape[0], row = weights.bytes.size() / outputs;
+  for (size_t output = 0; output < outputs; ++output) {
+    made.bytes.replace((output * groups + output * groups / outputs) * row, row, weights.bytes,
+                       output * row, row);
+  }
+  return made;
+}
+
+// The same convolution, of rows in which kBlock pixels count as one. It has a stride of one block.
+Constant blocked(const Constant& weights, int64_t stride, int64_t pad) {
+  const int64_t outputs = weights.shape[0], inputs = weights.shape[1], rows = weights.shape[2],
+                columns = weights.shape[3], lead = -pad & (kBlock - 1);
+  const int64_t blocks = (lead + kBlock - stride + columns - 1) / kBlock + 1;
+  Constant made = weights;
+  made.shape = {outputs * kBlock / stride, inputs * kBlock, rows, blocks};
+  made.bytes.assign(made.shape[0] * made.shape[1] * rows * blocks, 0);
+  for (int64_t turn = 0; turn < kBlock / stride; ++turn) {
+    for (int64_t i = 0; i < int64_t(weights.bytes.size()); ++i) {
+      const int64_t x = lead + turn * stride + i % columns, y = i / columns % rows;
+      const int64_t input = x % kBlock * inputs + i / columns / rows % inputs;
+      const int64_t output = turn * outputs + i / columns / rows / inputs;
+      made.bytes[((output * made.shape[1] + input) * rows + y) * blocks + x / kBlock] =
+          weights.bytes[i];
+    }
+  }
+  return made;
+}
 
 // A QuantizeLinear's result, in unsigned bytes.
 struct Levels {
@@ -114,6 +158,11 @@ class Rewriter {
         if (part.number == kAttributes) node.rest += part.whole;
       }
       if (node.outputs.empty()) throw Malformed();
+    }
+    for (const Field& port : fields(graph, kInputs)) {
+      for (const Field& axis : fields(field(tensor_type(port), 2).bytes, 1)) {
+        shapes_[Name(field(port.bytes, 1).bytes)].push_back(field(axis.bytes, 1).value);
+      }
     }
     for (const Field& port : fields(graph, kOutputs)) results_.emplace(field(port.bytes, 1).bytes);
   }
@@ -188,7 +237,7 @@ class Rewriter {
   Names half_ports(uint64_t number) const {
     Names names;
     for (const Field& port : fields(graph_, number)) {
-      const int64_t type = field(field(field(port.bytes, 2).bytes, 1).bytes, 1).value;
+      const int64_t type = field(tensor_type(port), 1).value;
       if (type == kHalf) names.emplace_back(field(port.bytes, 1).bytes);
     }
     return names;
@@ -196,12 +245,21 @@ class Rewriter {
 
   void note(const Node& node) {
     static const std::set<std::string> kKeepSigns{"Add", "Concat", "MaxPool", "Transpose"};
+    static const std::set<std::string> kKeepShapes{"Cast", "DequantizeLinear", "QuantizeLinear",
+                                                   "Relu"};
     const auto known = [&](const Name& name) { return never_negative_.count(name) != 0; };
     if (node.op == "Relu" || (kKeepSigns.count(node.op) != 0 &&
                               std::all_of(node.inputs.begin(), node.inputs.end(), known))) {
       never_negative_.insert(node.outputs[0]);
     }
     makers_[node.outputs[0]] = &node;
+    // Only as far as a stem.
+    const Sizes from = shapes_[node.input(0)];
+    if (kKeepShapes.count(node.op) != 0) shapes_[node.outputs[0]] = from;
+    if (node.op == "Transpose" && from.size() == 4 &&
+        node.sizes("perm", 4, 0) == Sizes{0, 3, 1, 2}) {
+      shapes_[node.outputs[0]] = {from[0], from[3], from[1], from[2]};
+    }
   }
 
   bool quantise(const Node& node) {
@@ -236,13 +294,14 @@ class Rewriter {
     const Levels levels{found->second.values, node.inputs[1], found->second.zero};
     nodes_.push_back({node.op, {levels.values, levels.scale, byte(levels.zero)}, node.outputs, ""});
     rounded_[node.outputs[0]] = levels;
+    if (levels.zero == 0) never_negative_.insert(node.outputs[0]);
     return true;
   }
 
   // A convolution from levels to levels, or no name if that would not do.
   Name requantised(const Node& conv, const Levels& result, float step) {
     const Node* weights = integer_weights(conv);
-    if (weights == nullptr) return "";
+    if (weights == nullptr || !conv.find("auto_pad").empty()) return "";
     const Levels& source = rounded_.at(conv.inputs[0]);
     const std::vector<float> scales = constants_[weights->inputs[1]].floats();
     std::vector<float> bias = constants_[conv.input(2)].floats();
@@ -256,18 +315,43 @@ class Rewriter {
         return "";
       products.push_back(int32_t(count));
     }
-    const Sizes shape = constants_[weights->inputs[0]].shape;
-    const bool fills = is_filled(conv) && shape[1] < 32 && shape[2] * shape[3] > 1;
-    const auto [values, zero] = matched(*weights, fills ? conv.number("group", 1) : 1, source);
-    std::string attributes = attribute("channels_last", 1) + encoded(kDomain, kMicrosoft);
-    for (const Field& each : fields(conv.rest)) {
-      if (!fills || field(each.bytes, 1).bytes != "group") attributes += each.whole;
+    Constant values = constants_[weights->inputs[0]];
+    Sizes pads = conv.sizes("pads", 4, 0), strides = conv.sizes("strides", 2, 1);
+    int64_t groups = conv.number("group", 1);
+    if (is_filled(conv) && values.shape[1] < 32 && values.shape[2] * values.shape[3] > 1) {
+      values = filled(values, std::exchange(groups, 1));
     }
-    return planes(
+    Name maps = pixels(source.values), steps = weights->inputs[1],
+         sums = constant(kInt32, products);
+    const int64_t outputs = values.shape[0];
+    const bool in_blocks = takes_blocks(conv, values.shape);
+    if (in_blocks) {
+      for (Name* each : {&steps, &sums}) *each = add("Tile", {*each, sizes({kBlock / strides[1]})});
+      values = blocked(values, strides[1], pads[1]);
+      maps = add("Reshape", {maps, sizes({0, 0, -1, values.shape[1]})});
+      pads[1] = (pads[1] + kBlock - 1) / kBlock;
+      pads[3] = values.shape[3] - 1 - pads[1];
+      strides[1] = 1;
+    }
+    const auto [matrix, zero] = matched(values, source);
+    maps =
         add("QLinearConv",
-            {pixels(source.values), source.scale, byte(source.zero), values, weights->inputs[1],
-             zero, result.scale, byte(result.zero), constant(kInt32, products)},
-            attributes));
+            {maps, source.scale, byte(source.zero), matrix, steps, zero, result.scale,
+             byte(result.zero), sums},
+            attribute("pads", pads) + attribute("strides", strides) + attribute("group", groups) +
+                attribute("dilations", conv.sizes("dilations", 2, 1)) +
+                attribute("channels_last", 1) + encoded(kDomain, kMicrosoft));
+    return planes(in_blocks ? add("Reshape", {maps, sizes({0, 0, -1, outputs})}) : maps);
+  }
+
+  // Whether it is a stem, of an image whose rows are whole blocks of pixels, and pads as usual.
+  bool takes_blocks(const Node& conv, const Sizes& weights) {
+    const Sizes &image = shapes_[conv.inputs[0]], pads = conv.sizes("pads", 4, 0);
+    const int64_t stride = conv.sizes("strides", 2, 1)[1], width = weights[3];
+    return weights[1] < kBlock && conv.number("group", 1) == 1 && image.size() == 4 &&
+           image[3] > 0 && image[3] % kBlock == 0 && (stride == 1 || stride == 2) &&
+           width <= kWidestWindow && width % 2 == 1 && pads[1] == width / 2 &&
+           pads[3] == width / 2 && conv.sizes("dilations", 2, 1)[1] == 1;
   }
 
   static bool is_filled(const Node& conv) {
@@ -290,7 +374,7 @@ class Rewriter {
     Name result;
     if (weights != nullptr && is_filled(conv) && (pointwise || unfolds)) {
       const Levels& source = rounded_.at(conv.inputs[0]);
-      const auto [values, zero] = matched(*weights, groups, source);
+      const auto [values, zero] = matched(filled(constants_[weights->inputs[0]], groups), source);
       const Name maps = pixels(source.values), outside = byte(source.zero);
       result =
           pointwise ? unfolded(conv, shape, maps, outside) : gathered(conv, shape, maps, outside);
@@ -353,27 +437,19 @@ class Rewriter {
     if (node == nullptr || rounded_.count(conv.inputs[0]) == 0) return nullptr;
     const Constant& values = constants_[node->input(0)];
     const bool fits = values.type == kInt8 && values.shape.size() == 4 &&
-                      node->number("axis", 1) == 0 && values.shape[0] > 0 &&
-                      !values.bytes.empty() && values.shape[1] <= int64_t(values.bytes.size()) &&
+                      node->number("axis", 1) == 0 && values.has_a_byte_each() &&
                       is_symmetric(*node) &&
                       int64_t(constants_[node->input(1)].floats().size()) == values.shape[0];
     return fits ? node : nullptr;
   }
 
-  // Weights with `groups` filled out, and their zero point, in a type that cannot saturate.
-  std::pair<Name, Name> matched(const Node& weights, int64_t groups, const Levels& source) {
-    const Constant& given = constants_[weights.inputs[0]];
+  // Weights and their zero point, in a type that cannot saturate with `source`.
+  std::pair<Name, Name> matched(const Constant& weights, const Levels& source) {
     const uint8_t zero = source.zero == 0 || has_vnni() ? 0 : 128;
-    const size_t outputs = given.shape[0], row = given.bytes.size() / outputs;
-    std::vector<uint8_t> values(outputs * row * groups, zero);
-    for (size_t output = 0; output < outputs; ++output) {
-      const size_t start = (output * groups + output * groups / outputs) * row;
-      for (size_t i = 0; i < row; ++i) values[start + i] = given.bytes[output * row + i] ^ zero;
-    }
-    Sizes shape = given.shape;
-    shape[1] *= groups;
+    std::vector<uint8_t> values(weights.bytes.begin(), weights.bytes.end());
+    for (uint8_t& value : values) value ^= zero;
     const Type type = zero == 0 ? kInt8 : kUint8;
-    return {add("Reshape", {constant(type, values), sizes(shape)}),
+    return {add("Reshape", {constant(type, values), sizes(weights.shape)}),
             constant(type, std::vector<uint8_t>{zero}, true)};
   }
 
@@ -448,6 +524,7 @@ class Rewriter {
   int names_ = 0;
   std::set<Name> results_, never_negative_;
   std::map<Name, Constant> constants_;  // of type 0 for other names
+  std::map<Name, Sizes> shapes_;
   std::map<Name, const Node*> makers_;
   std::map<Name, std::vector<const Node*>> readers_;
   std::map<Name, Levels> levels_, rounded_;  // by the result of a Q, and of its DQ

@@ -20,6 +20,9 @@ LAYERS = [
     (32, 24, 4, (3, 3), {"pads": [1, 1, 1, 1]}),
     (32, 32, 32, (3, 3), {}),
     (3, 16, 1, (3, 3), {"pads": [1, 1, 1, 1], "strides": [2, 2]}),
+    (3, 16, 1, (7, 7), {"pads": [3, 3, 3, 3], "strides": [2, 2]}),
+    (2, 8, 1, (3, 5), {"pads": [0, 2, 1, 2]}),
+    (3, 16, 1, (4, 4), {"strides": [4, 4]}),
 ]
 
 
@@ -50,7 +53,7 @@ def layer(inputs, outputs, groups, window, attributes, signed, ending):
     y = add("Conv", x, weight, bias, group=groups, **attributes)
     y = add("Relu", y) if "relu" in ending else y
     y = rounded(y, 2 ** np.floor(np.log2(8 * weights[0].size))) if "levels" in ending else y
-    image = random.choice(np.float16([-300, -50.5, 0.5, 1.5, 127, 300, 300]), (2, inputs, 9, 11))
+    image = random.choice(np.float16([-300, -50.5, 0.5, 1.5, 127, 300, 300]), (2, inputs, 9, 12))
     ports = [helper.make_tensor_value_info("x", 10, image.shape)]
     graph = helper.make_graph(
         nodes, "g", ports, [helper.make_empty_tensor_value_info(y)], constants

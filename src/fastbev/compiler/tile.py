@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastbev.compiler.lowering import REAL
-from fastbev.compiler.program import Given, Graph, Node, Port, Program, flat, mapped
+from fastbev.compiler.program import Given, Graph, Node, Port, Program, flat, mapped, ordered
 from fastbev.compiler.values import Value, blank, coming_from, emit
 from fastbev.errors import Error
 
@@ -97,6 +97,13 @@ def tiled(graph: Graph, batch: int, side: int) -> Tiled:
     return Tiled(
         Program(outputs, {name: x.node for name, x in given.items()}, {}, (TILES,)), halo, mask
     )
+
+
+def zeroes_off_grid(node: Node) -> bool:
+    """Whether it multiplies by a tile's plane of ones, and so leaves other values as they are."""
+    before = ordered(node.inputs[1:]) if node.kind == "mul" else []
+    of_planes = [each.name for each in before if not each.inputs] == ["tile_planes"]
+    return of_planes and any(each.kind == "slice" and each.args[1:3] == (1, 1) for each in before)
 
 
 def _require_local(node: Node, bev: Node) -> None:

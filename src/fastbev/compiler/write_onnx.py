@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fastbev.compiler.layer import Quantiser
 from fastbev.compiler.program import Graph, Node, readers
+from fastbev.compiler.tile import zeroes_off_grid
 from fastbev.compiler.values import refusal
 
 OPSET = 17
@@ -264,7 +265,7 @@ def _early_roundings(graph: Graph) -> dict[Node, Quantiser]:
 
     def reads_as(user: Node, node: Node) -> Any:
         if user.kind != "Layer":
-            return wanted.get(user) if user.kind in _KEEP_LEVELS else None
+            return wanted.get(user) if user.kind in _KEEP_LEVELS or zeroes_off_grid(user) else None
         first = user.args[0] is node
         return (
             (user.op.source if first else user.op.shortcut)
