@@ -13,7 +13,9 @@ from fastbev import Error, Grid, data, simulate
 from fastbev.cli.engines import DEMO_INT8_MODEL
 from fastbev.data.folder_writer import FolderWriter
 from fastbev.export import export_bundle
+from fastbev.nn.checkpoint import save_model
 from fastbev.nn.models import DEMO_MODEL, open_model
+from fastbev.nn.quant import Int8Model
 from fastbev.nn.reuse import Reuse
 from fastbev.runtime.bundle import DEMO_BUNDLE
 from fastbev.train.slim.folder import FLOAT_MODEL, INT8_MODEL, REUSE, Folder
@@ -36,6 +38,12 @@ def main() -> None:
     model = open_model(run.path / INT8_MODEL)
     if not model.simulator_only:
         raise Error(f"the student in {run.path} was not trained on the simulator alone")
+    assert isinstance(model, Int8Model)
+    # A float16 layer between INT8 ones is slow. Depths are too touchy to verify if rounded.
+    for name, layer in model.layers.items():
+        if not layer.int8 and name != "splat.guess":
+            layer.choose(True, layer.rounds_residual)
+    model.freeze()
     reuse = Reuse.from_bytes((run.path / REUSE).read_bytes()) if run.read("reuse")["on"] else None
     old_drive = options.output / "drive"
     if old_drive.exists():
@@ -46,10 +54,10 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as temporary:
         bundle, folder = Path(temporary, DEMO_BUNDLE.name), Path(temporary, "drive")
-        # The INT8 model's file is what the PyTorch engine runs the bundle from.
-        weights = {FLOAT_MODEL: DEMO_MODEL.name, INT8_MODEL: DEMO_INT8_MODEL.name}
-        for name in weights:
-            check_size(name, (run.path / name).stat().st_size, MAX_MODEL_BYTES)
+        save_model(model, int8 := Path(temporary, INT8_MODEL))
+        weights = {run.path / FLOAT_MODEL: DEMO_MODEL.name, int8: DEMO_INT8_MODEL.name}
+        for path in weights:
+            check_size(path.name, path.stat().st_size, MAX_MODEL_BYTES)
         export_bundle(model, bundle, rig=model.rig, adapt=reuse)  # for the drive's small images
         check_size("the bundle", bundle.stat().st_size, MAX_BUNDLE_BYTES)
         write_drive(folder, drive, options.quality)
@@ -59,8 +67,8 @@ def main() -> None:
         shutil.rmtree(old_drive, ignore_errors=True)
         shutil.move(folder, old_drive)
         shutil.move(bundle, options.output / bundle.name)
-        for name, shipped in weights.items():
-            shutil.copyfile(run.path / name, options.output / shipped)
+        for path, shipped in weights.items():
+            shutil.copyfile(path, options.output / shipped)
 
 
 def write_drive(folder: Path, drive: data.Dataset, quality: int) -> None:

@@ -3,6 +3,7 @@
 import json
 import subprocess
 
+import made_bundles
 import numpy as np
 import pytest
 from tiny_model import RIG, frame, reusing_bundle_bytes, standing_frames
@@ -193,3 +194,17 @@ def test_the_example_finds_the_same_boxes(app, tiny):
     (line,) = app.lines("run", tiny, "--frames=1", "--min-score=0")
     assert printed[0] == f"{len(line['boxes'])} boxes"
     assert [row.split()[0] for row in printed[1:]] == [box["label"] for box in line["boxes"]]
+
+
+def test_named_outputs_are_those_of_python(app, frames):
+    (path := app.folder / "made.bev").write_bytes(made_bundles.bundle_bytes())
+    lines = app.lines("run", path, *app.record(frames))
+    with fastbev.Pipeline.load(path) as pipeline:
+        for line, given in zip(lines, frames, strict=True):
+            expected = pipeline.step(*given).outputs
+            assert "boxes" not in line
+            assert list(line["outputs"]) == list(expected)
+            for name, values in expected.items():
+                found = np.array(line["outputs"][name], values.dtype)
+                np.testing.assert_array_equal(found, values, strict=True)
+    assert "needs a bundle that decodes" in app.refusal("run", path, "--map", status=2)

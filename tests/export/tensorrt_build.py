@@ -1,12 +1,15 @@
 """Asking TensorRT whether it takes a graph. It needs no GPU, and runs in a process of its own.
 
-Tests call `faults`. As a program, this takes ONNX files and writes a verdict beside each.
+Tests call `faults`. As a program, this takes ONNX files and writes each a verdict and a plan.
 """
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
+
+import onnx
 
 TIMEOUT_SECONDS = 900
 
@@ -24,6 +27,27 @@ def faults(graphs, folder):
     return {name: verdict for name, verdict in verdicts.items() if verdict}
 
 
+def int8_convolutions(path):
+    """After `faults`: whether the kernel of each INT8 convolution reads INT8, and writes it."""
+    nodes = onnx.load(path).graph.node
+    rounded = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
+    kernels = [
+        line
+        for line in path.with_suffix(".plan").read_text().splitlines()
+        if "LayerType: kgen" not in line
+    ]
+    found = {}
+    for node in nodes:
+        if node.op_type == "Conv" and rounded.issuperset(node.input[:2]):
+            own = [line for line in kernels if f"[ONNX Layer: {node.name}]" in line]
+            sides = [line.split("Outputs: ") for line in own]
+            found[node.name] = tuple(
+                any(re.search(r"Datatype: (\w+)", each[side])[1] == "Int8" for each in sides)
+                for side in (0, 1)
+            )
+    return found
+
+
 def _fault(trt, builder, logger, path):
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger)
@@ -36,9 +60,12 @@ def _fault(trt, builder, logger, path):
     # Ampere, as Orin is, and the nearest to its 8.7 that tensorrt-rtx offers.
     config.num_compute_capabilities = 1
     config.set_compute_capability(trt.ComputeCapability.SM86, 0)
+    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
     logger.errors.clear()
+    logger.kernels.clear()
     if builder.build_serialized_network(network, config) is None:
         return "builder: " + "; ".join(logger.errors)
+    path.with_suffix(".plan").write_text("\n".join(logger.kernels))
     return None
 
 
@@ -48,9 +75,10 @@ def main(paths):
     class Logger(trt.ILogger):
         def __init__(self):
             super().__init__()
-            self.errors = []
+            self.errors, self.kernels = [], []
 
         def log(self, severity, message):
+            self.kernels += [line for line in message.split("\n") if ", LayerType: " in line]
             if int(severity) <= int(self.Severity.ERROR):
                 self.errors.append(message)
 

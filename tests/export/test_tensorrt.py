@@ -2,11 +2,12 @@
 
 import os
 from functools import partial
+from pathlib import Path
 
 import onnx.parser
 import pytest
 from export import kinds
-from export.tensorrt_build import faults
+from export.tensorrt_build import faults, int8_convolutions
 from export.test_operators_in_onnx import CASES, export
 from nn.int8 import calibrated, float_model, reuse_for
 from ops.conftest import one_torch_thread  # noqa: F401
@@ -55,7 +56,7 @@ def test_tensorrt_builds_the_graphs(tmp_path, kind, precision):
     graphs = {stage["name"]: bundle.entry(stage["graph"]) for stage in stages}
     export_onnx(model, tmp_path / "whole.onnx", precision, rig)
     graphs["whole"] = (tmp_path / "whole.onnx").read_bytes()
-    assert len(graphs) == 4
+    assert set(graphs) >= {"image", "encoder", "heads"}
     assert faults(graphs, tmp_path) == {}
 
 
@@ -64,8 +65,23 @@ def test_tensorrt_builds_the_int8_graphs_and_their_tiles(tmp_path, kind):
     model = calibrated(kind, share=0.1)
     adapt = reuse_for(model) if kind == "conv" else None
     bundle = Bundle.from_bytes(bundle_bytes(model, rig=model.rig, references=False, adapt=adapt))
-    names = ["image", "encoder", "heads", *(["probe", "tiles"] if adapt else [])]
-    assert faults({name: bundle.entry(f"{name}.onnx") for name in names}, tmp_path) == {}
+    require_int8_plans(bundle, tmp_path)
+
+
+def test_tensorrt_plans_the_demo_s_int8_convolutions_as_int8(tmp_path):
+    require_int8_plans(Bundle.open("demo"), tmp_path)
+
+
+def require_int8_plans(bundle, folder):
+    """`pytest -s` shows the counts."""
+    stages = bundle.manifest["stages"]
+    entries = [stage[key] for stage in stages for key in ("graph", "tile_graph") if key in stage]
+    assert faults({Path(name).stem: bundle.entry(name) for name in entries}, folder) == {}
+    plans = {name: int8_convolutions(folder / name) for name in entries}
+    assert plans["image.onnx"]
+    for name, plan in plans.items():
+        print(f"{name}: {len(plan)} INT8, of which {sum(w for _, w in plan.values())} write INT8")
+        assert [layer for layer, (reads, _) in plan.items() if not reads] == []
 
 
 def test_tensorrt_builds_the_float_tile_graph(tmp_path):

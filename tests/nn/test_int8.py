@@ -14,7 +14,7 @@ from fastbev import Bundle, Error
 from fastbev.compiler.layer import Quantiser
 from fastbev.nn.checkpoint import save_model
 from fastbev.nn.deploy import float32_copy, weights_digest
-from fastbev.nn.models import DEMO_MODEL, build_model, open_model
+from fastbev.nn.models import build_model, open_model
 from fastbev.nn.profile import Meters, profile_model
 from fastbev.nn.quant import calibrate, keep_in_float, quantise, sensitivity, stored
 from fastbev.train.objective import Objective
@@ -118,14 +118,15 @@ def test_a_block_is_in_one_precision():
     assert keep_in_float(quantised, {separable[1]: 1.0}, 0.5) == separable == quantised.float_layers
 
 
-def test_a_released_file_opens_saves_in_todays_format_and_is_known_to_its_bundle(tmp_path):
-    released = open_model(DEMO_MODEL.with_name("int8.safetensors"))
+def test_a_released_file_opens_saves_in_todays_format_and_is_known_to_its_bundle(shared, tmp_path):
+    released = open_model(shared / "released/int8.safetensors")
+    digest = Bundle.open(shared / "released/int8-reuse.bev").manifest["about"]["weights"]
     save_model(released, tmp_path / "int8.safetensors")
     again = open_model(tmp_path / "int8.safetensors")
     torch.testing.assert_close(again.state_dict(), released.state_dict(), rtol=0, atol=0)
-    assert weights_digest(released) == Bundle.open("demo").manifest["about"]["weights"]
+    assert weights_digest(released) == digest
     released.layers["encoder.out.0"].bias.data += 1
-    assert weights_digest(released) != Bundle.open("demo").manifest["about"]["weights"]
+    assert weights_digest(released) != digest
 
 
 @pytest.mark.parametrize("kind", ["conv", "reduced"])

@@ -120,7 +120,7 @@ class _Flow:
         conv, constants = steps[0], self.network.constants
         if conv.operator != "Conv" or not all(name in constants for name in conv.inputs[1:]):
             return None
-        weight, bias = [*(constants[name] for name in conv.inputs[1:]), None][:2]
+        weight, bias = constants[conv.inputs[1]], constants.get("".join(conv.inputs[2:]))
         keys = {"strides": [1, 1], "pads": [0] * 4, "dilations": [1, 1], "group": 1}
         stride, pads, dilation, groups = (conv.attributes.get(*each) for each in keys.items())
         if weight.ndim != 4 or pads[:2] != pads[2:]:

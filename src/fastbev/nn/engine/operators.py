@@ -110,7 +110,7 @@ def _resize(
     if not known or tuple((sizes or scales or ())[:2]) != (maps.shape[:2] if sizes else (1, 1)):
         raise ValueError(f"PyTorch has no such {mode} resizing with {centres}")
     target: Any = (sizes[2:], None) if sizes else (None, scales and scales[2:])
-    return functional.interpolate(maps, target[0], target[1], mode, corners)  # type: ignore[no-any-return]
+    return functional.interpolate(maps, target[0], target[1], mode, corners)
 
 
 def _pad(x: Tensor, pads: Sizes, value: Any = None, *, mode: str = "constant") -> Tensor:
@@ -133,7 +133,8 @@ def _slice(x: Tensor, starts: Sizes, ends: Sizes, axes: Any = None, steps: Any =
         start, end, step = part.indices(size := x.shape[axis])
         if step < 0:
             x, start, end, step = x.flip(axis), size - 1 - start, size - 1 - end, -step
-        x = x[(*[slice(None)] * (axis % x.ndim), slice(start, end, step))]
+        before: list[slice] = [slice(None)] * (axis % x.ndim)
+        x = x[(*before, slice(start, end, step))]
     return x
 
 
