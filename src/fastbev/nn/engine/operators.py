@@ -140,7 +140,8 @@ def _slice(x: Tensor, starts: Sizes, ends: Sizes, axes: Any = None, steps: Any =
 
 def _gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis %= x.ndim  # an index with no axes would be read by the host
-    picked = x[(*[slice(None)] * axis, indices.reshape(-1))]
+    before: list[Any] = [slice(None)] * axis
+    picked = x[(*before, indices.reshape(-1))]
     return picked.reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
