@@ -56,7 +56,9 @@ def writes_into_views(x):
     blank[:, :, 2:4] = y[:, :, :2]
     row = y[0]
     y.relu_()
-    return y, blank, row
+    masked = x.clone()
+    masked[x < 0], masked[:, x[0, :, :, 0] > 1] = 0, 5
+    return y, blank, row, masked
 
 
 CASES = {
@@ -131,6 +133,21 @@ CASES = {
         f.grid_sample(x, x[..., :2], align_corners=False),
         f.scaled_dot_product_attention(x, x, x, is_causal=True),
     ),
+    "pooling": lambda x: (
+        *(f.max_pool2d(x, size, 2, size // 2, ceil_mode=True) for size in (1, 2, 3)),
+        *(f.max_pool2d(x, 2, (4, 2), (0, 1), ceil_mode=True), f.max_pool2d(x[0], 2)),
+        *(f.avg_pool2d(x, (3, 2), 2, 1, True, each) for each in (False, True)),
+    ),
+    "masked attention": lambda x: [
+        f.scaled_dot_product_attention(x, x, x, mask)  # some queries have no key
+        for mask in (x[..., :6] > 1, X[0, 0, :, :6] > 1, x[..., :6], torch.eye(6) > 0)
+    ],
+    "types": lambda x: (
+        *((x.sigmoid() * 255).byte() + 200, (x * 90).long().char(), (x > 0).byte() - 1),
+        *((9 * x).long().relu(), x.double() @ torch.ones(7, 5).double(), x.round().bfloat16()),
+        *(x.max().mean()[None], x.index_select(1, torch.tensor(1)), x.atan2(-x.relu())),
+    ),
+    "single": lambda x: (x[..., :1].sum(-1), x[..., :1] @ x[:, :, :1], x.sum().sum()[None]),
     "writes": writes_into_views,
 }
 
@@ -175,6 +192,13 @@ def test_nothing_folds_into_a_convolution_that_something_else_reads():
         return after(y), y.relu(), y + x, y[:, :1], y
 
     check(Calling(network, nn.Conv2d(4, 4, 1), norm(4)))
+
+
+def test_a_norm_over_the_channels_of_all_cameras_gives_each_camera_its_own():
+    def network(x, conv, after):
+        return [after(conv(x).reshape(1, 8, 6, 7))]
+
+    check(Calling(network, nn.Conv2d(4, 4, 1), norm(8)))
 
 
 def test_positions_and_sums_stay_float32_in_float16():

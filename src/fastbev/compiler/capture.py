@@ -17,7 +17,7 @@ from torch import Tensor, fx, nn
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 
-from fastbev.compiler import lowering  # noqa: F401 (which fills in the rules)
+from fastbev.compiler import lowering
 from fastbev.compiler.program import Given, Node, Origin, Port, Program, operator_name
 from fastbev.compiler.values import Value, blank, coming_from, emit, identities, lowered, refusal
 from fastbev.errors import Error
@@ -27,6 +27,7 @@ _LIBRARIES = (
     str(Path(torch.__file__).parent),
     *(str(Path(__file__).parents[1] / part) for part in ("compiler", "ops")),
 )
+_OVERFLOWING = ("add", "sub", "rsub", "mul", "neg", "abs", "pow", "square", "matmul")
 # The fastbev operators that `stages.cut` looks at.
 CUT = (
     "project",
@@ -202,7 +203,7 @@ class _Reader:
             value = self._same[key][0]  # so a part that is called twice on one input runs once
         else:
             try:
-                value = lowered(op, args, dict(kwargs))
+                value = _wrapped(node, lowered(op, args, dict(kwargs)))
                 self._same[key] = value, args, kwargs  # which keeps the constants' ids theirs
             except (RuntimeError, TypeError) as error:
                 varying = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & {
@@ -224,6 +225,18 @@ class _Reader:
             if node.op in ("output", "placeholder") or node in live:
                 live |= {node, *node.all_input_nodes}
         return [node for node in graph.nodes if node in live]
+
+
+def _wrapped(node: fx.Node, value: Any) -> Any:
+    """Small integers are held in int32, where they would not overflow as they do in the module."""
+    dtype: Any = getattr(node.meta.get("val"), "dtype", None)
+    if not isinstance(value, Value) or dtype not in lowering.SMALL:
+        return value
+    read = {getattr(each.meta.get("val"), "dtype", dtype) for each in node.all_input_nodes}
+    if operator_name(node.target).strip("_") not in _OVERFLOWING and read <= {dtype, torch.bool}:
+        return value
+    limits = torch.iinfo(dtype)
+    return (value - limits.min) % 2**limits.bits + limits.min
 
 
 def _original(copy: Any) -> fx.Node:

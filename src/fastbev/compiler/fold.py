@@ -147,7 +147,8 @@ class _Folder:
                 x.args[0], channels.movedim(list(range(channels.ndim)), x.args[1])
             )
         elif self._open(x) and (
-            not any(channels.stride()[2:]) or (channels == channels[:1, :, :1, :1]).all()
+            not any(channels.stride(axis) for axis in (0, 2, 3))
+            or (channels == channels[:1, :, :1, :1]).all()
         ):
             yield x.op, channels[0, :, 0, 0]
         else:

@@ -13,16 +13,16 @@ import torch
 from torch import Tensor
 
 from fastbev.compiler.program import flat
-from fastbev.compiler.values import RULES, Value, emit, kept, value_of
+from fastbev.compiler.values import RULES, Value, blank, emit, kept, value_of
 
 aten = torch.ops.aten
 Rule = Callable[..., Any]
 REAL = "exp log sqrt sin cos atan tanh sigmoid erf reciprocal hardsigmoid".split()  # noqa: SIM905
 ROUNDING, COMPARING = ("floor", "ceil", "round"), ("eq", "lt", "le", "gt", "ge")
 _SHORT = 4  # sums of so few terms are geometry, and are spelled out to get the same bits everywhere
-_NARROW = {torch.float64: torch.float32} | dict.fromkeys(
-    (torch.uint8, torch.int8, torch.int16), torch.int32
-)
+SMALL = torch.uint8, torch.int8, torch.int16
+_NARROW = {torch.float64: torch.float32, torch.bfloat16: torch.float32}
+_NARROW |= dict.fromkeys(SMALL, torch.int32)
 
 
 def rule(names: str, function: Rule) -> Rule:
@@ -84,6 +84,8 @@ def _unary(name: str, x: Any, **options: Any) -> Any:
         return NotImplemented
     if not x.is_floating_point() and name in ROUNDING:
         return x
+    if not x.is_floating_point() and name == "relu":
+        return x.clamp(min=0)
     return emit(getattr(aten, name).default, _alike(x, 0, True)[0] if name in REAL else x)
 
 
@@ -154,8 +156,8 @@ def _power(a: Any, b: Any) -> Any:
 
 @lowers("atan2")
 def _atan2(y: Any, x: Any) -> Any:
-    angle = torch.where((x == 0) & (y == 0), 0.0, (y / x).atan())
-    return angle + torch.where(x < 0, torch.where(y < 0, -math.pi, math.pi), 0.0)
+    angle = torch.where((x == 0) & (y == 0), 0.0, (y / x.abs()).atan())  # x may be -0
+    return torch.where(x < 0, torch.where(y < 0, -math.pi, math.pi) - angle, angle)
 
 
 @lowers("gelu")
@@ -299,6 +301,16 @@ def _index(x: Any, indices: Sequence[Any]) -> Any:
     return rows.reshape(*x.shape[: axes[0]], *place.shape, *x.shape[axes[-1] + 1 :])
 
 
+@lowers("index_put")
+def _masked_write(x: Any, indices: Sequence[Any], value: Any, accumulate: bool = False) -> Any:
+    """`x[mask] = number`. Any other is a scatter."""
+    *skipped, mask = indices
+    if accumulate or value.ndim or mask.dtype != torch.bool or any(i is not None for i in skipped):
+        return NotImplemented
+    mask = mask.reshape(*mask.shape, *[1] * (x.ndim - len(skipped) - mask.ndim))
+    return torch.where(mask, cast(value, x.dtype), x)
+
+
 def _reshaped_as(name: str, x: Any, *args: Any) -> Any:
     return _reshape(x, getattr(aten, name)(torch.empty(x.shape, device="meta"), *args).shape)
 
@@ -330,7 +342,7 @@ rule(
     "select_scatter",
     lambda x, part, dim, at: _slice_scatter(x, part.unsqueeze(dim), dim, at, at + 1 or None),
 )
-rule("index_select", lambda x, dim, index: emit(aten.index_select.default, x, dim, index))
+rule("index_select", lambda x, dim, at: emit(aten.index_select.default, x, dim, at.reshape(-1)))
 rule("gather", lambda x, dim, index, **_: emit(aten.gather.default, x, dim, index))
 rule("constant_pad_nd", partial(_padded, "constant"))
 rule("reflection_pad1d reflection_pad2d reflection_pad3d", partial(_padded, "reflect"))
@@ -340,6 +352,8 @@ rule("replication_pad1d replication_pad2d replication_pad3d", partial(_padded, "
 
 
 def _reduced(op: Any, x: Any, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
+    if not x.ndim:
+        return _reduced(op, x[None], dtype=dtype)
     dims = sorted(
         each % x.ndim for each in ([dim] if isinstance(dim, int) else dim or range(x.ndim))
     )
@@ -423,7 +437,7 @@ def _matmul(a: Any, b: Any) -> Any:
     if min(a.ndim, b.ndim) < 2:
         return _matmul(a, b[:, None])[..., 0] if b.ndim < 2 else _matmul(a[None], b)[..., 0, :]
     if a.shape[-1] > _SHORT:
-        return emit(aten.matmul.default, a, b)
+        return emit(aten.matmul.default, *_alike(a, b))
     return reduce(torch.add, map(torch.mul, a.split(1, -1), b.split(1, -2)))  # nor will TF32 round
 
 
@@ -451,8 +465,15 @@ def _inverse(x: Any, **_: Any) -> Any:
 
 
 @lowers("scaled_dot_product_attention")
-def _attention(*args: Any, **options: Any) -> Any:
-    return aten._scaled_dot_product_attention_math(*args, **options)[0]
+def _attention(q: Any, k: Any, v: Any, attn_mask: Any = None, *more: Any, **options: Any) -> Any:
+    mask = attn_mask
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.where(mask, 0.0, -math.inf)
+    mixed = aten._scaled_dot_product_attention_math(q, k, v, mask, *more, **options)[0]
+    if mask is None:
+        return mixed
+    blind = mask.amax(-1, True) == -math.inf  # a query with no key gives zeros, not NaN
+    return torch.where(blind, 0.0, mixed) if isinstance(blind, Value) or blind.any() else mixed
 
 
 @lowers("batch_norm")
@@ -529,6 +550,20 @@ def _pairs(*sizes: Any) -> list[list[int]]:
     ]
 
 
+def _pooled(op: Any, x: Any, window: list[list[int]], ceil_mode: bool, *more: Any) -> Any:
+    if x.ndim == 3:
+        return _pooled(op, x[None], window, ceil_mode, *more)[0]
+    # PyTorch leaves out a last window that would start in the padding, and opset 17 does not.
+    up, down = (op(blank(x.shape, x.dtype), *window, c, *more).shape for c in (ceil_mode, False))
+    if up == down or (up[2] != down[2] and up[3] != down[3]):
+        return emit(op, x, *window, up != down, *more)
+    for axis in (0, 1):
+        pairs = zip(window, (1, 1, 0, 1), strict=False)
+        own = [[pair[n] if n == axis else idle for n in (0, 1)] for pair, idle in pairs]
+        x = emit(op, x, *own, up[2 + axis] != down[2 + axis], *more)
+    return x
+
+
 @lowers("max_pool2d_with_indices")
 def _max_pool(
     x: Any,
@@ -538,10 +573,9 @@ def _max_pool(
     dilation: Any = 1,
     ceil_mode: bool = False,
 ) -> Any:
-    window = *_pairs(size, stride or size, padding, dilation), ceil_mode
-    return emit(aten.max_pool2d.default, x, *window), kept(
-        aten.max_pool2d_with_indices.default, x, *window
-    )[1]
+    window = _pairs(size, stride or size, padding, dilation)
+    places = kept(aten.max_pool2d_with_indices.default, x, *window, ceil_mode)[1]
+    return _pooled(aten.max_pool2d.default, x, window, ceil_mode), places
 
 
 @lowers("avg_pool2d")
@@ -554,8 +588,10 @@ def _average_pool(
     count_include_pad: bool = True,
     divisor_override: Any = None,
 ) -> Any:
-    window = *_pairs(size, stride or size, padding), ceil_mode, count_include_pad
-    return NotImplemented if divisor_override else emit(aten.avg_pool2d.default, x, *window)
+    if divisor_override:
+        return NotImplemented
+    window = _pairs(size, stride or size, padding)
+    return _pooled(aten.avg_pool2d.default, x, window, ceil_mode, count_include_pad)
 
 
 def _resized(x: Any, size: Any, scales: Any) -> tuple[list[int], tuple[float, ...]]:

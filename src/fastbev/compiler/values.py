@@ -43,7 +43,9 @@ class Value(Tensor):
         if op._schema.is_mutable:
             args[0].node = result.node
             return args[0]
-        return Value(result.node) if isinstance(result, Value) else result
+        if isinstance(result, tuple):
+            return result
+        return mapped(lambda each: value_of(node_of(each)), [result])[0]  # never the input itself
 
 
 def value_of(argument: Any) -> Any:
