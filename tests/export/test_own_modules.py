@@ -169,7 +169,52 @@ class Counting(nn.Module):
 
     def forward(self, images):
         self.frames += 1
-        return {"scaled": images * self.frames}
+        return {"scaled": images * (1 + self.frames // 10)}
+
+
+class Differencing(nn.Module):
+    last = 0
+
+    def forward(self, images):
+        change, self.last = images - self.last, images
+        return {"change": change}
+
+
+class Hooked(nn.Module):
+    def __init__(self, hook=None):
+        super().__init__()
+        self.trunk, self.taps = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU()), {"early": 0}
+        self.trunk[0].register_forward_hook(hook or (lambda _, __, x: self.taps.update(early=x)))
+
+    def forward(self, images):
+        return {"sum": self.trunk(images[0]) + self.taps["early"]}
+
+
+HOOKED = Hooked(lambda _, __, x: HOOKED.taps.update(early=x))
+
+
+@pytest.mark.parametrize(("precision", "limit"), [("float32", 1e-4), ("int8", 0.05)])
+def test_a_hook_that_closes_over_its_module_is_traced(tmp_path, precision, limit):
+    module, data = Hooked(), [pictures(0)] if precision == "int8" else None
+    export_module(module, tmp_path / "own.bev", RIG, SIZE, precision, data)
+    assert max(errors_along_a_drive(module, tmp_path / "own.bev")) < limit
+
+
+def test_a_module_may_change_its_history_in_place(tmp_path):
+    class Averaging(nn.Module):
+        def forward(self, images, history):
+            mean = images.clone() if history is None else history.add_(images).mul_(0.5)
+            return {"mean": mean, "history": mean}
+
+    export_module(Averaging(), tmp_path / "own.bev", RIG, SIZE, "float32")
+    assert max(errors_along_a_drive(Averaging(), tmp_path / "own.bev")) < 1e-4
+
+
+def test_int8_is_refused_if_the_trace_is_not_what_the_module_does(tmp_path):
+    module = Hooked()
+    module.register_forward_pre_hook(lambda _, x: x[0] + torch.compiler.is_exporting())
+    with pytest.raises(Error, match="differs from PyTorch"):
+        export_module(module, tmp_path / "own.bev", RIG, SIZE, "int8", [pictures(0)])
 
 
 class Needy(nn.Module):
@@ -190,7 +235,9 @@ class Forgetful(nn.Module):
         (Giving(lambda x: {"a": x, "b": [x]}), {}, "output 'b' is a list"),
         (Giving(lambda x: {"a": x.mean()}), {}, "output 'a' has shape"),
         (Giving(lambda x: {"a": x, "history": x}), {}, "rename it"),
-        (Counting(), {}, "differs"),
+        (Counting(), {}, "keeps `frames` from frame to frame"),
+        (Differencing(), {}, "keeps `last` from frame to frame"),
+        (HOOKED, {}, "writes to the original's `taps`"),
         (Needy(), {}, "needs `lidar`"),
         (Forgetful(), {}, "must also give an output of that name"),
         ("model.pt", {}, "expected a torch module"),

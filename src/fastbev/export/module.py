@@ -1,12 +1,12 @@
 """Exporting a torch module that knows nothing of fastbev's models."""
 
-import copy
 import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from fastbev.compiler.capture import tracing
 from fastbev.compiler.program import HISTORY
@@ -19,6 +19,7 @@ from fastbev.nn.crops import Cropping, Window
 from fastbev.nn.interface import Model, Outputs
 from fastbev.nn.preprocessing import ChannelOrder, Normaliser, Preprocessing
 from fastbev.nn.settings import Settings
+from fastbev.nn.tensors import copied
 from fastbev.ops import Calibration
 from fastbev.runtime import Verification
 
@@ -83,10 +84,8 @@ class Wrapped(Model):
         self.classes, self.map_classes, self.grid = (), (), Grid((0, 1), (0, 1), 1)
         self.preprocess = Normaliser(settings)
         with tracing():
-            self.module = (
-                copy.deepcopy(module).to("cpu", torch.float32).eval().requires_grad_(False)
-            )
-        _, *others = inspect.signature(module.forward).parameters.values()
+            self.module = copied(module).to("cpu", torch.float32).eval().requires_grad_(False)
+        others = list(inspect.signature(module.forward).parameters.values())[1:]
         for each in others:
             if (
                 each.name not in _OFFERED
@@ -104,9 +103,21 @@ class Wrapped(Model):
         self.history_shape: tuple[int, ...] | None = None
         self._first: Tensor | None = None  # what stands for no history
         self._starts_otherwise = False  # than with a history of zeros
+        calibration = Calibration.of(self.rig).to("cpu")
+        shape = 2, 1, len(self.rig), *calibration.image_shape, 3
+        images = torch.randint(
+            256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0)
+        )
+        before = _state(module)
         with torch.no_grad(), tracing():
             if self.history_seconds:
-                self._learn_history()
+                self._learn_history(images[0], calibration)
+            copied(self)._require_no_memory(images, calibration)
+        if names := _changed(before, _state(module)):
+            raise Error(
+                f"a copy of the module writes to the original's `{names[0]}`: "
+                "let its hook be a method of the module"
+            )
 
     def forward(
         self,
@@ -117,9 +128,10 @@ class Wrapped(Model):
         has_history: Tensor | None = None,
     ) -> Outputs:
         inputs, known = self.preprocess(images).contiguous(), history is not None
+        past = history if known else self._first
         offered = {
             "calibration": calibration,
-            "history": history if known else self._first,
+            "history": None if past is None else past.clone(),  # the module may work in place
             "now_from_before": torch.eye(4)[None] if now_from_before is None else now_from_before,
             "has_history": torch.tensor([known]) if has_history is None else has_history,
         }
@@ -151,13 +163,23 @@ class Wrapped(Model):
             raise Error("the module takes `history`, so it must also give an output of that name")
         return dict(outputs)
 
-    def _learn_history(self) -> None:
+    def _require_no_memory(self, images: Tensor, calibration: Calibration) -> None:
+        """A count or a queue may act only after more frames than verification has."""
+        self(images[0], calibration)
+        first = {name: each.clone() for name, each in self(images[1], calibration).heads.items()}
+        before, again = _state(self.module), self(images[1], calibration).heads
+        after = _state(self.module)
+        same = all(x.allclose(again[name], 1e-4, 1e-5, True) for name, x in first.items())
+        for name in _changed(before, after):
+            counts = [
+                [x if isinstance(x, int) else None for x in state.get(name, ())]
+                for state in (before, after)
+            ]
+            if not same or counts[0] != counts[1]:
+                raise Error(f"the module keeps `{name}` from frame to frame: use `history`")
+
+    def _learn_history(self, images: Tensor, calibration: Calibration) -> None:
         """Its shape, and how a first frame goes, which a pipeline starts with zeros."""
-        calibration = Calibration.of(self.rig).to("cpu")
-        shape = 1, len(self.rig), *calibration.image_shape, 3
-        images = torch.randint(
-            256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0)
-        )
         try:
             first = self(images, calibration)
         except (TypeError, AttributeError):  # it takes no None, but a zero may broadcast
@@ -177,6 +199,20 @@ class Wrapped(Model):
         )
         if second.history.shape != self.history_shape or not first.history.is_floating_point():
             raise Error("`history` must be floating point, and keep its shape from frame to frame")
+
+
+def _state(module: nn.Module) -> dict[str, list[Any]]:
+    """What each attribute holds, through lists and dicts."""
+    return {
+        f"{path}.{key}".lstrip("."): tree_leaves(each)
+        for path, part in module.named_modules()
+        for key, each in (vars(part) | part._buffers).items()
+        if key != "_buffers"
+    }
+
+
+def _changed(before: dict[str, list[Any]], after: dict[str, list[Any]]) -> list[str]:
+    return [n for n, x in after.items() if [*map(id, x)] != [*map(id, before.get(n, ()))]]
 
 
 def _cropping(rig: Rig, size: Sequence[int], tops: Sequence[int] | None) -> Cropping:

@@ -70,7 +70,12 @@ def _calibrated(
     model = float32_copy(model)
     if any_rig:
         model.take_every_camera()
-    return in_int8(model, data, raw_rig(model, rig, any_rig), any_rig)
+    int8 = in_int8(model, data, raw_rig(model, rig, any_rig), any_rig)
+    # INT8's references are the Program's, so only this holds the compiler to the model itself.
+    found = Bundle.from_bytes(bytes_of(deploy(model, rig, "float32", any_rig))).verify()
+    if not found.ok:
+        raise Error(found.message)
+    return int8
 
 
 def _require_fits_float16(found: Verification, precision: str) -> None:

@@ -1,6 +1,5 @@
 """Model files: safetensors whose metadata holds a format version and the configuration."""
 
-import copy
 import json
 import os
 from collections.abc import Callable, Mapping
@@ -29,6 +28,7 @@ from fastbev.nn.deploy import digest_of, weights_digest
 from fastbev.nn.interface import Model
 from fastbev.nn.quant import Int8Model, stored
 from fastbev.nn.settings import Settings
+from fastbev.nn.tensors import copied
 from fastbev.nn.weights import fitting, with_weights
 
 FORMAT, INT8_FORMAT, _RELEASED_INT8 = 1, "int8-2", "int8-1"
@@ -60,7 +60,7 @@ def save_model(model: nn.Module, path: PathLike) -> None:
         state = stored.packed(model) if isinstance(model, Int8Model) else model.state_dict()
         weights = {name: tensor.detach().cpu().contiguous() for name, tensor in state.items()}
         check = fitting if plain is model else stored.opened
-        check(lambda: type(plain)(config, *copy.deepcopy(custom)), weights)
+        check(lambda: type(plain)(config, *copied(custom)), weights)
     version = FORMAT if plain is model else INT8_FORMAT
     header = json.dumps({"format": version, "config": config.model_dump(mode="json")})
     data = safetensors.torch.save(weights, {_METADATA_KEY: header} | mark(model))
@@ -101,7 +101,7 @@ def load_model(
         read: Any = {INT8_FORMAT: stored.opened, _RELEASED_INT8: stored.migrated}.get(
             str(version), with_weights
         )
-        model: nn.Module = read(lambda: build(config, *copy.deepcopy(custom)), weights)
+        model: nn.Module = read(lambda: build(config, *copied(custom)), weights)
     if isinstance(model, Int8Model) and version == _RELEASED_INT8:  # so that its bundles know it
         model.released_digests = {weights_digest(model): digest_of(model, stored.unpacked(weights))}
     if isinstance(model, Model):

@@ -1,6 +1,5 @@
 """A model as a pipeline runs it, what it makes of a frame itself, and telling models apart."""
 
-import copy
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,7 +21,7 @@ from fastbev.nn.config import ModelConfig
 from fastbev.nn.interface import Model, Outputs, TrainableModel
 from fastbev.nn.quant import Int8Model
 from fastbev.nn.slim_heads import SlimHeads
-from fastbev.nn.tensors import pixels
+from fastbev.nn.tensors import copied, pixels
 from fastbev.nn.tracing import Frame, as_history, given_to, heads_of, program_of, results_of
 from fastbev.ops import Calibration
 
@@ -221,7 +220,7 @@ def float32_copy(model: Model, device: torch.device | str = "cpu") -> Model:
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
     if not isinstance(model, Model):
         raise Error(f"model is of type {type(model).__name__}, expected a Model from open_model")
-    model = copy.deepcopy(model).to(device, torch.float32).eval().requires_grad_(False)
+    model = copied(model).to(device, torch.float32).eval().requires_grad_(False)
     if isinstance(model, Int8Model):
         model.freeze()
     return model

@@ -1,6 +1,5 @@
 """What every kind of model offers to training, scoring and profiling."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,7 +14,7 @@ from fastbev.nn.config import ModelConfig
 from fastbev.nn.crops import Cropping
 from fastbev.nn.inputs import fitted_images
 from fastbev.nn.rigs import require_same_rig
-from fastbev.nn.tensors import expect_shape
+from fastbev.nn.tensors import copied, expect_shape
 from fastbev.ops import Calibration
 from fastbev.ops.calibration import require_calibration
 
@@ -110,7 +109,7 @@ class Model(nn.Module):
 
     def fold(self: Same) -> Same:
         """A copy for inference, with the branches of its segmentation head merged."""
-        return copy.deepcopy(self).eval()
+        return copied(self).eval()
 
     def input_rig(self, rig: Rig, any_rig: bool = False) -> Rig:
         """The cameras of `prepare`'s images, in the model's order.

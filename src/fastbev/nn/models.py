@@ -1,6 +1,5 @@
 """Building a model from a configuration, and opening one by whatever names it."""
 
-import copy
 import os
 from pathlib import Path
 
@@ -19,6 +18,7 @@ from fastbev.nn.conv_model import ConvModel
 from fastbev.nn.crops import require_view_of
 from fastbev.nn.interface import Model
 from fastbev.nn.presets import PRESETS, load_config
+from fastbev.nn.tensors import copied
 
 DEMO_MODEL = Path(__file__).parents[1] / "demo" / "model.safetensors"
 PUBLISHED = {f"bevformer-{name}": config for name, config in VARIANTS.items()}
@@ -57,7 +57,7 @@ def own_backbone(model: Model) -> nn.Module | None:
     """A copy of the model's backbone, on the CPU, if that is a user's module."""
     if not isinstance(model.config, ModelConfig) or model.config.backbone.name != "custom":
         return None
-    return copy.deepcopy(model.get_submodule("backbone")).cpu().requires_grad_()
+    return copied(model.get_submodule("backbone")).cpu().requires_grad_()
 
 
 def open_model(

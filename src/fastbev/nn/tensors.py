@@ -1,14 +1,18 @@
 """Small helpers for forward passes."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from types import CellType, FunctionType
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from fastbev.errors import Error
+
+T = TypeVar("T")
 
 
 def constant(values: Sequence[float], device: torch.device) -> Tensor:
@@ -39,6 +43,26 @@ def planes(maps: Tensor) -> Tensor:
 def pixels(maps: Tensor) -> Tensor:
     """The inverse of `planes`."""
     return maps.permute(0, 2, 3, 1)
+
+
+def copied(original: T) -> T:
+    """A deep copy whose modules' hooks and lambdas act on the copy, and not on the original."""
+    memo: dict[int, Any] = {}
+    result = copy.deepcopy(original, memo)
+
+    def moved(cell: CellType) -> CellType:
+        known = cell != CellType() and id(cell.cell_contents) in memo
+        return CellType(memo[id(cell.cell_contents)]) if known else cell
+
+    for part in (each for each in memo.values() if isinstance(each, nn.Module)):
+        tables: Any = vars(part), part._forward_hooks, part._forward_pre_hooks
+        for table, key, old in [(t, *item) for t in tables for item in t.items()]:
+            if isinstance(old, FunctionType) and old.__closure__:
+                cells = tuple(map(moved, old.__closure__))
+                new = FunctionType(old.__code__, old.__globals__, None, old.__defaults__, cells)
+                new.__kwdefaults__, new.__dict__ = old.__kwdefaults__, old.__dict__
+                table[key] = new
+    return result
 
 
 class Call(NamedTuple):

@@ -1,7 +1,6 @@
 """Training a model from a recipe."""
 
 import contextlib
-import copy
 import json
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from fastbev.nn.config import ModelConfig
 from fastbev.nn.interface import Model
 from fastbev.nn.models import build_model, open_model, own_backbone
 from fastbev.nn.presets import config_from
+from fastbev.nn.tensors import copied
 from fastbev.nn.timm_backbones import TimmBackbone
 from fastbev.train import provenance
 from fastbev.train.batches import Batches, Share, SimulatorBatches
@@ -124,7 +124,7 @@ def starting_model(
         settings = names | {"rig": source.dataset[0].mounted_rig} | settings
     with checks.about("model"):
         config = config_from(settings)
-    model = build_model(config, copy.deepcopy(backbone), pretrained=not resuming)
+    model = build_model(config, copied(backbone), pretrained=not resuming)
     if source.dataset is not None:
         frame = source.dataset[0]
         try:

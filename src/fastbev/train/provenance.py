@@ -1,6 +1,5 @@
 """The mark on a model file that says that it knows only the simulator."""
 
-import copy
 import os
 
 import safetensors
@@ -10,13 +9,14 @@ from fastbev.metrics.report import SIMULATOR_ONLY
 from fastbev.nn.checkpoint import WARNING_KEY, save_model
 from fastbev.nn.interface import Model
 from fastbev.nn.models import DEMO_MODEL
+from fastbev.nn.tensors import copied
 
 __all__ = ["SIMULATOR_ONLY", "knows_only_the_simulator", "save_trained"]
 
 
 def save_trained(model: Model, path: PathLike, simulator_only: bool, half: bool = False) -> None:
     """With `half`, filters and matrices are float16. Vectors stay, as a variance may not fit."""
-    model = copy.deepcopy(model).cpu()
+    model = copied(model).cpu()
     model.simulator_only = simulator_only
     for parameter in model.parameters():
         if half and parameter.ndim > 1:

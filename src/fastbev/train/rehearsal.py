@@ -1,7 +1,5 @@
 """Trying on a stranger's backbone, before it is trained, all that a trained model goes through."""
 
-import copy
-
 import torch
 from torch import Tensor, nn
 
@@ -11,6 +9,7 @@ from fastbev.compiler.stages import cut, with_stages
 from fastbev.compiler.write_onnx import onnx_bytes
 from fastbev.errors import Error
 from fastbev.nn.config import InputConfig
+from fastbev.nn.tensors import copied
 from fastbev.nn.timm_backbones import TimmBackbone, reason
 from fastbev.nn.weights import with_weights
 
@@ -28,7 +27,7 @@ def rehearse(backbone: nn.Module, size: InputConfig) -> None:
     try:
         with torch.no_grad():
             expected = backbone.eval()(images)
-        doing, own = "reopened", copy.deepcopy(backbone)
+        doing, own = "reopened", copied(backbone)
         if isinstance(backbone, TimmBackbone):
             own = with_weights(lambda: TimmBackbone(name, *shape[2:]), backbone.state_dict())
         doing = "exported"

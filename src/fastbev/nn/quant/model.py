@@ -18,7 +18,7 @@ from fastbev.geometry import Rig
 from fastbev.nn.conv_model import ConvModel
 from fastbev.nn.interface import Decoded, Model, Outputs, Targets, check_frame
 from fastbev.nn.slim_heads import SlimHeads
-from fastbev.nn.tensors import planes
+from fastbev.nn.tensors import copied, planes
 from fastbev.nn.tracing import Frame, as_history, given_to, heads_of, program_of
 from fastbev.ops import Calibration
 from fastbev.ops.calibration import require_calibration
@@ -68,7 +68,7 @@ class Int8Model(Model):
         self.classes, self.map_classes = model.classes, model.map_classes
         self.history_seconds, self.simulator_only = model.history_seconds, model.simulator_only
         self._source, self._bound = (
-            _Source(copy.deepcopy(model).to("cpu", torch.float32).eval()),
+            _Source(copied(model).to("cpu", torch.float32).eval()),
             _Bound(),
         )
         self._usual = Calibration.of(self.rig)
