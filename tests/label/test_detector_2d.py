@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from scipy.optimize import linear_sum_assignment
 from tiny_networks import tiny_detector, tiny_road_network
 
 from fastbev import Camera, Error, Pinhole, Rig, pose
@@ -41,7 +42,9 @@ def test_boxes_are_those_of_the_models_own_pipeline(tmp_path, kind, device):
     assert found["back"].dtype == np.float32
     assert not found["back"][:, :2].any()
     tolerance = 1e-4 if device == "cpu" else 0.2
-    assert np.allclose(found["back"][:, 3:], expected["boxes"].numpy() - 0.5, atol=tolerance)
+    # The scores nearly tie, so half precision may sort the boxes in another order.
+    gaps = abs(found["back"][:, None, 3:] - (expected["boxes"].numpy() - 0.5)).max(2)
+    assert gaps[linear_sum_assignment(gaps)].max() < tolerance
 
 
 def test_what_is_no_detector_is_refused_with_the_cause(folder, tmp_path):

@@ -64,7 +64,8 @@ def sums_at(terms: Tensor, sum_of: Tensor, count: int, ordered: bool = False) ->
     if _varies(length) or not 0 < int(length) < _EXACT or count >= _EXACT:
         sums = terms.new_zeros(terms.shape[0], count + 1, terms.shape[2])
         return sums.scatter_add(1, sum_of[..., None].expand_as(terms), terms)[:, :count]
-    size, batch = 1 << int(length).bit_length(), sum_of.shape[0]
+    length = int(length)  # a traced size is a tensor on the CPU, wherever the terms are
+    size, batch = 1 << length.bit_length(), sum_of.shape[0]
     keys = torch.cat([sum_of.float(), terms.new_full((batch, size - length), count)], dim=1)
     order = places = torch.arange(size, device=terms.device).float().expand(batch, size)
     for digit in range(0 if ordered else (count.bit_length() + 3) // 4):
