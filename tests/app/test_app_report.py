@@ -62,7 +62,8 @@ def test_every_condition_is_what_it_says(app, reusing, provider):
         assert (phase["host_load_gb_s"] > 0) == (name in ("load", "all"))
         assert (phase["tiles"]["min"] == found["tile_count"] == 24) == (name in ("worst", "all"))
     assert found["conditions"]["worst"]["boxes"]["min"] == found["max_boxes"] == 20
-    assert found["bev_stages"] == ["preprocess", "recall", "rays", "image", "project", "splat"]
+    stages = ["preprocess", "recall", "rays", "geometry", "image", "splat", "project"]
+    assert found["bev_stages"] == stages
     worst = max(phase["bev_generation"]["max_ms"] for phase in found["conditions"].values())
     assert found["bev_generation"]["max_ms"] == worst
     assert (found["frame"] is None) == (provider == "replay") != found["networks_run"]
