@@ -74,7 +74,8 @@ gpu-racecheck-engine: gpu-build
 gpu-racecheck-%: gpu-build
 	$(SANITIZE) racecheck $(GPU_TESTS) --except alone_ --except threads \
 		--except larger_than_one_launch --except lengthy_ --except every_format_from_every_memory \
-		$(foreach each,faults history process,--except test_pipeline_$(each).cpp) --part $*/3
+		$(foreach each,faults history process,--except test_pipeline_$(each).cpp) --part $*/3 \
+		--duration
 
 gpu-bench: gpu-build
 	$(GPU_PYTHON) -m fastbev bench --device cuda $(ARGS)
