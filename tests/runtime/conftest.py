@@ -40,7 +40,7 @@ def bundle():
 def load(bundle, device, monkeypatch):
     """Opens the tiny bundle: with ONNX Runtime on the CPU, and with PyTorch on a GPU."""
     # With no form quicker than another, every pipeline gets the same ones and so the same bits.
-    monkeypatch.setattr("fastbev.nn.engine.layers.microseconds", lambda work: 1.0)
+    monkeypatch.setattr("fastbev.nn.engine.microseconds", lambda work: 1.0)
 
     def load(**options):
         engine = TorchEngine(tiny_model.model(), search_seconds=0) if device == "cuda" else None
