@@ -58,9 +58,7 @@ gpu-report: gpu-build
 gpu-pytest: gpu-build
 	OMP_NUM_THREADS=2 $(GPU_PYTHON) -m pytest --gpu -m gpu -q -n $(GPU_WORKERS) $(ARGS)
 
-# The tests provoke CUDA API errors on purpose, and check the status of every call. racecheck takes
-# a minute for a long drive, and loses track of launches that host threads make at once; other tests
-# run the same kernels.
+# The tests provoke CUDA API errors on purpose, and check the status of every call.
 SANITIZE = FASTBEV_SEARCH=0 compute-sanitizer --error-exitcode 1 --report-api-errors no --tool
 
 gpu-memcheck gpu-initcheck: gpu-%: gpu-build
@@ -68,14 +66,19 @@ gpu-memcheck gpu-initcheck: gpu-%: gpu-build
 	$(SANITIZE) $* $(GPU_ENGINE_TESTS)
 	$(SANITIZE) $* $(GPU_STATIC_TESTS) --only test_elementwise.cpp
 
-gpu-racecheck: $(addprefix gpu-racecheck-,0 1 2 engine)
+# racecheck takes seconds for a frame, so it gets only the drives that reach kernels which no
+# operator launches. It also loses track of launches that host threads make at once.
+RACED_DRIVES := reuse_composes reuse_runs_the_full_graph native_engine_computes \
+	native_engine_reuses on_the_host_is_used_again_at_once
+gpu-racecheck: $(addprefix gpu-racecheck-,0 1 2 3 4 5 drives engine)
 gpu-racecheck-engine: gpu-build
 	$(SANITIZE) racecheck $(GPU_ENGINE_TESTS)
+gpu-racecheck-drives: gpu-build
+	$(SANITIZE) racecheck $(GPU_TESTS) $(addprefix --only ,$(RACED_DRIVES)) --duration
 gpu-racecheck-%: gpu-build
-	$(SANITIZE) racecheck $(GPU_TESTS) --except alone_ --except threads \
-		--except larger_than_one_launch --except lengthy_ --except every_format_from_every_memory \
-		$(foreach each,faults history process,--except test_pipeline_$(each).cpp) --part $*/3 \
-		--duration
+	$(SANITIZE) racecheck $(GPU_TESTS) --except alone_ --except threads --except lengthy_ \
+		--except larger_than_one_launch --except 'test_pipeline_*.cpp' --except test_verify.cpp \
+		--except test_tracker.cpp --part $*/6 --duration
 
 gpu-bench: gpu-build
 	$(GPU_PYTHON) -m fastbev bench --device cuda $(ARGS)
