@@ -149,6 +149,15 @@ TEST_CASE("deform_every_count_of_levels_and_points") {
   }
 }
 
+TEST_CASE("deform_one_point_of_every_type_and_width") {
+  for (int64_t anchors : {0, 1}) {
+    Options options{anchors, 1, {{5, 7}}};
+    expect_right(options, every_type_and_width());
+    options.wild = true;
+    expect_right(options, few_formats());
+  }
+}
+
 TEST_CASE("deform_anchors_that_do_not_divide_the_points") {
   for (int64_t anchors : {1, 3}) expect_right({anchors, 8}, few_formats());
 }

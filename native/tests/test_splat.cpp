@@ -144,8 +144,8 @@ TEST_CASE("splat_plan_every_type_and_width") {
 }
 
 TEST_CASE("splat_plan_on_matrix_units") {
-  expect_right_from_a_plan({}, matrix_formats({32, 64, 80, 96, 160}));
-  expect_right_from_a_plan(along_rays(), matrix_formats({32, 80}));
+  expect_right_from_a_plan({}, matrix_formats({16, 32, 48, 64, 80, 96, 160}));
+  expect_right_from_a_plan(along_rays(), matrix_formats({16, 32, 80}));
 }
 
 TEST_CASE("splat_every_spacing_and_either_gradient_alone") { expect_right({}, every_spacing()); }
@@ -158,7 +158,7 @@ TEST_CASE("splat_a_nan_reaches_only_its_own_cells") {
   for (Options options : {Options{}, along_rays()}) {
     options.poisoned = true;
     expect_right(options, few_formats());
-    expect_right_from_a_plan(options, matrix_formats({32, 80}));
+    expect_right_from_a_plan(options, matrix_formats({16, 32, 80}));
   }
 }
 

@@ -7,7 +7,7 @@
 namespace fastbev::detail::cuda {
 namespace {
 
-constexpr int kMostSpan = 4096, kBins = 1024;
+constexpr int kMostSpan = 4096, kBins = 1024, kSingleThreads = 256;
 
 // A slot is the part of a head's channels that one quad covers, and an item is a few neighbouring
 // slots of one query. Items count through the queries first, since those read the same pixels.
@@ -284,6 +284,19 @@ __global__ void __launch_bounds__(kCameras || std::is_same_v<Point, AnyPoints>
   });
 }
 
+// A quad would have only one lane at work, so a thread takes one vector of one head's only point.
+template <class T, int N>
+__global__ void __launch_bounds__(kSingleThreads)
+    take_single_points(const Deform job, Divisor by_vectors, Divisor by_heads, Divisor by_queries) {
+  uint32_t index = blockIdx.x * kSingleThreads + threadIdx.x;
+  const int channel = by_vectors.take(index) * N, head = by_heads.take(index);
+  const int query = by_queries.take(index);
+  if (index >= uint32_t(job.batch)) return;
+  const Query at{int32_t(index), query, head};
+  sum_strictly<T, N>(job, at, &job.values.as<T>(at.batch, 0, 0, head) + channel)
+      .store(&job.output.as<T>(at.batch, query, head) + channel);
+}
+
 // Adds to each lane's `dots` the products of its point's taps with the quad's `factor`.
 template <int N, class T>
 __device__ __forceinline__ void add_tap_dots(const T* values, int32_t offset, int right, int down,
@@ -449,6 +462,13 @@ void deform(Queue queue, const Deform& job) {
   const bool paired = has_paired_points(job.locations, job.weights, job.locations.dtype);
   with_types(job, paired, [&](auto vector, auto point, auto cameras) {
     using V = decltype(vector);
+    const int vectors = job.channels / V::kSize;
+    const double threads = double(job.batch) * job.queries * job.heads * vectors;
+    if (job.level_count * job.points == 1 && threads > 0 && threads < 1 << 30) {
+      return launch(take_single_points<typename V::Element, V::kSize>,
+                    ceil_div(int64_t(threads), kSingleThreads), kSingleThreads, 0, stream_of(queue),
+                    job, Divisor(vectors), Divisor(job.heads), Divisor(job.queries));
+    }
     launch_queries(
         sum_points<typename V::Element, V::kSize, decltype(point), decltype(cameras)::value>, queue,
         job, int(ceil_div(job.channels, kQuad * V::kSize)), true);

@@ -131,7 +131,7 @@ __device__ __forceinline__ EightSums<T> sum_points(const Splat& job, PointLists 
 
 template <class T, class Depth, int kVectors>
 constexpr int kBlocksAtOnce =
-    kVectors == 4 ? 2 + (kOnHopper || sizeof(Depth) == 2)
+    kVectors <= 4 ? 2 + (kOnHopper || sizeof(Depth) == 2)
                   : 1 + (kOnHopper || kVectors < 10 || sizeof(T) == sizeof(Depth));
 
 // Depth is float, or uint16_t for the bits of a T.
@@ -256,7 +256,8 @@ bool splat_by_tiles(Queue queue, const Splat& job, const SplatPlan& plan,
     using Depth = decltype(depth);
     return launch_tiles<T, Depth, 10>(queue, job, plan, on_device) ||
            launch_tiles<T, Depth, 8>(queue, job, plan, on_device) ||
-           launch_tiles<T, Depth, 4>(queue, job, plan, on_device);
+           launch_tiles<T, Depth, 4>(queue, job, plan, on_device) ||
+           launch_tiles<T, Depth, 2>(queue, job, plan, on_device);
   };
   const auto by_depth = [&](auto type) {
     return job.depth.dtype == FASTBEV_FLOAT32 ? widest(type, float{}) : widest(type, uint16_t{});
