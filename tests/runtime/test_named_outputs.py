@@ -100,13 +100,16 @@ def test_each_frame_in_flight_keeps_its_own_outputs():
     assert not np.array_equal(*expected)
 
 
-def test_an_output_that_is_not_finite_fails_its_frame():
+def test_an_output_that_is_not_finite_fails_its_frame_and_no_later_one(device):
     manifest, entries = made.parts()
     manifest["outputs"]["cameras"] = "poses"
     images, *rest = frame(0)
-    pipeline = Pipeline(Bundle.from_bytes(entries.zipped(manifest)))
-    with pipeline, pytest.raises(Error, match="not finite in cameras"):
-        pipeline.step(images | {"back_left": None}, *rest)
+    engine = TorchEngine(search_seconds=0) if device == "cuda" else None
+    with Pipeline(Bundle.from_bytes(entries.zipped(manifest)), device, engine=engine) as pipeline:
+        with pytest.raises(Error, match="not finite in cameras"):
+            pipeline.step(images | {"back_left": None}, *rest)
+        for index in 1, 2:  # the second has the failed frame's memory
+            assert np.isfinite(pipeline.step(*frame(index)).outputs["cameras"]).all()
 
 
 def test_lines_hold_the_exact_outputs_and_claim_no_boxes(tmp_path):

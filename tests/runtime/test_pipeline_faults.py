@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+import torch
 from runtime.pipelines import Hooked, same
 from tiny_model import STEP_NS, frame
 
 import fastbev
 from fastbev import Error, Pipeline
+from fastbev.nn.engine import TorchEngine
 
 
 def after(pipeline, *indices):
@@ -124,6 +126,27 @@ def test_an_engine_that_gives_nan(bundle):
         after(pipeline, 0)
     engine.hook = harmless
     assert same(after(pipeline, 1), after(Pipeline.load(bundle, engine=Hooked()), 1))
+
+
+def test_one_logit_of_the_map_that_is_not_finite_loses_one_frame(bundle, device):
+    class Spoiling(TorchEngine):
+        logit = 0.0
+
+        def load(self, graph):
+            run, buffer = super().load(graph), graph.outputs.get("segmentation")
+            if buffer is None:
+                return run
+            values = torch.as_tensor(buffer.numpy() if device == "cpu" else buffer, device=device)
+            return lambda: (run(), values.view(-1)[-1:].fill_(self.logit))
+
+    engine, stream = Spoiling(search_seconds=0), torch.cuda.Stream() if device == "cuda" else None
+    pipeline = Pipeline(bundle, device, engine=engine, stream=stream, cuda_graph=False)
+    with pipeline, torch.cuda.stream(stream):
+        engine.logit = np.inf
+        with pytest.raises(Error, match="not finite"):
+            after(pipeline, 0)
+        engine.logit = 0.0
+        assert after(pipeline, 1, 2).status == "ok"
 
 
 def test_an_engine_that_cannot_load(bundle):

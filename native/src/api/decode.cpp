@@ -125,13 +125,14 @@ fastbev_status fastbev::detail::decode_frame(const fastbev_decoding& decoding,
                                              const fastbev_tensor& maps,
                                              const fastbev_detections& detections,
                                              const fastbev_tensor* logits,
-                                             const fastbev_tensor& classes,
+                                             const fastbev_tensor& classes, int32_t* spoiled_map,
                                              fastbev_workspace* workspace, fastbev_stream stream) {
   return guarded([&] {
     Inputs inputs, map_inputs;
     const Decode job = decode_job(decoding, &maps, detections, inputs);
-    const ClassMap map =
+    ClassMap map =
         logits != nullptr ? map_job(logits, &decoding.sight, &classes, map_inputs) : ClassMap{};
+    map.spoiled = spoiled_map;
     Workspace scratch = inputs.workspace(workspace);
     if (inputs.device() != FASTBEV_HOST) {
       FASTBEV_ON_CUDA(cuda::decode_frame({inputs.device(), stream}, job, map, scratch));

@@ -32,6 +32,8 @@ float milliseconds_between(fastbev_event start, fastbev_event stop);
 void destroy_event(fastbev_event event) noexcept;
 
 void copy(Queue queue, void* to, const void* from, size_t size);
+// Both are aligned and padded to 16 bytes. It sets `spoiled` if a number is not finite.
+void copy_finite(Queue queue, float* to, const float* from, size_t count, int32_t* spoiled);
 
 }  // namespace fastbev::detail::cuda
 

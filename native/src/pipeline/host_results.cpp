@@ -1,13 +1,15 @@
 #include "pipeline/host_results.hpp"
 
 #include <cstring>
+#include <utility>
 
 #include "ops/decode/calls.hpp"
 
 namespace fastbev::detail {
 namespace {
 
-constexpr int kSummaryWords = 4;  // two of them pad
+// The count of boxes, whether one is spoiled, whether the map may be, and padding.
+constexpr int kSummaryWords = 4, kSpoiledMap = 2;
 
 class Decode : public StageOf<DecodeSpec> {
  public:
@@ -35,8 +37,8 @@ class Decode : public StageOf<DecodeSpec> {
     const bool has_map = spec_.segmentation != kNoTensor;
     const fastbev_tensor logits = has_map ? planes(spec_.segmentation) : fastbev_tensor{};
     return decode_frame(decoding, planes(spec_.maps), in_.host_results.detections(slot),
-                        has_map ? &logits : nullptr, in_.host_results.classes(slot), workspace,
-                        in_.device.stream);
+                        has_map ? &logits : nullptr, in_.host_results.classes(slot),
+                        in_.host_results.spoiled_map(slot), workspace, in_.device.stream);
   }
 
   Block scratch_;  // never shared: it keeps counts at zero between frames
@@ -119,6 +121,8 @@ fastbev_tensor HostResults::classes(int slot) const {
                       {layers_, rows_, columns_});
 }
 
+int32_t* HostResults::spoiled_map(int slot) const { return parts(slot).summary + kSpoiledMap; }
+
 fastbev_tensor HostResults::sight() const {
   return dense_tensor(sight_.device.data(), FASTBEV_UINT8, device_.index, {rows_, columns_});
 }
@@ -134,7 +138,8 @@ bool HostResults::read(int slot, fastbev_result& result) const {
   // A cell of the map that is lost though a camera sees it had no finite logit.
   const int64_t cells = rows_ * columns_;
   uint8_t spoiled = at.summary[1] != 0;
-  for (int64_t layer = 0; layer < layers_; ++layer) {
+  const bool suspect = std::exchange(*spoiled_map(slot), 0) != 0 || device_.is_host();
+  for (int64_t layer = 0; suspect && layer < layers_; ++layer) {
     const uint8_t *classes = at.classes + layer * cells, *sight = result.sight;
     if (std::memchr(classes, FASTBEV_LOST, cells) == nullptr) continue;
     for (int64_t i = 0; i < cells; ++i) {

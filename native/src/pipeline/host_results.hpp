@@ -14,6 +14,7 @@ class HostResults {
   // For the device.
   fastbev_detections detections(int slot) const;
   fastbev_tensor classes(int slot) const;
+  int32_t* spoiled_map(int slot) const;
   fastbev_tensor sight() const;
 
   // Once the frame is done: takes out of its results what these cameras do not see.

@@ -17,22 +17,30 @@ Outputs::Outputs(const Program& program, const std::vector<Block>& tensors, Aren
   for (const OutputSpec& output : program.outputs) {
     copies_.push_back(arena.mirror(tensors[output.tensor]));
   }
+  for (Block& flags : spoiled_) flags = arena.on_host(copies_.size() * sizeof(int32_t));
 }
 
+// The host would take longer to check what a GPU has just written than the GPU takes to write it.
 void Outputs::fetch(const Device& device, int slot) const {
-  for (const Mirrored& copy : copies_) {
-    device.transfer(copy.host[slot].data(), copy.device.data(), copy.device.size());
+  for (size_t n = 0; n < copies_.size(); ++n) {
+    const TensorSpec& spec = program_.tensors[program_.outputs[n].tensor];
+    const Block &from = copies_[n].device, &to = copies_[n].host[slot];
+    int32_t& spoiled = spoiled_[slot].data<int32_t>()[n] = 0;
+    const int64_t floats = spec.dtype == FASTBEV_FLOAT32 ? spec.elements : 0;
+    if (floats > 0 && !device.is_host()) {
+      FASTBEV_ON_CUDA(
+          copy_finite(device.queue(), to.data<float>(), from.data<float>(), floats, &spoiled));
+      continue;
+    }
+    device.transfer(to.data(), from.data(), from.size());
+    const float* values = to.data<float>();
+    for (int64_t i = 0; i < floats; ++i) spoiled |= int32_t(!is_finite(values[i]));
   }
 }
 
 const char* Outputs::spoiled(int slot) const {
   for (size_t n = 0; n < copies_.size(); ++n) {
-    const TensorSpec& spec = program_.tensors[program_.outputs[n].tensor];
-    if (spec.dtype != FASTBEV_FLOAT32) continue;
-    const float* values = copies_[n].host[slot].data<float>();
-    int finite = 1;
-    for (int64_t i = 0; i < spec.elements; ++i) finite &= int(is_finite(values[i]));
-    if (finite == 0) return program_.outputs[n].name.c_str();
+    if (spoiled_[slot].data<int32_t>()[n] != 0) return program_.outputs[n].name.c_str();
   }
   return nullptr;
 }

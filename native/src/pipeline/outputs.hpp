@@ -19,6 +19,7 @@ class Outputs {
  private:
   const Program& program_;
   std::vector<Mirrored> copies_;
+  Block spoiled_[kSlots];  // an int32 for each output
 };
 
 // They are asked for once the pipeline is open, so they have memory of their own.

@@ -1,4 +1,4 @@
-// A plain copy, whose rate is the floor that benchmarks are measured against.
+// Copies. The plain one's rate is the floor that benchmarks are measured against.
 #include "ops/cuda/vector.cuh"
 
 namespace fastbev::detail::cuda {
@@ -12,7 +12,25 @@ __global__ void __launch_bounds__(kThreads)
   if (index < count) __stcs(to + index, __ldcs(from + index));
 }
 
+__global__ void __launch_bounds__(kThreads)
+    copy_floats(float* to, const float* from, size_t count, int32_t* spoiled) {
+  const size_t first = (size_t{blockIdx.x} * kThreads + threadIdx.x) * 4;
+  if (first >= count) return;
+  const auto four = Vector<float, 4>::load(from + first);
+  four.store(to + first);
+  bool finite = true;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) finite &= first + i >= count || is_finite(four.of[i]);
+  if (!finite) *spoiled = 1;
+}
+
 }  // namespace
+
+void copy_finite(Queue queue, float* to, const float* from, size_t count, int32_t* spoiled) {
+  const OnDevice current(queue.device);
+  launch(copy_floats, ceil_div(count, 4 * kThreads), kThreads, 0, stream_of(queue), to, from, count,
+         spoiled);
+}
 
 void copy(Queue queue, void* to, const void* from, size_t size) {
   FASTBEV_REQUIRE(

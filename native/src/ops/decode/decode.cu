@@ -306,7 +306,9 @@ __device__ __forceinline__ void mark_cells(const ClassMap& map, uint32_t block) 
   for (int i = 0; i < kCellsPerThread; ++i) {
     const uint32_t index = (block * kCellsPerThread + i) * blockDim.x + threadIdx.x;
     const uint32_t line = index / map.columns;
-    if (index < cells_of(map)) map.mark(line / map.rows, line % map.rows, index % map.columns);
+    if (index >= cells_of(map)) return;
+    const bool finite = map.mark(line / map.rows, line % map.rows, index % map.columns);
+    if (!finite && map.spoiled != nullptr) *map.spoiled = 1;
   }
 }
 

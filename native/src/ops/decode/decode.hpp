@@ -118,12 +118,15 @@ struct ClassMap {
   Numbers<3> logits, classes;
   Numbers<2> sight;
   int32_t channels, rows, columns;
+  int32_t* spoiled = nullptr;  // which a GPU sets if a logit is not finite
 
-  FASTBEV_INLINE void mark(int32_t channel, int32_t row, int32_t column) const {
+  // Whether the logit is finite.
+  FASTBEV_INLINE bool mark(int32_t channel, int32_t row, int32_t column) const {
     const float logit = logits.get(logits.at(channel, row, column));
     const bool lost = sight && sight.as<uint8_t>(row, column) == FASTBEV_LOST;
     classes.as<uint8_t>(channel, row, column) =
         lost || !is_finite(logit) ? uint8_t{FASTBEV_LOST} : uint8_t{logit >= 0};
+    return is_finite(logit);
   }
 };
 
