@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kThreads)
   four.store(to + first);
   bool finite = true;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) finite &= first + i >= count || is_finite(four.of[i]);
+  for (int i = 0; i < 4; ++i) finite &= first + i >= count || fabsf(four.of[i]) < INFINITY;
   if (!finite) *spoiled = 1;
 }
 
