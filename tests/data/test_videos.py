@@ -45,7 +45,8 @@ def record(
     with av.open(name, "w", options=muxing) as file:
         file.metadata.update(tags or {})
         stream = file.add_stream(codec, 20, OPTIONS[codec] | options)
-        (stream.width, stream.height), stream.thread_count = SIZE, 1
+        encoder = stream.codec_context
+        (encoder.width, encoder.height), encoder.thread_count = SIZE, 1
         audio = sound and file.add_stream("aac", 8000, layout="mono")
         for tick in ticks:
             frame = av.VideoFrame.from_ndarray(seen_at(tick + late))
@@ -63,10 +64,10 @@ def record(
 def still(name, picture, pixels="yuv420p", aspect=None, **options):
     with av.open(name, "w") as file:
         stream = file.add_stream("libx264", 20, {"qp": "0"} | options)
-        stream.height, stream.width = picture.height, picture.width
-        stream.pix_fmt = pixels
+        encoder = stream.codec_context
+        encoder.height, encoder.width, encoder.pix_fmt = picture.height, picture.width, pixels
         if aspect:
-            stream.codec_context.sample_aspect_ratio = aspect
+            encoder.sample_aspect_ratio = aspect
         file.mux([*stream.encode(picture), *stream.encode()])
 
 
@@ -251,13 +252,22 @@ def test_starts_that_only_the_cameras_clocks_tell_are_asked_for(key, form):
     assert pairs(front, "back.mov@0")[0] == (0, 40)
 
 
+@pytest.mark.parametrize("name", ["a.avi", "a.mp4"])
+def test_tags_that_are_not_utf_8_do_no_harm(name):
+    path = Path(record(name, range(8), "mpeg4", tags={"title": "Kxln"}))
+    assert b"Kxln" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"Kxln", "Köln".encode("latin-1")))
+    images, problems = read(name)
+    assert (list(images), list(problems)) == (list(range(8)), [])
+
+
 @pytest.mark.parametrize("suffix", [".mp4", ".mov", ".avi", ".mkv"])
 def test_a_written_video_reads_back_in_a_form_that_browsers_play(suffix):
     picture = np.full((721, 1281, 3), (220, 60, 20), np.uint8)
     write_video(path := Path(f"a{suffix}"), [picture] * 3, 12.5)
     with av.open(path) as file:
         stream = file.streams.video[0]
-        assert (stream.codec_context.name, stream.pix_fmt) == ("h264", "yuv420p")
+        assert (stream.codec_context.name, stream.codec_context.pix_fmt) == ("h264", "yuv420p")
         assert (stream.guessed_rate, len(list(file.decode()))) == (12.5, 3)
     assert np.abs(shown(path, 1282, 722)[:700, :1200] - picture[0, 0].astype(int)).max() <= 3
     if suffix == ".mp4":

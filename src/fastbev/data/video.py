@@ -45,8 +45,9 @@ def write_video(path: Path, pictures: Iterable[Image], rate: float) -> Image:
         try:
             with av.open(f"file:{partial}", "w", kind, container_options=options) as container:
                 stream: Any = container.add_stream(codec, pace, _ENCODERS[codec])
-                stream.height, stream.width = stored.shape[:2]
-                stream.thread_count = 1  # so that equal pictures give equal bytes anywhere
+                encoder = stream.codec_context
+                encoder.height, encoder.width = stored.shape[:2]
+                encoder.thread_count = 1  # so that equal pictures give equal bytes anywhere
                 for number, picture in enumerate(itertools.chain([first], rest)):
                     same = picture.shape == first.shape
                     stored[:height, :width] = (

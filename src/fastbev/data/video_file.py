@@ -27,6 +27,8 @@ _NOT_ZERO = re.compile(rb"[^\x00]")
 _BITS_REVERSED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))  # for zlib's CRC
 _ONES = 0xFFFFFFFF
 _B_FRAME = 3  # as FFmpeg numbers the types of picture
+# Before version 19, PyAV refuses a file whose tags are not UTF-8, unless it is told otherwise.
+_ANY_TAGS: Any = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 
 
 class NoIndex(Error):
@@ -42,7 +44,7 @@ def open_video(path: Path) -> Iterator["VideoFile"]:
     options = {"format_whitelist": ",".join(FORMATS), "fflags": "+sortdts"}
     unreadable = Error(f"{path} is not a readable video: it is damaged, or of another format")
     try:
-        container = av.open(f"file:{path.absolute()}", options=options, metadata_errors="replace")
+        container = av.open(f"file:{path.absolute()}", options=options, **_ANY_TAGS)
     except av.FFmpegError:
         with open(path, "rb") as file:
             if file.read(8)[4:] != b"ftyp":
@@ -129,7 +131,7 @@ class VideoFile:
         """0 where the file does not say, and FFmpeg would estimate."""
         stream = self.stream
         estimated = stream.duration and any(
-            each.bit_rate for each in self.container.streams if each.codec_context
+            each.codec_context.bit_rate for each in self.container.streams if each.codec_context
         )
         if self.format == MATROSKA and not estimated:
             return float(self.container.duration or 0) / av.time_base
