@@ -5,19 +5,29 @@
 #include <algorithm>
 #include <atomic>
 #include <csignal>
+#include <ctime>
 
 #include "errors.hpp"
 
 namespace fastbev::app {
 namespace {
 
-std::atomic<bool> stopping{false};
 // Any thread may get the signal, and it may come just before a wait begins.
 int wake_up = -1;
+std::atomic<int64_t> first_signal_ms{0};
 
-void on_signal(int) {
+// A later signal ends the program at once. `timeout` and some wrappers deliver the first one twice.
+void on_signal(int number) {
   const int saved = errno;
-  stopping = true;
+  timespec now{};
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  const int64_t milliseconds = int64_t{now.tv_sec} * 1000 + now.tv_nsec / 1'000'000;
+  int64_t first = 0;
+  if (!first_signal_ms.compare_exchange_strong(first, milliseconds) &&
+      milliseconds > first + 1000) {
+    (void)std::signal(number, SIG_DFL);
+    (void)raise(number);
+  }
   eventfd_write(wake_up, 1);
   errno = saved;
 }
@@ -29,13 +39,13 @@ void catch_signals() {
   if (wake_up < 0) cannot("make", "an event");
   struct sigaction action{};
   action.sa_handler = on_signal;
-  action.sa_flags = SA_RESTART | SA_RESETHAND;
+  action.sa_flags = SA_RESTART;
   for (const int signal : {SIGTERM, SIGINT}) sigaction(signal, &action, nullptr);
   // The write then fails, and is reported.
   for (const int signal : {SIGPIPE, SIGXFSZ}) (void)std::signal(signal, SIG_IGN);
 }
 
-bool stop_asked() { return stopping; }
+bool stop_asked() { return first_signal_ms != 0; }
 
 bool wait_for(std::vector<pollfd>& files, int milliseconds) {
   files.push_back({wake_up, POLLIN, 0});

@@ -131,7 +131,9 @@ def test_formats_and_sizes(app, tiny, name):
 def test_an_interrupt_keeps_what_was_measured(app, tiny):
     process = app.start("report", tiny, "--provider", "replay", "--frames", 10**7, *ROOMY)
     assert re.match(r"steady: \d+%, about \d+:\d\d:\d\d left", process.stderr.readline())
-    process.send_signal(signal.SIGINT)
+    for _ in range(3):  # `timeout` sends it to the program, and again to its group
+        process.send_signal(signal.SIGINT)
+        time.sleep(0.001)
     assert app.finish(process).returncode == NO_EVIDENCE
     found, _ = read(app)
     assert found["no_evidence"][0] == "The run was interrupted."

@@ -17,6 +17,7 @@ import tiny_model
 from made_recordings import MS, RIG, UNIX, flat, number_of, read_film, write_film, write_sequence
 
 import fastbev
+from fastbev.cli.streaming import unwinding_when_killed
 from fastbev.cli.view import DRIVE
 from fastbev.data import open_dataset
 from fastbev.data.folder import HEADER
@@ -88,6 +89,21 @@ def test_a_video_that_is_read_is_never_overwritten(refusal, drive):
     for name in RIG.names:
         write_film(Path(f"{name}.mp4"), [flat(0)])
     assert "one of the inputs" in refusal(*VIEW, ".", "-o", "front.mp4")
+
+
+def test_a_signal_that_comes_twice_does_not_cut_the_cleaning_short():
+    cleaned = []
+
+    def work():
+        try:
+            signal.raise_signal(signal.SIGTERM)
+        finally:
+            signal.raise_signal(signal.SIGTERM)
+            cleaned.append(True)
+
+    with pytest.raises(SystemExit), unwinding_when_killed():
+        work()
+    assert (cleaned, signal.getsignal(signal.SIGTERM)) == ([True], signal.SIG_DFL)
 
 
 @pytest.mark.parametrize("name", ["top.mp4", "top"])

@@ -5,6 +5,7 @@ import os
 import resource
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -58,6 +59,21 @@ def test_a_signal_to_the_whole_job_keeps_every_step(run, recipe, monkeypatch, nu
     stopped = run("train", recipe(steps=99, batch=1, machine={"workers": 1}), "-o", "run")
     assert (stopped.status, "after 9 steps" in stopped.out) == (3, True)
     assert not torch.multiprocessing.active_children()
+
+
+@pytest.mark.parametrize(("gap", "status"), [(0, 3), (1.1, 130)])
+def test_a_second_signal_ends_it_at_once_unless_it_repeats_the_first(
+    run, recipe, monkeypatch, request, gap, status
+):
+    def twice():
+        signal.raise_signal(signal.SIGINT)
+        time.sleep(gap)
+        signal.raise_signal(signal.SIGINT)
+
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+    at_step(monkeypatch, 2, twice)
+    assert run("train", recipe(steps=99, batch=1), "-o", "run").status == status
 
 
 def test_a_killed_worker_is_one_line(refusal, recipe, monkeypatch):

@@ -92,8 +92,13 @@ def unwinding_when_killed() -> Iterator[None]:
         return
     # One that is ignored, as under nohup, stays so.
     fatal = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
+
+    def unwind(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_IGN)  # `timeout` delivers it twice
+        sys.exit(128 + number)
+
     for number in fatal:
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
+        signal.signal(number, unwind)
     try:
         yield
     finally:

@@ -188,8 +188,8 @@ def _tuning(wanted: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _stop_on_signal() -> Iterator[threading.Event]:
-    """The first SIGINT or SIGTERM only sets the event. A second acts as usual."""
-    stop = threading.Event()
+    """The first SIGINT or SIGTERM only sets the event. One over a second later acts as usual."""
+    stop, times = threading.Event(), []
     may_handle = threading.current_thread() is threading.main_thread()
     usual = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM) if may_handle}
 
@@ -197,9 +197,13 @@ def _stop_on_signal() -> Iterator[threading.Event]:
         for number, handler in usual.items():
             signal.signal(number, handler)
 
-    def ask(*_: object) -> None:
-        stop.set()
-        restore()
+    def ask(number: int, _: object) -> None:
+        times.append(time.monotonic())
+        if len(times) == 1:
+            stop.set()
+        elif times[-1] > times[0] + 1:  # `timeout` and some wrappers deliver the first one twice
+            restore()
+            signal.raise_signal(number)
 
     for number in usual:
         signal.signal(number, ask)
