@@ -246,7 +246,7 @@ FASTBEV_API fastbev_status fastbev_pipeline_step(fastbev_pipeline* pipeline,
 FASTBEV_API fastbev_status fastbev_pipeline_output(const fastbev_pipeline* pipeline,
                                                    const char* name, fastbev_tensor* output);
 
-/* The tracks of the frame collected last, which last as its result does: that of each of its boxes,
+/* The tracks of the frame collected last, until the next is collected: that of each of its boxes,
  * in their order, and then those that coast. They end with whatever drops the history. */
 FASTBEV_API fastbev_status fastbev_pipeline_tracks(const fastbev_pipeline* pipeline,
                                                    const fastbev_track** tracks, int32_t* count);

@@ -1,9 +1,11 @@
 // Bundles and pipelines. fastbev.Pipeline sees to it that one thread at a time comes here.
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/unique_ptr.h>
 
 #include <cstring>
+#include <mutex>
 
 #include "../onnxruntime/integer_graph.hpp"
 #include "image.hpp"
@@ -62,6 +64,44 @@ struct Frame : fastbev_frame {
   fastbev_image storage[FASTBEV_MAX_CAMERAS];
 };
 
+// A result's tracks stay in the pipeline until they are read or the next frame is under way, so
+// that boxes do not wait for them. Any thread may read a result.
+class LazyTracks {
+ public:
+  explicit LazyTracks(const fastbev_pipeline* pipeline = nullptr) : pipeline_(pipeline) {}
+
+  // Keeps readers out of the pipeline. Whoever holds the lock may be waiting for the GIL.
+  std::unique_lock<std::recursive_mutex> locked() {
+    std::unique_lock lock(mutex_, std::try_to_lock);
+    if (!lock) {
+      const nb::gil_scoped_release release;
+      lock.lock();
+    }
+    return lock;
+  }
+
+  void fetch() {
+    const auto lock = locked();
+    if (pipeline_ == nullptr) return;
+    const fastbev_track* tracks = nullptr;
+    int32_t count = 0;
+    status_ = fastbev_pipeline_tracks(std::exchange(pipeline_, nullptr), &tracks, &count);
+    tracks_.assign(tracks, tracks + count);
+  }
+
+  nb::bytearray records() {
+    fetch();
+    check(status_);
+    return copy_of(tracks_.data(), tracks_.size());
+  }
+
+ private:
+  std::recursive_mutex mutex_;
+  const fastbev_pipeline* pipeline_;
+  fastbev_status status_ = FASTBEV_OK;
+  std::vector<fastbev_track> tracks_;
+};
+
 class Pipeline {
  public:
   Pipeline(const Bundle& bundle, nb::handle graphs, nb::handle rig, int device, uintptr_t stream,
@@ -86,14 +126,18 @@ class Pipeline {
         mode,    threshold_scale, max_age};
     engine_.call(fastbev_pipeline_open, bundle.handle, engine_.get(), &options, &pipeline_.handle);
   }
+  ~Pipeline() { tracks_->fetch(); }
 
   void submit(const nb::tuple& fields) {
     const Frame frame(fields);
+    const auto lock = tracks_->locked();
     engine_.call(fastbev_pipeline_submit, pipeline_.handle, &frame);
     in_flight_.push_back(fields);
+    tracks_->fetch();
   }
 
   nb::tuple collect() {
+    tracks_->fetch();
     nb::object memory;  // released whatever the status
     if (!in_flight_.empty()) {
       memory = std::move(in_flight_.front());
@@ -105,10 +149,9 @@ class Pipeline {
   }
 
   nb::tuple step(const nb::tuple& fields) {
-    const Frame frame(fields);
-    fastbev_result result{};
-    const auto status = engine_.call(fastbev_pipeline_step, pipeline_.handle, &frame, &result);
-    return copied(status, result, fields[2]);
+    if (!in_flight_.empty()) throw Refusal("a frame is in flight: collect it before a step");
+    submit(fields);
+    return collect();
   }
 
   void keep_probabilities() {
@@ -130,6 +173,7 @@ class Pipeline {
   size_t arena_bytes() const { return fastbev_pipeline_arena_bytes(pipeline_.handle); }
 
   void close() {
+    tracks_->fetch();
     {
       const nb::gil_scoped_release release;
       fastbev_pipeline_close(std::exchange(pipeline_.handle, nullptr));
@@ -138,7 +182,7 @@ class Pipeline {
   }
 
  private:
-  nb::tuple copied(fastbev_status status, const fastbev_result& result, nb::handle pose) const {
+  nb::tuple copied(fastbev_status status, const fastbev_result& result, nb::handle pose) {
     const nb::object message = status == FASTBEV_OK ? nb::none() : latest_message();
     const size_t count = size_t(result.box_count);
     nb::list outputs;
@@ -148,9 +192,7 @@ class Pipeline {
       const auto words = size_t(found.shape[0] * found.strides[0]);
       outputs.append(copy_of(static_cast<const uint32_t*>(found.data), words));
     }
-    const fastbev_track* tracks = nullptr;
-    int32_t track_count = 0;
-    check(fastbev_pipeline_tracks(pipeline_.handle, &tracks, &track_count));
+    tracks_ = std::make_shared<LazyTracks>(pipeline_.handle);
     fastbev_tensor chances{};
     if (has_probabilities_) check(fastbev_pipeline_probabilities(pipeline_.handle, &chances));
     return nb::make_tuple(
@@ -159,13 +201,14 @@ class Pipeline {
         copy_of(result.segmentation, layers_ * cells_), copy_of(result.sight, cells_),
         result.cameras, result.events, result.history_age,
         copy_of(result.stage_milliseconds, stages_), result.tiles_computed, result.tile_count,
-        result.work_share, outputs, copy_of(tracks, size_t(track_count)), pose,
+        result.work_share, outputs, tracks_, pose,
         copy_of(static_cast<const float*>(chances.data), layers_ * cells_));
   }
 
   PythonEngine engine_;
   std::deque<nb::object> in_flight_;                          // what owns each frame's images
   Owned<fastbev_pipeline, fastbev_pipeline_close> pipeline_;  // last, so that it closes first
+  std::shared_ptr<LazyTracks> tracks_ = std::make_shared<LazyTracks>();
   std::vector<std::string> outputs_;
   size_t cells_ = 0, layers_ = 0, stages_ = 0;
   bool has_probabilities_ = false;
@@ -242,6 +285,8 @@ void bind_pipelines(nb::module_& module) {
              return reason ? reason : "";
            })
       .def("verify", verify);
+
+  nb::class_<LazyTracks>(module, "LazyTracks").def("records", &LazyTracks::records);
 
   nb::class_<Pipeline>(module, "Pipeline")
       .def(nb::init<const Bundle&, nb::handle, nb::handle, int, uintptr_t, bool, float, int, bool,

@@ -283,7 +283,11 @@ TEST_CASE("a_pipelines_tracks_end_with_a_break_and_outlast_a_bad_pose") {
     return tracks_of(street.drive)[0].id;
   };
   REQUIRE((id_at(0) == 0 && id_at(0.1) == 0 && id_at(0.2) == 0 && id_at(0.3, 0.1) == 0));
+  REQUIRE_OK(
+      fastbev_pipeline_submit(street.drive.pipeline, &street.shoot(0.35, moved(0.35)).frame));
+  REQUIRE_NEAR(tracks_of(street.drive).at(0).age, 0.3, 1e-6);  // they outlast a submit
   REQUIRE(tracks_of(street.drive)[0].box[0] < at[0] + 0.08 - 0.3);
+  street.drive.collect();
 
   fastbev_frame frame = street.shoot(0.4, moved(0.4)).frame;
   frame.world_from_ego[3] = NAN;

@@ -169,6 +169,9 @@ class Bundle:
         self, graphs: object, device: int, stream: int, cuda_graph: bool, /
     ) -> tuple[list[float], float, int, str | None]: ...
 
+class LazyTracks:
+    def records(self) -> bytearray: ...
+
 class Pipeline:
     arena_bytes: int
     def __init__(

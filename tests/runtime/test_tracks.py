@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 
 import made_bundles
@@ -12,8 +13,10 @@ from tiny_model import RIG, frame
 
 from fastbev import Bundle, Error, Pipeline, Tracker
 from fastbev.data import Frame
+from fastbev.nn.engine import TorchEngine
 from fastbev.runtime import driving
 from fastbev.runtime.driving import Driver
+from fastbev.runtime.result import Tracks
 
 CAR = [12, 3, 0.8, 4.5, 1.8, 1.5, 0.2, np.nan, np.nan]
 
@@ -31,6 +34,29 @@ def test_a_pipeline_tracks_as_a_tracker_does_on_its_boxes(bundle):
         assert result.tracks.shape == result.scores.shape
         assert result.probabilities is None
     assert (result.tracked.ages > 0).any()
+
+
+def test_tracks_are_the_same_whenever_and_wherever_they_are_first_read(bundle, device):
+    def columns(result):
+        return [getattr(result.tracked, each.name).tobytes() for each in fields(Tracks)]
+
+    frames = [frame(n) for n in range(6)]
+    with Pipeline(bundle, device, engine=TorchEngine()) as pipeline:
+        expected = [columns(pipeline.step(*each)) for each in frames]
+        pipeline.reset()
+        with ThreadPoolExecutor(1) as thread:
+            elsewhere = [thread.submit(columns, pipeline.step(*each)) for each in frames]
+        pipeline.reset()
+        late = [pickle.loads(pickle.dumps(pipeline.step(*frames[0]))), pipeline.step(*frames[1])]
+        with pytest.raises(Error, match="no camera"):
+            pipeline.step({"roof": None}, *frames[2][1:])
+        for pair in frames[2:4], frames[4:]:
+            for each in pair:
+                pipeline.submit(*each)
+            late += [pipeline.collect(), pipeline.collect()]
+    assert len({ids for ids, *_ in expected}) > 1
+    assert [each.result() for each in elsewhere] == list(map(columns, late)) == expected
+    assert columns(Pipeline(bundle, device, engine=TorchEngine()).step(*frames[0])) == expected[0]
 
 
 def test_a_stamp_in_another_unit_ends_no_track_and_a_gap_ends_all(bundle):

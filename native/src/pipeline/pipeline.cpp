@@ -203,6 +203,7 @@ const char* Pipeline::collect(fastbev_result& result) {
   if (in_flight() == 0) fail(FASTBEV_OUT_OF_ORDER, "no frame is in flight: submit one first");
   const int slot = int(collected_++ % kSlots);
   result_slot_ = -1;
+  has_tracks_ = false;
   Ticket& ticket = tickets_[slot];
   catch_up_tracks();
   if (ticket.follows_reset) tracker_.reset();
@@ -238,6 +239,7 @@ const char* Pipeline::collect(fastbev_result& result) {
   schedule_.report(slot, found);
   result = found;
   result_slot_ = slot;
+  has_tracks_ = true;
   return ticket.faults.text;
 }
 
@@ -254,7 +256,7 @@ fastbev_tensor Pipeline::output(const char* name) const {
 }
 
 const Tracker& Pipeline::tracker() const {
-  require_result();
+  if (!has_tracks_) fail(FASTBEV_OUT_OF_ORDER, "there are no tracks: collect a result first");
   catch_up_tracks();
   return tracker_;
 }

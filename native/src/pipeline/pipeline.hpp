@@ -108,7 +108,8 @@ class Pipeline {
   std::optional<Probabilities> probabilities_;
   Ticket tickets_[kSlots];
   uint64_t submitted_ = 0, collected_ = 0;
-  int result_slot_ = -1;  // while a collected result lasts
+  int result_slot_ = -1;     // while a collected result lasts
+  bool has_tracks_ = false;  // which outlast it, until the next is collected
   int32_t reuse_;
   int history_place_ = kNoPlace;  // where the last frame kept its own
   bool profiling_ = false;

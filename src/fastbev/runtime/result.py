@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -16,6 +16,7 @@ from fastbev.runtime import frames
 from fastbev.runtime.bundle import Bundle
 
 _MOST_BOXES = 4096
+_LAST_ROW = np.eye(4)[3:]
 # fastbev_track, under the names and in the order of Tracks.
 _RECORD = np.dtype(
     [
@@ -67,6 +68,17 @@ class Tracks:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tracks, tuple(getattr(self, name) for name in _RECORD.names or ())
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            # A pipeline's are only worked out when they are first read.
+            if name in _RECORD.names:
+                vars(self).update(vars(Tracks.of(self._lazy.records())))
+            return object.__getattribute__(self, name)
 
 
 class Tracker:
@@ -164,6 +176,8 @@ class ResultReader:
     def __call__(self, fields: tuple[Any, ...]) -> Result:
         message, stamp, boxes, scores, labels, layers, sight, cameras, events, *rest = fields
         age, times, tiles_computed, tile_count, work_share, outputs, tracks, pose, chances = rest
+        tracked = object.__new__(Tracks)
+        vars(tracked)["_lazy"] = tracks
         return Result(
             stamp,
             np.frombuffer(boxes, np.float32).reshape(-1, BOX_VALUES),
@@ -185,8 +199,8 @@ class ResultReader:
                 name: np.frombuffer(values, dtype).reshape(shape)
                 for (name, (dtype, shape)), values in zip(self._outputs, outputs, strict=True)
             },
-            Tracks.of(tracks),
-            None if events & EVENTS["bad_pose"] else np.vstack([pose, (0, 0, 0, 1)]),
+            tracked,
+            None if events & EVENTS["bad_pose"] else np.concatenate([pose, _LAST_ROW]),
             np.frombuffer(chances, np.float32).reshape(self._shape) if chances else None,
         )
 
