@@ -19,8 +19,9 @@ LIBRARY_SOURCES := CMakeLists.txt pyproject.toml \
 	$(shell find native -path native/tests -prune -o -path native/app -prune -o -print)
 C_FILES = $(shell find native examples -regextype egrep -regex '.*\.(c|h|cpp|hpp|cu|cuh)')
 
-.PHONY: demo install develop bench test test-python test-native test-sanitize test-install \
-	test-threads test-tensorrt test-tutorial test-compatibility app test-app lint format clean
+.PHONY: demo install develop bench test test-python test-slow test-native test-sanitize \
+	test-install test-threads test-tensorrt test-tutorial test-compatibility app test-app lint \
+	format clean
 
 demo: install
 	$(BIN)/fastbev demo -o demo
@@ -87,8 +88,10 @@ endef
 
 test: test-native test-python
 
-test-python: develop
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(ARGS)
+test-python: MARKED := not slow
+test-slow: MARKED := slow
+test-python test-slow: develop
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(JOBS) --dist loadfile -m '$(MARKED)' $(ARGS)
 
 test-native:
 	$(call native_tests,native,-DCMAKE_BUILD_TYPE=Release)

@@ -111,6 +111,7 @@ def test_a_stopped_run_goes_on_without_repeating_the_networks(
     assert contents(tmp_path / "moved") == contents(tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_two_processes_give_what_one_does(data, networks, options, tmp_path):
     label(open_dataset(data), tmp_path / "one", **networks)
     command = [sys.executable, "-m", "fastbev", "label", data, "-o", tmp_path / "two", *options]

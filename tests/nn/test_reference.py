@@ -116,7 +116,11 @@ def recorded_can_bus(case, frame):
 
 @pytest.mark.parametrize(
     ("name", "backend"),
-    [("tiny_head", "fastbev"), ("tiny_head", "grid_sample"), ("base_head", "fastbev")],
+    [
+        ("tiny_head", "fastbev"),
+        ("tiny_head", "grid_sample"),
+        pytest.param("base_head", "fastbev", marks=pytest.mark.slow),
+    ],
 )
 def test_heads(shared, device, backend, name):
     case = Case(shared, name)
@@ -153,6 +157,7 @@ def test_backbones(shared, device, backend, name):
     assert_matches(recorder, case.stored("frame0"))
 
 
+@pytest.mark.slow
 def test_tiny_from_a_rig_images_and_poses(shared, device):
     case = Case(shared, "tiny")
     model, rig = case.model().to(device), case.rig()

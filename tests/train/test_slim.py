@@ -74,6 +74,7 @@ def distilled(teacher, recordings, tmp_path_factory):
     return out
 
 
+@pytest.mark.slow
 def test_unlabelled_recordings_give_a_bundle_and_a_verdict_on_agreement(
     run, teacher, recordings, distilled, tmp_path, monkeypatch
 ):
@@ -122,6 +123,7 @@ cli.main(sys.argv[1:])
 """
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_student(run, teacher, recordings, distilled, tmp_path):
     out, more = tmp_path / "out", options("held_back=0.5", "machine.save_seconds=0")
     command = ["slim", teacher, recordings, "-o", out, "--until", "distil", *more]
@@ -133,6 +135,7 @@ def test_a_killed_run_resumes_to_the_same_student(run, teacher, recordings, dist
     assert weights_digest(ours) == weights_digest(theirs)
 
 
+@pytest.mark.slow
 def test_the_simulator_trains_and_judges_with_labels(teacher, tmp_path, device):
     chosen, out = (
         settings("frames=2", "replace=all", "distil.steps=4", "qat.steps=4"),

@@ -19,6 +19,7 @@ from fastbev.train.recipe import load_recipe
 
 
 @pytest.mark.parametrize("name", ["test_efficientnet", "test_vit"])
+@pytest.mark.slow
 def test_it_trains_reopens_quantises_and_exports(name, small, recipe, tmp_path):
     save_file(timm.create_model(name).state_dict(), weights := tmp_path / "weights")
     backbone = {"name": name.upper(), "pretrained": str(weights)}
@@ -75,6 +76,7 @@ def test_what_would_fail_later_is_refused_by_name(name, message, small, recipe, 
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_backbone_of_your_own_is_trained_slimmed_and_exported(run, small, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     own = "--backbone", "nn.deployable:OwnBackbone"

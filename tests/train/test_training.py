@@ -94,6 +94,7 @@ def test_a_budget_in_seconds_is_kept_across_calls(run, recipe):
     assert json.loads(run(*arguments).out)["steps"] == first["steps"]
 
 
+@pytest.mark.slow
 def test_two_processes_train_as_one_with_their_batches_together(run, recipe):
     path = recipe(batch=1, steps=2, optimiser={"rate": 1e-12})
     with socket.socket() as free:
