@@ -26,7 +26,7 @@ class Descriptor {
   int number_;
 };
 
-// The first signal asks for a stop, and a second of the same kind ends the process.
+// The first signal asks for a stop, and any that comes over a second later ends the process.
 void catch_signals();
 bool stop_asked();
 

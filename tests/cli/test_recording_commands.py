@@ -99,6 +99,7 @@ def test_a_signal_that_comes_twice_does_not_cut_the_cleaning_short():
             signal.raise_signal(signal.SIGTERM)
         finally:
             signal.raise_signal(signal.SIGTERM)
+            signal.raise_signal(signal.SIGHUP)
             cleaned.append(True)
 
     with pytest.raises(SystemExit), unwinding_when_killed():

@@ -19,7 +19,7 @@ from fastbev.data.images import Image
 from fastbev.data.recordings import Recording, open_recording
 from fastbev.data.recordings.sources import is_dataset
 from fastbev.data.stream import Progress
-from fastbev.errors import Error
+from fastbev.errors import Error, signal_handler
 from fastbev.files import protect_inputs
 from fastbev.geometry import Rig
 from fastbev.runtime import Bundle, showing
@@ -92,11 +92,7 @@ def unwinding_when_killed() -> Iterator[None]:
         return
     # One that is ignored, as under nohup, stays so.
     fatal = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
-
-    def unwind(number: int, _: object) -> None:
-        signal.signal(number, signal.SIG_IGN)  # `timeout` delivers it twice
-        sys.exit(128 + number)
-
+    unwind = signal_handler(lambda number: sys.exit(128 + number))
     for number in fatal:
         signal.signal(number, unwind)
     try:

@@ -27,7 +27,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignor
 from torch import Tensor, nn
 
 from fastbev import files
-from fastbev.errors import Error
+from fastbev.errors import Error, signal_handler
 from fastbev.geometry import checks
 from fastbev.train.batches import Batches, torch_device
 from fastbev.train.loading import naming_killed_workers
@@ -188,8 +188,8 @@ def _tuning(wanted: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _stop_on_signal() -> Iterator[threading.Event]:
-    """The first SIGINT or SIGTERM only sets the event. One over a second later acts as usual."""
-    stop, times = threading.Event(), []
+    """The first SIGINT or SIGTERM only sets the event. A later one acts as usual."""
+    stop = threading.Event()
     may_handle = threading.current_thread() is threading.main_thread()
     usual = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM) if may_handle}
 
@@ -197,13 +197,12 @@ def _stop_on_signal() -> Iterator[threading.Event]:
         for number, handler in usual.items():
             signal.signal(number, handler)
 
-    def ask(number: int, _: object) -> None:
-        times.append(time.monotonic())
-        if len(times) == 1:
-            stop.set()
-        elif times[-1] > times[0] + 1:  # `timeout` and some wrappers deliver the first one twice
+    @signal_handler
+    def ask(number: int) -> None:
+        if stop.is_set():
             restore()
             signal.raise_signal(number)
+        stop.set()
 
     for number in usual:
         signal.signal(number, ask)
