@@ -247,7 +247,8 @@ FASTBEV_API fastbev_status fastbev_pipeline_output(const fastbev_pipeline* pipel
                                                    const char* name, fastbev_tensor* output);
 
 /* The tracks of the frame collected last, until the next is collected: that of each of its boxes,
- * in their order, and then those that coast. They end with whatever drops the history. */
+ * in their order, and then those that coast. They end with whatever drops the history. Another
+ * thread may call this during a submit. */
 FASTBEV_API fastbev_status fastbev_pipeline_tracks(const fastbev_pipeline* pipeline,
                                                    const fastbev_track** tracks, int32_t* count);
 

@@ -5,7 +5,6 @@
 #include <nanobind/stl/unique_ptr.h>
 
 #include <cstring>
-#include <mutex>
 
 #include "../onnxruntime/integer_graph.hpp"
 #include "image.hpp"
@@ -64,24 +63,13 @@ struct Frame : fastbev_frame {
   fastbev_image storage[FASTBEV_MAX_CAMERAS];
 };
 
-// A result's tracks stay in the pipeline until they are read or the next frame is under way, so
-// that boxes do not wait for them. Any thread may read a result.
+// A result's tracks stay in the pipeline until they are read or the next frame is collected, so
+// that boxes do not wait for them. Any thread may read a result, so this keeps the GIL.
 class LazyTracks {
  public:
   explicit LazyTracks(const fastbev_pipeline* pipeline = nullptr) : pipeline_(pipeline) {}
 
-  // Keeps readers out of the pipeline. Whoever holds the lock may be waiting for the GIL.
-  std::unique_lock<std::recursive_mutex> locked() {
-    std::unique_lock lock(mutex_, std::try_to_lock);
-    if (!lock) {
-      const nb::gil_scoped_release release;
-      lock.lock();
-    }
-    return lock;
-  }
-
   void fetch() {
-    const auto lock = locked();
     if (pipeline_ == nullptr) return;
     const fastbev_track* tracks = nullptr;
     int32_t count = 0;
@@ -96,7 +84,6 @@ class LazyTracks {
   }
 
  private:
-  std::recursive_mutex mutex_;
   const fastbev_pipeline* pipeline_;
   fastbev_status status_ = FASTBEV_OK;
   std::vector<fastbev_track> tracks_;
@@ -130,10 +117,8 @@ class Pipeline {
 
   void submit(const nb::tuple& fields) {
     const Frame frame(fields);
-    const auto lock = tracks_->locked();
     engine_.call(fastbev_pipeline_submit, pipeline_.handle, &frame);
     in_flight_.push_back(fields);
-    tracks_->fetch();
   }
 
   nb::tuple collect() {

@@ -59,6 +59,25 @@ def test_tracks_are_the_same_whenever_and_wherever_they_are_first_read(bundle, d
     assert columns(Pipeline(bundle, device, engine=TorchEngine()).step(*frames[0])) == expected[0]
 
 
+def test_reading_tracks_does_not_wait_for_the_next_frame(bundle):
+    results, read = [], []
+
+    class Engine(TorchEngine):
+        def load(self, graph):
+            usual = super().load(graph)
+
+            def run():
+                read.extend(thread.submit(len, each.tracked).result(10) for each in results)
+                usual()
+
+            return run
+
+    with ThreadPoolExecutor(1) as thread, Pipeline(bundle, engine=Engine()) as pipeline:
+        results.append(pipeline.step(*frame(0)))
+        pipeline.step(*frame(1))
+    assert set(read) == {len(results[0].boxes)} != {0}
+
+
 def test_a_stamp_in_another_unit_ends_no_track_and_a_gap_ends_all(bundle):
     pipeline, (images, pose, _) = Pipeline(bundle), frame(0)
     first, hasty, after, late = (pipeline.step(images, pose, n) for n in (0, 5, 10**8, 10**9))

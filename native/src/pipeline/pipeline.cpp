@@ -151,7 +151,7 @@ void Pipeline::submit(const fastbev_frame& frame) {
   const bool reusable = std::exchange(reusable_, false);  // until this frame has got through
   Intake intake(frame, mounted_, device_, uploads_.takes_host_images());
   const int slot = int(submitted_ % kSlots);
-  if (untracked_ && untracked_->slot == slot) catch_up_tracks();  // its boxes are about to go
+  if (in_flight() == kSlots - 1) catch_up_tracks();  // the slot's boxes are about to go
   watch_.screen(intake, frame, slot);
   const Viewpoint& viewpoint = intake.viewpoint;
   const Instant now{submitted_ + 1, frame.stamp_ns, intake.world_from_ego.value_or(kStill),
@@ -229,7 +229,7 @@ const char* Pipeline::collect(fastbev_result& result) {
   host_results_.scale_velocities(slot, ticket.velocity_scale);
   const FrameBoxes seen{found.box_count, found.boxes, found.scores, found.labels,
                         ticket.history_age > 0};
-  untracked_ = Untracked{slot, seen, ticket.stamp_ns, ticket.world_from_ego};
+  untracked_ = Untracked{seen, ticket.stamp_ns, ticket.world_from_ego};
   if (probabilities_) probabilities_->work_out(slot, found.segmentation);
   found.stamp_ns = ticket.stamp_ns;
   found.cameras = opened_.in_given_order(ticket.cameras);
@@ -262,6 +262,7 @@ const Tracker& Pipeline::tracker() const {
 }
 
 void Pipeline::catch_up_tracks() const {
+  const std::lock_guard lock(tracking_);
   const std::optional<Untracked> frame = std::exchange(untracked_, std::nullopt);
   if (!frame) return;
   if (frame->world_from_ego) {

@@ -1,6 +1,8 @@
 // Takes frames in, and gives their results back in order.
 #pragma once
 
+#include <mutex>
+
 #include "pipeline/camera_watch.hpp"
 #include "pipeline/host_results.hpp"
 #include "pipeline/intake.hpp"
@@ -68,7 +70,6 @@ class Pipeline {
   // Boxes do not wait for their tracks. Those are found when they are asked for, or else while the
   // device works on the next frame.
   struct Untracked {
-    int slot;
     FrameBoxes seen;
     int64_t stamp_ns;
     std::optional<Pose> world_from_ego;
@@ -103,6 +104,7 @@ class Pipeline {
   const Outputs outputs_;
   const Surroundings surroundings_;
   Schedule schedule_;
+  mutable std::mutex tracking_;  // another thread may ask for tracks during a submit
   mutable Tracker tracker_;
   mutable std::optional<Untracked> untracked_;
   std::optional<Probabilities> probabilities_;

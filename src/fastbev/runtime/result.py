@@ -76,8 +76,9 @@ class Tracks:
 
         def __getattr__(self, name: str) -> Any:
             # A pipeline's are only worked out when they are first read.
-            if name in _RECORD.names:
-                vars(self).update(vars(Tracks.of(self._lazy.records())))
+            if name in _RECORD.names and (lazy := vars(self).get("_lazy")):
+                vars(self).update(vars(Tracks.of(lazy.records())))
+                vars(self).pop("_lazy", None)
             return object.__getattribute__(self, name)
 
 
