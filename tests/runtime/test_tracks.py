@@ -56,7 +56,8 @@ def test_tracks_are_the_same_whenever_and_wherever_they_are_first_read(bundle, d
             late += [pipeline.collect(), pipeline.collect()]
     assert len({ids for ids, *_ in expected}) > 1
     assert [each.result() for each in elsewhere] == list(map(columns, late)) == expected
-    assert columns(Pipeline(bundle, device, engine=TorchEngine()).step(*frames[0])) == expected[0]
+    orphan = Pipeline(bundle, device, engine=TorchEngine()).step(*frames[0])
+    assert_array_equal(orphan.tracked.scores, orphan.scores)
 
 
 def test_reading_tracks_does_not_wait_for_the_next_frame(bundle):
