@@ -70,14 +70,16 @@ def test_an_image_cut_short_is_refused(read, suffix):
             read(data[:length])
 
 
-def test_a_huge_image_is_refused_from_its_header(read):
+def test_a_huge_image_is_refused_from_its_header(read, monkeypatch):
+    monkeypatch.setattr("PIL.Image.MAX_IMAGE_PIXELS", 10**8)  # which nuscenes-devkit raises
     png, jpeg = bytearray(encoded(".png")), bytearray(encoded(".jpg"))
     struct.pack_into(">II", png, 16, 30000, 20000)
     struct.pack_into(">I", png, 29, zlib.crc32(png[12:29]))
     struct.pack_into(">HH", jpeg, jpeg.index(b"\xff\xc0") + 5, 20000, 30000)
-    for data in (png, jpeg):
-        with pytest.raises(Error, match="30000 x 20000"):
-            read(data)
+    with pytest.raises(Error, match="30000 x 20000"):
+        read(png)
+    with pytest.raises(Error, match=r"30000 x 20000|the limit of 200,000,000 pixels"):
+        read(jpeg)
 
 
 def test_a_huge_file_is_refused(read):

@@ -172,10 +172,14 @@ def decode_levels(data: bytes, header: ImageHeader, subject: object) -> NDArray[
 def _opened(data: bytes, subject: object) -> tuple[Any, int]:
     """Also how far the header reaches."""
     for reader in _READERS:
-        # Its readers raise many kinds of exception on a damaged header.
-        with suppress(Exception):
+        try:
             if reader is not WebPImagePlugin.WebPImageFile or data[8:12] == b"WEBP":
                 return reader(file := io.BytesIO(data)), file.tell()
+        except PIL.Image.DecompressionBombError:  # from Pillow 13, for JPEG and WebP
+            most = 2 * (PIL.Image.MAX_IMAGE_PIXELS or 0)
+            raise Error(f"{subject} has more than the limit of {most:,} pixels") from None
+        except Exception:  # its readers raise many kinds on a damaged header
+            continue
     raise _unreadable(subject)
 
 
