@@ -73,7 +73,7 @@ def test_a_chain_of_joints_with_or_without_an_optical_frame():
 def test_links_of_other_names():
     joints = [each.replace("base_link", "chassis") for each in (ROOF, FRONT)]
     joints[1] = joints[1].replace("front/camera_link", "eye")
-    with pytest.raises(Error, match=r"no link is named as a camera.*chassis, camera_bar and eye"):
+    with pytest.raises(Error, match=r"URDF is named as a camera.*chassis, camera_bar and eye"):
         front(*joints)
     found = front(*joints, rename={"eye": "front"}, base="chassis", height=0.3)
     np.testing.assert_allclose(found, TRUE, atol=1e-12)

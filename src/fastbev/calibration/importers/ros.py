@@ -277,8 +277,8 @@ def read_urdf(text: str, path: Path, answers: Answers) -> Contents:
         drafts.append(draft)
     if not drafts:
         raise Error(
-            "no link is named as a camera, so name yours with --camera LINK or --rename LINK "
-            f"NAME: it has {_some(tree.links)}"
+            "no link of the URDF is named as a camera, so name yours with --camera LINK or "
+            f"--rename LINK NAME: its joints connect {_some(tree.links)}"
         )
     return Contents(drafts)
 
