@@ -42,7 +42,7 @@ def main() -> None:
     # A float16 layer between INT8 ones is slow. Depths are too touchy to verify if rounded.
     for name, layer in model.layers.items():
         if not layer.int8 and name != "splat.guess":
-            layer.choose(True, layer.rounds_residual)
+            layer.choose(True)
     model.freeze()
     reuse = Reuse.from_bytes((run.path / REUSE).read_bytes()) if run.read("reuse")["on"] else None
     old_drive = options.output / "drive"

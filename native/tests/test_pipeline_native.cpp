@@ -55,10 +55,10 @@ void expect_stored(const Drive& drive, const std::string& name, const Values& ha
 }
 
 void expect_projected(const Drive& drive, const Scene& scene) {
+  const Array features = dense(drive.toy.tensor("features"), drive.values("features"));
   const Array bev = dense(drive.toy.tensor("projected"));
   scene.plan({5, 8, FASTBEV_BILINEAR, FASTBEV_OVERLAP_MEAN})
-      .project(batched(channels_first(drive.tensor("features"))), channels_first(bev.tensor()),
-               nullptr);
+      .project(batched(channels_first(features.tensor())), channels_first(bev.tensor()), nullptr);
   expect_stored(drive, "projected", bev.values());
 }
 
@@ -263,7 +263,7 @@ TEST_CASE("a_profile_has_every_layer_of_a_frame_once") {
     layers += each->layer_count;
     REQUIRE((each->microseconds > 0 && each->bytes_read > 0));
     if (each->stage != std::string("project")) continue;
-    REQUIRE((each->bytes_read == 3 * 5 * 8 * 16 * 2 && each->bytes_written == 18 * 23 * 32));
+    REQUIRE((each->bytes_read == 3 * 5 * 8 * 16 && each->bytes_written == 18 * 23 * 32));
   }
   REQUIRE(layers == int(drive.toy.list.layers.size()) - 1);  // one is constant
   REQUIRE(drive.step(0.0) == fresh);
@@ -278,7 +278,7 @@ HOST_TEST_CASE("a_layer_list_that_does_not_add_up_is_refused") {
       {"'tensor':'bev'", "'tensor':'history'", "another buffer"},
       {"'tensor':'maps'", "'tensor':'nothing'", "no tensor"},
       {"'tensor':'maps',", "", "never writes"},
-      {"'features','type':'float16'", "'features','type':'int8'", "a form that a stage cannot use"},
+      {"'features','type':'int8'", "'features','type':'float32'", "a form that a stage cannot use"},
       {"'maps','type':'float32'", "'maps','type':'float16'", "a form that a stage cannot use"},
       {"'stem','type':'int8'", "'stem','type':'int32'", "int32"},
       {"'input':{'buffer':0", "'input':{'buffer':99", "whole number"},

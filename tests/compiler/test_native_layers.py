@@ -281,3 +281,52 @@ def test_a_1x1_goes_before_a_view_where_that_is_cheaper(tmp_path, heights, width
     assert export_module(network, tmp_path / "a.bev", RIG, SIZE, "float32").ok  # against the module
     tensors = Bundle.open(tmp_path / "a.bev").manifest["tensors"]
     assert tensors["splatted" if splats else "projected"]["shape"] == [1, 32, 40, viewed]
+
+
+class InLevels(outsiders.Cameras):
+    """A view between two layers, and a U-Net's sum after it."""
+
+    def __init__(self, splats, width):
+        super().__init__()
+        self.grid, self.splats = Grid((-6, 14), (-5, 11), 0.5), splats
+        self.before, self.depths, self.first = conv(8, width), conv(8, 8), conv(width, 16)
+        self.down, self.last = nn.Conv2d(16, 16, 3, 2, 1), conv(16, 16)
+
+    def forward(self, images, calibration):
+        maps = self.features(images)[0]
+        features = self.before(maps)[None]
+        if self.splats:
+            plan = fastbev.LiveSplatPlan(calibration, self.grid, range(1, 9))
+            view = fastbev.splat(features, self.depths(maps).softmax(1)[None], plan)
+        else:
+            view = fastbev.project(features, fastbev.LivePlan(calibration, self.grid))
+        fine = self.first(view).relu()
+        return {"bev": self.last(fine + f.interpolate(self.down(fine), scale_factor=2))}
+
+
+@pytest.mark.parametrize("width", [32, 48, 8])
+@pytest.mark.parametrize("splats", [False, True])
+def test_int8_passes_through_a_view_and_a_skip_connection(device, splats, width):
+    torch.manual_seed(0)
+    cropping, settings = module._cropping(RIG, SIZE, None), Preprocessing(pad_to_multiple=1)
+    model = quant.quantise(module.Wrapped(InLevels(splats, width).eval(), cropping, settings))
+    given = torch.from_numpy(model.prepare(pictures(0), RIG))[None]
+    cameras = Calibration.of(model.rig).to("cpu")
+    quant.calibrate(model, [samples.Sample((given, cameras))])
+    rounding = {name.rpartition(".")[2] for name, x in model.layers.items() if x.rounds_result}
+    assert {"before", "first"} <= rounding <= {"before", "first", "down"}
+
+    bundle = Bundle.from_bytes(bundle_bytes(model, "int8", RIG, references=False))
+    buffers = {each["name"]: each for each in json.loads(bundle.entry("layers.json"))["buffers"]}
+    names = ("context", "splatted") if splats else ("features", "projected")
+    assert [buffers[name]["type"] for name in names] == ["int8"] * 2
+    assert not any("first" in n and each["type"] != "int8" for n, each in buffers.items())
+
+    moved = np.array([camera.ego_from_camera for camera in RIG])
+    moved[0, 1, 3] += 0.1  # so that no fixed plan serves
+    with Pipeline(bundle, device, engine=NativeEngine()) as pipeline, torch.no_grad():
+        for poses in None, moved:
+            found = pipeline.step(pictures(0), np.eye(4), 0, ego_from_camera=poses).outputs["bev"]
+            posed = cameras if poses is None else cameras.with_poses(torch.tensor(poses)[None])
+            wanted = model(given, posed).heads["bev"].numpy()
+            assert np.abs(found - wanted).mean() < 0.02 * wanted.std((2, 3)).mean()

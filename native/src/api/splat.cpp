@@ -103,6 +103,17 @@ fastbev_status fastbev_splat(const fastbev_splatting* splatting, const fastbev_t
   });
 }
 
+bool fastbev::detail::splat_levels(const fastbev_splatting& splatting,
+                                   const fastbev_tensor& features, const fastbev_tensor& depth,
+                                   const fastbev_tensor& bev, SplatLevels levels,
+                                   fastbev_stream stream) {
+  const Splatting call(&splatting, &features, &depth, &bev);
+  bool done = false;
+  FASTBEV_ON_CUDA(
+      done = splat_levels_by_tiles({bev.device, stream}, call.job, *splatting.plan, levels));
+  return done;
+}
+
 fastbev_status fastbev_splat_backward(const fastbev_splatting* splatting,
                                       const fastbev_tensor* features, const fastbev_tensor* depth,
                                       const fastbev_tensor* bev_gradient,

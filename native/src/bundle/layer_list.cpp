@@ -124,6 +124,16 @@ class Reader {
     list_.buffers.push_back(std::move(buffer));
   }
 
+  // Of a view, unless they are also its depths.
+  static TensorId features_of(const StageSpec& stage) {
+    const auto of_splat = [](const auto* spec) {
+      return spec->features == spec->depth ? kNoTensor : spec->features;
+    };
+    if (const auto* spec = std::get_if<SplatSpec>(&stage.details)) return of_splat(spec);
+    if (const auto* spec = std::get_if<CellSplatSpec>(&stage.details)) return of_splat(spec);
+    return std::get<ProjectSpec>(stage.details).input;
+  }
+
   // Only layers, and a few of the stages around them, know any other form than the manifest's.
   void require_recastable(const Json& json, TensorId id) const {
     const Buffer& buffer = *list_.recast(id);
@@ -147,8 +157,9 @@ class Reader {
       }
       if (writes && stage.kind == "preprocess") {
         fits &= buffer.elements != tensor.elements && buffer.type != Type::kFloat32;
-      } else if (writes && stage.kind == "project") {
-        fits &= levels;
+      } else if (stage.kind == "project" || stage.kind == "splat") {
+        const bool is_map = writes || (reads && id == features_of(stage));
+        fits &= is_map ? levels && tensor.dtype == FASTBEV_FLOAT16 : !reads;
       } else {
         fits &= !reads && !writes;
       }

@@ -3,6 +3,7 @@
 #include "geometry/plan.hpp"
 #include "ops/arguments.hpp"
 #include "ops/preprocess/stem_input.hpp"
+#include "ops/splat/levels.hpp"
 #include "pipeline/live_calibration.hpp"
 
 namespace fastbev::detail {
@@ -49,7 +50,9 @@ class Project : public StageOf<ProjectSpec> {
   void run(const FrameState& frame_state) override {
     const fastbev_plan* plan = spec_.stored ? spec_.stored.get() : plan_.get();
     const bool planned = frame_state.planned || spec_.stored;
-    if (in_.native.recast(spec_.output)) return to_levels(plan->forward, planned);
+    if (in_.native.recast(spec_.input) || in_.native.recast(spec_.output)) {
+      return with_levels(plan->forward, planned);
+    }
     const fastbev_tensor features = in_.camera_maps(spec_.input), bev = in_.maps(spec_.output);
     if (planned) return require_ok(fastbev_plan_project(plan, &features, &bev, in_.device.stream));
     const fastbev_live_plan live{in_.calibration.view(), spec_.grid.view(), spec_.sampling,
@@ -58,12 +61,12 @@ class Project : public StageOf<ProjectSpec> {
   }
 
  private:
-  void to_levels(const Table& table, bool planned) const {
+  void with_levels(const Table& table, bool planned) const {
     const engine::Resampling job{
         in_.tensors[spec_.input].data(),
         in_.type(spec_.input),
-        1,
-        {{in_.tensors[spec_.output].data()}, engine::Type::kInt8, 1 / in_.scale(spec_.output)},
+        in_.scale(spec_.input),
+        {{in_.tensors[spec_.output].data()}, in_.type(spec_.output), 1 / in_.scale(spec_.output)},
         table.from,
         table.to,
         int32_t(in_.spec(spec_.input).shape[3]),
@@ -84,10 +87,75 @@ class Project : public StageOf<ProjectSpec> {
   Owned<fastbev_plan> plan_{nullptr, fastbev_plan_destroy};
 };
 
-class Splat : public StageOf<SplatSpec> {
+// Its features and its view may be INT8. Only a plan's tiles on a GPU take those as they are, so
+// any other splat works on copies in float16.
+template <class Spec>
+class SplatStage : public StageOf<Spec> {
+ public:
+  SplatStage(const Surroundings& in, const Spec& spec)
+      : StageOf<Spec>(in, spec),
+        features_(halves_of(spec.features)),
+        bev_(halves_of(spec.output)) {}
+
+ protected:
+  using StageOf<Spec>::in_, StageOf<Spec>::spec_;
+
+  // With a workspace that is too small, it only asks for one.
+  fastbev_status splat_halves(const fastbev_splatting& splatting,
+                              fastbev_workspace* workspace) const {
+    fastbev_tensor features = in_.camera_maps(spec_.features), bev = in_.maps(spec_.output);
+    const fastbev_tensor depth = in_.camera_maps(spec_.depth);
+    features.data = features_.data(), bev.data = bev_.data();
+    return fastbev_splat(&splatting, &features, &depth, &bev, workspace, in_.device.stream);
+  }
+
+  void splat(const fastbev_splatting& splatting) const {
+    const bool reads = in_.native.recast(spec_.features), writes = in_.native.recast(spec_.output);
+    const SplatLevels levels{reads ? in_.scale(spec_.features) : 0,
+                             writes ? 1 / in_.scale(spec_.output) : 0};
+    if ((reads || writes) && splatting.plan != nullptr && !in_.device.is_host() &&
+        splat_levels(splatting, in_.camera_maps(spec_.features), in_.camera_maps(spec_.depth),
+                     in_.maps(spec_.output), levels, in_.device.stream)) {
+      return;
+    }
+    using engine::Type;
+    if (reads) {
+      convert(spec_.features, in_.tensors[spec_.features], Type::kInt8, levels.feature_scale,
+              {{features_.data()}, Type::kFloat16, 1});
+    }
+    fastbev_workspace workspace{scratch_.data(), scratch_.size()};
+    require_ok(splat_halves(splatting, &workspace));
+    if (writes) {
+      convert(spec_.output, bev_, Type::kFloat16, 1,
+              {{in_.tensors[spec_.output].data()}, Type::kInt8, levels.inverse_scale});
+    }
+  }
+
+  Block scratch_;
+  Owned<fastbev_splat_plan> plan_{nullptr, fastbev_splat_plan_destroy};
+
+ private:
+  Block halves_of(TensorId id) const {
+    return in_.native.recast(id) ? in_.arena.on_device(in_.spec(id).bytes()) : in_.tensors[id];
+  }
+
+  // As one cell, which stays in its place.
+  void convert(TensorId id, const Block& from, engine::Type type, float scale,
+               const engine::Writing& to) const {
+    const Extent cell{1, 1, 1};
+    const auto values = int32_t(in_.spec(id).elements);
+    engine::resample(in_.device.queue(),
+                     {from.data(), type, scale, to, cell, cell, values, false, nullptr, nullptr},
+                     engine::ShiftSource{{}, cell, {}, {}});
+  }
+
+  const Block features_, bev_;
+};
+
+class Splat : public SplatStage<SplatSpec> {
  public:
   Splat(const Surroundings& in, const SplatSpec& spec)
-      : StageOf(in, spec),
+      : SplatStage(in, spec),
         grid_(spec.grid.view()),
         frustum_{spec.depths.data(), int32_t(spec.depths.size()), spec.z[0], spec.z[1]},
         cells_(in.arena.on_device(in.spec(spec.depth).elements * sizeof(int32_t))) {
@@ -101,17 +169,16 @@ class Splat : public StageOf<SplatSpec> {
   }
 
   void reserve_scratch() override {
-    scratch_ = in_.scratch_for([&](fastbev_workspace* none) { return splat(live(), none); });
+    scratch_ = in_.scratch_for([&](fastbev_workspace* none) { return splat_halves(live(), none); });
   }
 
   void run(const FrameState& frame_state) override {
-    if (frame_state.planned) return require_ok(splat({plan_.get(), {}, 0}, nullptr));
+    if (frame_state.planned) return splat({plan_.get(), {}, 0});
     const fastbev_calibration calibration = in_.calibration.view();
     const fastbev_splatting splatting = live();
-    fastbev_workspace workspace{scratch_.data(), scratch_.size()};
     require_ok(
         fastbev_live_cells(&calibration, &grid_, &frustum_, &splatting.cells, in_.device.stream));
-    require_ok(splat(splatting, &workspace));
+    splat(splatting);
   }
 
  private:
@@ -124,29 +191,21 @@ class Splat : public StageOf<SplatSpec> {
     return {nullptr, cells(cells_.data(), in_.device.index), spec_.grid.layers()};
   }
 
-  fastbev_status splat(const fastbev_splatting& splatting, fastbev_workspace* workspace) const {
-    const fastbev_tensor features = in_.camera_maps(spec_.features),
-                         depth = in_.camera_maps(spec_.depth), bev = in_.maps(spec_.output);
-    return fastbev_splat(&splatting, &features, &depth, &bev, workspace, in_.device.stream);
-  }
-
   fastbev_grid grid_;
   fastbev_frustum frustum_;
-  Block cells_, scratch_;
-  Owned<fastbev_splat_plan> plan_{nullptr, fastbev_splat_plan_destroy};
+  Block cells_;
 };
 
-class CellSplat : public StageOf<CellSplatSpec> {
+class CellSplat : public SplatStage<CellSplatSpec> {
  public:
-  using StageOf::StageOf;
+  using SplatStage::SplatStage;
 
   void reserve_scratch() override {
-    scratch_ = in_.scratch_for([&](fastbev_workspace* none) { return splat(false, none); });
+    scratch_ = in_.scratch_for([&](fastbev_workspace* none) { return splat_halves(live(), none); });
   }
 
   void run(const FrameState& frame_state) override {
-    fastbev_workspace workspace{scratch_.data(), scratch_.size()};
-    require_ok(splat(frame_state.planned && plan_, &workspace));
+    splat(frame_state.planned && plan_ ? fastbev_splatting{plan_.get(), {}, 0} : live());
   }
 
   // The first run has left the opening's cells, which need then be sorted only once.
@@ -171,17 +230,7 @@ class CellSplat : public StageOf<CellSplatSpec> {
     return permuted(in_.tensor(spec_.cells), {kNewAxis, 0, 1, 2, 3});
   }
 
-  fastbev_status splat(bool planned, fastbev_workspace* workspace) const {
-    const fastbev_splatting splatting =
-        planned ? fastbev_splatting{plan_.get(), {}, 0}
-                : fastbev_splatting{nullptr, batched_cells(), spec_.heights};
-    const fastbev_tensor features = in_.camera_maps(spec_.features),
-                         depth = in_.camera_maps(spec_.depth), bev = in_.maps(spec_.output);
-    return fastbev_splat(&splatting, &features, &depth, &bev, workspace, in_.device.stream);
-  }
-
-  Block scratch_;
-  Owned<fastbev_splat_plan> plan_{nullptr, fastbev_splat_plan_destroy};
+  fastbev_splatting live() const { return {nullptr, batched_cells(), spec_.heights}; }
 };
 
 }  // namespace

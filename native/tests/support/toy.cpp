@@ -127,7 +127,7 @@ LayerList layer_list(Kept kind, int64_t channels) {
   for (const char* name : {"grouped", "depthwise", "shift"}) buffer(name, small, 0.03f, false);
   list.buffers.push_back(
       {"given", Kept::kFloat32, small, 1, false, random_values(FASTBEV_FLOAT32, small, 9)});
-  floats("features", Kept::kFloat16, {3, 5, 8, channels});
+  buffer("features", {3, 5, 8, channels}, 0x1p-6f, true);
   buffer("projected", wide, 0x1p-5f, true);
   buffer("earlier", grid, 0x1p-4f, true);
   buffer("coarse", {1, 9, 12, 16}, 0.03f, false);

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastbev.compiler.elementwise import POINTWISE
 from fastbev.compiler.places import is_cast, origin
-from fastbev.compiler.program import Node, Subgraph, Varies, mapped, ordered, readers
+from fastbev.compiler.program import Node, Subgraph, Varies, gives_levels, mapped, ordered, readers
 from fastbev.compiler.simplify import is_linear
 
 _MOST_ADDENDS, _SEGMENTS, _PER_UNIT = 2, 1024, 32
@@ -84,7 +84,7 @@ def _absorbed(layer: Fused, users: Mapping[Node, list[Node]], taken: set[Node]) 
     while len(users[run[-1]]) == 1 and (len(run) == 1 or is_cast(run[-1])):
         run += users[run[-1]]
     node = run[-1]
-    if layer.mask is not None:
+    if layer.mask is not None or gives_levels(layer.first):
         return []
     is_free = run[1:] and node not in taken and node.shape == layer.last.shape
     if is_free and _takes(layer, run[-2], node):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastbev.compiler.lowering import cast
-from fastbev.compiler.program import Layer, Node, Program, Varies, flat, mapped, readers
+from fastbev.compiler.program import VIEWS, Layer, Node, Program, Varies, flat, mapped, readers
 from fastbev.compiler.stages import MOVES
 from fastbev.compiler.values import (
     Value,
@@ -67,7 +67,7 @@ def narrowed_before_views(program: Program) -> Program:
     def moves(node: Node) -> bool:
         planes: Any = node.args[0] if node.kind == "Layer" else None
         view = planes.args[0] if isinstance(planes, Node) and planes.kind == "permute" else None
-        if view is None or view.kind != "Stage" or view.op.kind not in ("project", "splat"):
+        if view is None or view.kind != "Stage" or view.op.kind not in VIEWS:
             return False
         layer, port = node.op, view.args[0]
         pixels, cells = math.prod(port.shape[:-1]), math.prod(view.shape[:-1])

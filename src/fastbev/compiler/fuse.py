@@ -20,10 +20,12 @@ from fastbev.compiler.places import Encoding, Layout, Offsets, Storage, Unsuppor
 from fastbev.compiler.program import (
     HISTORY,
     PROBE,
+    VIEWS,
     Node,
     Program,
     Subgraph,
     Varies,
+    gives_levels,
     levels,
     readers,
 )
@@ -51,6 +53,11 @@ class _Stored:
     unrounded: Encoding
     make: Callable[[Storage], None] | None  # has a layer fill one more buffer
     buffers: list[Storage] = field(default_factory=list)
+
+    def can_give(self, form: Encoding) -> bool:
+        """An input has the one form, and so has a result that its layer rounds."""
+        fixed = self.make is None or self.unrounded.dtype == torch.int8
+        return form == self.unrounded or not fixed
 
 
 def native_layers(program: Program) -> tuple[dict[str, list[NativeLayer]], dict[str, str]]:
@@ -82,6 +89,10 @@ def _form_read(layer: Any, place: int) -> Encoding | None:
     return Encoding(torch.int8, float((layer.shortcut if place else layer.source).scale))
 
 
+def _form_given(x: Any) -> Encoding | None:
+    return Encoding(torch.int8, float(x.op.result.scale)) if gives_levels(x) else None
+
+
 def _pads_with_zeros(node: Any) -> bool:
     """Only around the map, so that a convolution's window can do it."""
     if not isinstance(node, Node) or node.kind != "pad":
@@ -90,7 +101,7 @@ def _pads_with_zeros(node: Any) -> bool:
 
 
 def _tensors(program: Program, graphs: Sequence[Subgraph]) -> dict[str, Storage]:
-    """The manifest's. One is INT8 if only layers read it, and they all round it alike.
+    """The manifest's. One is INT8 if all its readers take the same levels.
 
     The probe has no say: the heads' rounded features tell it as well what has changed.
     """
@@ -107,6 +118,8 @@ def _tensors(program: Program, graphs: Sequence[Subgraph]) -> dict[str, Storage]
                 places.is_move(user) or user.kind in ("max_pool2d", "cat") or _pads_with_zeros(user)
             ):
                 found |= forms(user)
+            elif user.kind == "Stage" and user.op.kind in VIEWS and user.args[0] is x:
+                found.add(_form_given(places.origin(x.args[0])))
             else:
                 found.add(None)
         return found
@@ -116,7 +129,7 @@ def _tensors(program: Program, graphs: Sequence[Subgraph]) -> dict[str, Storage]
         source = node.op.kind if node.kind in ("Given", "Stage") else ""
         stem = source == "preprocess" and node.shape[-1] == 3 and native.issuperset(users[node])
         free = node in native and node not in program.outputs.values()
-        free |= stem or source == "project" or (source == "recall" and node.op.key == "output")
+        free |= stem or source in VIEWS or (source == "recall" and node.op.key == "output")
         wanted = forms(node) if free else set()
         form = (wanted.pop() if len(wanted) == 1 else None) or Encoding(node.dtype)
         elements = math.prod(node.shape)
@@ -233,7 +246,8 @@ class _Builder:
         layout = Layout.dense(node.shape)
         base = places.origin(node.args[0])
         stored = self._store(base) if base in self.kept else None
-        direct = stored and stored.make and self._lies_as(node.args[0], layout, stored.layout)
+        direct = stored and stored.make and stored.can_give(buffer.form)
+        direct = stored and direct and self._lies_as(node.args[0], layout, stored.layout)
         if not direct or (base.kind == "max_pool2d" and buffer.form == _SINGLE):
             stored = self._elementwise(node.args[0], layout, name=node.name)
         assert stored is not None
@@ -294,7 +308,7 @@ class _Builder:
         tables: dict[str, Any],
     ) -> dict[str, Any]:
         form = form or stored.unrounded
-        if stored.make is None and form != stored.unrounded:  # an input, in another form
+        if not stored.can_give(form):
             if (base, "cast") not in self._copies:
                 self._copies[base, "cast"] = self._cast(base, stored)
             stored = self._copies[base, "cast"]
@@ -307,7 +321,9 @@ class _Builder:
             or layout.width > _MOST_TERMS
         ):
             return self._elementwise(node, layout)
-        addend = _addend({"buffer": stored.buffers[0], "shape": layout.as_maps})
+        addend = _addend(
+            {"buffer": self._buffer(stored, stored.unrounded), "shape": layout.as_maps}
+        )
         keys = {"kind": "convolution", "shape": layout.as_maps, "addends": [addend]}
         return self._written(f"{node.name}/cast", keys, layout, stored.unrounded)
 
@@ -368,7 +384,8 @@ class _Builder:
             "mask": layer.mask,
         }
         keys = {"kind": "convolution", "shape": layout.as_maps, **keys}
-        return self._written(_name(first), keys, layout, self._unrounded_form(layer.last))
+        form = _form_given(first) or self._unrounded_form(layer.last)
+        return self._written(_name(first), keys, layout, form)
 
     def _products(self, layer: Fused, width: int) -> tuple[dict[str, Any], int]:
         """The keys of its input and weights, and its own width, which groups may change."""

@@ -18,6 +18,7 @@ LOWEST, HIGHEST = -128, 127
 _LEAST_SCALE = 1e-7  # for a tensor or a channel that is all zeros
 
 HISTORY, GEOMETRY = "history", "geometry"  # the output that is kept, and the calibration's graph
+VIEWS = "project", "splat"  # the stages from the cameras' maps to the grid
 PROBE = "probe"  # the graph that tells reuse what has changed
 
 
@@ -54,11 +55,12 @@ class Layer(nn.Conv2d):
     """A convolution, plus an optional residual, then ReLU if `relu`.
 
     With `int8` it rounds its input and its weights, and with `rounds_residual` that too. Its own
-    result is added unrounded, so that convolution, sum and ReLU make one kernel.
+    sums are added unrounded, so that convolution, sum and ReLU make one kernel. `rounds_result` is
+    for readers that have no quantiser of their own: views, and sums of maps.
     """
 
     scales: Tensor  # of the weights, for each output
-    chosen: Tensor  # the two flags as they are stored; reading them would wait for the device
+    chosen: Tensor  # the three flags as they are stored; reading them would wait for the device
 
     def __init__(
         self, name: str, weight: Tensor, bias: Tensor | None, window: Sequence[Any], groups: int
@@ -67,9 +69,10 @@ class Layer(nn.Conv2d):
         stride, padding, dilation = map(tuple, window)
         size: Any = tuple(weight.shape[2:])
         super().__init__(groups, groups, size, stride, padding, dilation, groups, device="meta")
-        self.name, self.relu, self.int8, self.rounds_residual = name, False, False, False
-        self.source, self.shortcut = Quantiser(weight.device), Quantiser(weight.device)
-        self.register_buffer("chosen", torch.zeros(2, device=weight.device))
+        self.name, self.relu = name, False
+        self.int8 = self.rounds_residual = self.rounds_result = False
+        self.source, self.shortcut, self.result = (Quantiser(weight.device) for _ in range(3))
+        self.register_buffer("chosen", torch.zeros(3, device=weight.device))
         self.set_weights(weight, bias)
 
     @property
@@ -98,11 +101,17 @@ class Layer(nn.Conv2d):
         maps = maps if mixed else maps.to(dtype)
         if residual is not None:
             maps = maps + residual.to(maps.dtype)
-        return maps.relu_() if self.relu else maps
+        maps = maps.relu_() if self.relu else maps
+        return self.result(maps) if self.gives_levels else maps
 
-    def choose(self, int8: bool, rounds_residual: bool = True) -> None:
-        self.int8, self.rounds_residual = int8, rounds_residual
-        self.chosen.copy_(torch.tensor([int8, rounds_residual]))
+    @property
+    def gives_levels(self) -> bool:
+        return self.int8 and self.rounds_result
+
+    def choose(self, int8: bool) -> None:
+        """It also stores the other flags."""
+        self.int8 = int8
+        self.chosen.copy_(torch.tensor([int8, self.rounds_residual, self.rounds_result]))
 
     def fit_scales(self) -> None:
         self.scales.copy_(scale_for(self.weight.detach().abs().amax((1, 2, 3))))
@@ -122,7 +131,7 @@ class Layer(nn.Conv2d):
 
     def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
         super()._load_from_state_dict(*arguments, **options)
-        self.int8, self.rounds_residual = map(bool, self.chosen.tolist())
+        self.int8, self.rounds_residual, self.rounds_result = map(bool, self.chosen.tolist())
 
 
 class Varies(IntEnum):
@@ -200,6 +209,10 @@ class Node:
     def kind(self) -> str:
         """An ATen operator's name, and otherwise that of the class of `op`."""
         return operator_name(self.op)
+
+
+def gives_levels(x: Any) -> bool:
+    return isinstance(x, Node) and x.kind == "Layer" and bool(x.op.gives_levels)
 
 
 def operator_name(op: Any) -> str:

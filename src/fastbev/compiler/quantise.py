@@ -13,7 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastbev.compiler.places import is_move
 from fastbev.compiler.program import (
+    VIEWS,
     Layer,
     Node,
     Program,
@@ -67,7 +69,8 @@ def work_of(program: Program) -> dict[str, int]:
 def calibrate(program: Program, passes: Passes) -> None:
     """Puts every layer in INT8, with the scales that disturb the outputs least.
 
-    A residual is rounded too, so that an engine keeps INT8, unless that alone would hurt.
+    So that an engine keeps INT8, what a view reads is rounded too. So are residuals and the terms
+    of other sums, unless that alone would hurt.
     """
     counts: dict[Quantiser, Tensor] = {}
     groups = defaultdict[Any, list[Quantiser]](list)
@@ -81,6 +84,9 @@ def calibrate(program: Program, passes: Passes) -> None:
     for node in quantisable(program).values():
         for read, quantiser in zip(node.args, (node.op.source, node.op.shortcut), strict=False):
             groups[read].append(quantiser)
+    results = _rounded_results(program)
+    for node in results:
+        groups[node].append(node.op.result)
     # One map is rounded once, however many layers read it.
     best = {
         x: _best_scale(torch.stack([counts[q] for q in group]).sum(0))
@@ -90,9 +96,37 @@ def calibrate(program: Program, passes: Passes) -> None:
         for quantiser in group:
             quantiser.scale.copy_(best[read][0])
     dear = _WORTH_A_CAST * sum(error for _, error in best.values())
+    cheap = {x for x in groups if groups[x][1:] or best[x][1] <= dear}
     for node in quantisable(program).values():
+        node.op.rounds_residual = not cheap.isdisjoint(node.args[1:])
+        node.op.rounds_result = node in results and (results[node] or node in cheap)
         node.op.fit_scales()
-        node.op.choose(True, any(groups[x][1:] or best[x][1] <= dear for x in node.args[1:]))
+        node.op.choose(True)
+
+
+def _rounded_results(program: Program) -> dict[Node, bool]:
+    """The layers that a sum of maps or a view reads, and else only layers. True is for a view."""
+    users, found = readers(program.nodes), {}
+
+    def ends(x: Node) -> list[Node]:
+        return [end for user in users[x] for end in (ends(user) if is_move(user) else [user])]
+
+    def is_viewed(port: Node) -> bool:
+        stages = users[port] if port.kind == "Port" and port not in outputs else []
+        return bool(stages) and all(
+            x.kind == "Stage" and x.op.kind in VIEWS and x.args[0] is port for x in stages
+        )
+
+    def is_sum(node: Node) -> bool:
+        return node.kind == "add" and [x.shape for x in node.inputs] == [node.shape] * 2
+
+    outputs = set(program.outputs.values())
+    for node in quantisable(program).values():
+        others = [end for end in ends(node) if end.kind != "Layer"]
+        taken_in = [user.kind for user in users[node]] == ["add"]  # by the layer's own kernel
+        if others and not taken_in and all(is_viewed(x) or is_sum(x) for x in others):
+            found[node] = any(map(is_viewed, others))
+    return found
 
 
 def sensitivity(program: Program, passes: Passes) -> dict[str, float]:
@@ -131,7 +165,7 @@ def keep_in_float(program: Program, errors: Mapping[str, float], share: float) -
         if error > least and cost <= left:
             kept, left = kept + block, left - cost
     for name, node in quantisable(program).items():
-        node.op.choose(name not in kept, node.op.rounds_residual)
+        node.op.choose(name not in kept)
     return kept
 
 
@@ -186,6 +220,8 @@ def _probe(
                     lambda *call: results.append(call[2][0, 0, 0, 0].clone())
                 )
             )
+        for node in _rounded_results(program):
+            hooks.enter_context(node.op.register_forward_hook(partial(_tapped_result, observe)))
         for run in passes:
             results.clear()
             # `results` also leads it to layers that only the history or an index depends on.
@@ -215,6 +251,11 @@ def _tapped(observe: Any, layer: Any, arguments: tuple[Tensor, ...]) -> tuple[Te
     for quantiser, own in zip((layer.source, layer.shortcut), tapped, strict=False):
         own.register_hook(partial(observe, quantiser, own.detach()))
     return tapped
+
+
+def _tapped_result(observe: Any, layer: Any, _: Any, maps: Tensor) -> None:
+    if maps.requires_grad:
+        maps.register_hook(partial(observe, layer.result, maps.detach()))
 
 
 def _histogram(maps: Tensor, gradient: Tensor) -> Tensor:

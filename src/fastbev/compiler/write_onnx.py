@@ -11,7 +11,7 @@ import torch
 from onnx import helper, numpy_helper
 from torch import Tensor
 
-from fastbev.compiler.program import Node, Quantiser, Subgraph, readers
+from fastbev.compiler.program import Node, Quantiser, Subgraph, gives_levels, readers
 from fastbev.compiler.tile import zeroes_off_grid
 from fastbev.compiler.values import refusal
 
@@ -207,9 +207,12 @@ class _Writer:
             **_window(layer.kernel_size, *layer.window),
         )
         result = self._add("Add", result, *residual) if residual else result
-        return self._add("Relu", result) if layer.relu else result
+        result = self._add("Relu", result) if layer.relu else result
+        return self._rounded(result, layer.result) if layer.gives_levels else result
 
     def _rounded(self, x: Any, quantiser: Quantiser) -> str:
+        if gives_levels(x) and x.op.result.scale == quantiser.scale:
+            return self._name(x)
         levels = quantiser.scale, torch.zeros((), dtype=torch.int8)
         return self._add("DequantizeLinear", self._add("QuantizeLinear", x, *levels), *levels)
 
@@ -293,5 +296,6 @@ def _early_roundings(graph: Subgraph) -> dict[Node, Quantiser]:
         for node, each in wanted.items()
         if node.kind == "Layer"
         and node.op.int8
+        and not node.op.rounds_result
         and all(user.kind != "Layer" for user in users[node])
     }

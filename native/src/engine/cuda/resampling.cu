@@ -2,6 +2,7 @@
 #include "core/divisor.hpp"
 #include "engine/resampling.hpp"
 #include "ops/cuda/launch.cuh"
+#include "ops/cuda/levels.cuh"
 
 namespace fastbev::detail::engine {
 namespace {
@@ -17,8 +18,8 @@ template <class T, int kCount>
 using Run = Words<kCount * sizeof(T) / 4>;
 
 // Converting an integer is slow. A level plus 128, read as a float, is that many times 2^-149, and
-// is weighed as it is: with the weights scaled up by 2^120, the sums are 2^29 too small.
-constexpr float kWeightScale = 0x1p120f, kSumScale = 0x1p29f;
+// is weighed as it is: with the weights scaled up by 2^100, the sums are 2^49 too small.
+constexpr float kWeightScale = 0x1p100f, kSumScale = 0x1p49f;
 
 template <int kCount>
 __device__ __forceinline__ void add(int8_t, const Run<int8_t, kCount>& run, float weight,
@@ -39,17 +40,6 @@ __device__ __forceinline__ void add(__half, const Run<__half, kCount>& run, floa
     sums[c] = fmaf(pair.x, weight, sums[c]);
     sums[c + 1] = fmaf(pair.y, weight, sums[c + 1]);
   }
-}
-
-// As level_of, for two values. They push the two lower bytes of `later` up.
-__device__ __forceinline__ uint32_t with_levels(__half2 pair, float inverse_scale, uint32_t later) {
-  const float2 y = __half22float2(pair);
-  uint32_t packed;
-  asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %3;"
-      : "=r"(packed)
-      : "r"(__float2int_rn(y.y * inverse_scale)), "r"(__float2int_rn(y.x * inverse_scale)),
-        "r"(later));
-  return packed;
 }
 
 template <class Source>
@@ -91,24 +81,22 @@ __global__ void __launch_bounds__(kThreads)
       add(T{}, run(0), weights.of[0], sums);
     }
   }
-  const auto value = [&](int c) {
-    return sizeof(T) == 1 ? fmaf(sums[c], kSumScale * job.scale, -128 * total * job.scale)
-                          : sums[c];
-  };
-  const auto pair = [&](int c) { return __floats2half2_rn(value(c), value(c + 1)); };
+#pragma unroll
+  for (int c = 0; c < kCount && sizeof(T) == 1; ++c) {
+    sums[c] = fmaf(sums[c], kSumScale * job.scale, -128 * total * job.scale);
+  }
   if (job.to.type == Type::kInt8) {
     Run<int8_t, kCount> levels;
 #pragma unroll
     for (int c = 0; c < kCount; c += 4) {
-      levels.of[c / 4] = with_levels(pair(c), job.to.inverse_scale,
-                                     with_levels(pair(c + 2), job.to.inverse_scale, 0));
+      levels.of[c / 4] = cuda::levels_of(sums + c, job.to.inverse_scale);
     }
     static_cast<Run<int8_t, kCount>*>(job.to.address.data)[index] = levels;
   } else {
     Run<__half, kCount> halves;
 #pragma unroll
     for (int c = 0; c < kCount; c += 2)
-      halves.of[c / 2] = same_bits<uint32_t>(__half2_raw(pair(c)));
+      halves.of[c / 2] = same_bits<uint32_t>(__half2_raw(__floats2half2_rn(sums[c], sums[c + 1])));
     static_cast<Run<__half, kCount>*>(job.to.address.data)[index] = halves;
   }
 }
@@ -137,12 +125,9 @@ void launch_resampling(cuda::Queue queue, const Resampling& job, const Source& s
                     Divisor(job.grid.columns)});
   };
   const bool narrow = job.to.type != Type::kFloat32;
-  if constexpr (std::is_same_v<Source, ShiftSource>) {
-    if (narrow && job.from_type == Type::kInt8 && job.channels % 16 == 0) {
-      return in_runs(resample_runs<int8_t, 16, Source>, 16);
-    }
-  }
-  if (!narrow || job.from_type != Type::kFloat16 || job.channels % 8 != 0) {
+  if (narrow && job.from_type == Type::kInt8 && job.channels % 16 == 0) {
+    in_runs(resample_runs<int8_t, 16, Source>, 16);
+  } else if (!narrow || job.from_type != Type::kFloat16 || job.channels % 8 != 0) {
     launch(resample_values<Source>, 1);
   } else if (job.channels % 16 == 0 && job.to.type == Type::kInt8) {
     in_runs(resample_runs<__half, 16, Source>, 16);

@@ -17,8 +17,9 @@ namespace {
 
 // A kernel that the estimate puts this far behind its layers' best cuts is not timed.
 constexpr double kHopeless = 1.25;
-// A search times kernels with their maps in the caches, which a frame may not have.
-constexpr double kMicrosecondsPerByte = 5e-8;
+// A search times each kernel on its own and with its maps in the caches. A frame also pays for its
+// start, and may have to move its bytes at the memory's rate.
+constexpr double kMicrosecondsPerKernel = 1.5, kMicrosecondsPerByte = 4e-7;
 constexpr size_t kFinalists = 6;
 
 struct Cut {
@@ -113,7 +114,7 @@ class Search {
         if (!found && from < to - 1) continue;
         Way way = ways[from - first];
         if (found) {
-          way.time += found->microseconds + kMicrosecondsPerByte * double(fusion(from, to).bytes());
+          way.time += found->microseconds;
           way.cuts.push_back({from, to, found->tiling});
         }
         if (way.time < best.time) best = std::move(way);
@@ -123,7 +124,7 @@ class Search {
     return ways.back().cuts;
   }
 
-  // It lowers `guess` to this kernel's estimate.
+  // With its time in a frame. It lowers `guess` to the estimate of that.
   std::optional<Candidate> quickest(int32_t first, int32_t end, double& guess) {
     const Fusion layers = fusion(first, end);
     const auto [entry, is_new] = known_.try_emplace(signature(list_, last_, first, end));
@@ -131,8 +132,9 @@ class Search {
     if (is_new) known.likely = candidates(layers, limits_, greater(count_, size_t{1}), side_);
     if (known.likely.empty()) return {};
     const double estimate = known.likely.front().microseconds;
-    if (estimate > kHopeless * guess) return {};
-    guess = lesser(guess, estimate);
+    const double more = kMicrosecondsPerKernel + kMicrosecondsPerByte * double(layers.bytes());
+    if (estimate + more > kHopeless * guess) return {};
+    guess = lesser(guess, estimate + more);
     if (!known.timed && count_ > 0) {
       time(layers, known.likely, estimate > 30 ? 1 : 3);
       known.likely.resize(lesser(known.likely.size(), kFinalists));
@@ -140,7 +142,8 @@ class Search {
       known.likely.insert(known.likely.begin(), {{}, estimate});
       known.timed = true;
     }
-    return known.likely[known.timed];
+    const Candidate& best = known.likely[known.timed];
+    return Candidate{best.tiling, best.microseconds + more};
   }
 
   // On made-up numbers. It sorts them, the quickest first.

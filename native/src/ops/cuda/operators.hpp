@@ -5,6 +5,7 @@
 #include "geometry/view.hpp"
 #include "ops/cpu/operators.hpp"
 #include "ops/preprocess/pixel_samples.hpp"
+#include "ops/splat/levels.hpp"
 
 namespace fastbev::detail::cuda {
 
@@ -29,6 +30,8 @@ void deform_points_backward(Queue queue, const Deform& job, const PointGradients
 
 void find_cells(Queue queue, const Frustum<float>& frustum, const Calibration& calibration);
 void splat(Queue queue, const Splat& job, const SplatPlan* plan, Workspace& workspace);
+bool splat_levels_by_tiles(Queue queue, const Splat& job, const SplatPlan& plan,
+                           SplatLevels levels);
 void splat_backward(Queue queue, const Splat& job, const SplatPlan* plan,
                     const Numbers<5>& feature_gradient, const Numbers<5>& depth_gradient);
 

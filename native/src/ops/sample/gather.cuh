@@ -140,19 +140,19 @@ __global__ void __launch_bounds__(kChannelsLastThreads, kOnHopper || !Source::kS
 }
 
 // Any strides. A thread takes one cell and some channels, and a warp a patch of cells.
-constexpr int kPlanesAtOnce = 8, kPatchBits = 3;
+constexpr int kPlanesAtOnce = 8;
 
 template <class T, bool kBilinear, class Source>
 __global__ void __launch_bounds__(kGatherThreads, 4)
-    gather_strided(const Gather job, const Source source, int planes, Divisor by_across,
-                   Divisor by_down) {
+    gather_strided(const Gather job, const Source source, int planes, int patch_bits,
+                   Divisor by_across, Divisor by_down) {
   const int batch = blockIdx.z;
   const void* shared = share_with_block(source, batch);
   const Extent extent = job.to_extent;
   uint32_t patch = (blockIdx.x * blockDim.x + threadIdx.x) / kWarp;
   const int lane = threadIdx.x % kWarp, across = by_across.take(patch), down = by_down.take(patch);
-  const Pixel pixel{int(patch), down * (kWarp >> kPatchBits) + (lane >> kPatchBits),
-                    (across << kPatchBits) + (lane & ((1 << kPatchBits) - 1))};
+  const Pixel pixel{int(patch), down * (kWarp >> patch_bits) + (lane >> patch_bits),
+                    (across << patch_bits) + (lane & ((1 << patch_bits) - 1))};
   if (pixel.layer >= extent.layers || pixel.row >= extent.rows || pixel.column >= extent.columns)
     return;
 
@@ -281,8 +281,10 @@ template <class T, bool kBilinear, class Source>
 void launch_strided(cudaStream_t stream, const Gather& job, const Source& source) {
   constexpr int kThreads = 128;
   const Extent extent = job.to_extent;
-  const auto across = int(ceil_div(extent.columns, 1 << kPatchBits));
-  const auto down = int(ceil_div(extent.rows, kWarp >> kPatchBits));
+  // A squarer patch reads less of a turned map, but splits more sectors of rows that are unaligned.
+  const int patch_bits = job.to.row * int64_t{sizeof(T)} % 32 == 0 ? 3 : 4;
+  const auto across = int(ceil_div(extent.columns, 1 << patch_bits));
+  const auto down = int(ceil_div(extent.rows, kWarp >> patch_bits));
   const int64_t patches = int64_t{extent.layers} * down * across;
   // More planes for each thread repeat less geometry, but leave a small grid too few threads.
   const int64_t share = patches * job.batch / multiprocessors();
@@ -290,7 +292,7 @@ void launch_strided(cudaStream_t stream, const Gather& job, const Source& source
   const int planes = greater(kPlanesAtOnce * runs, int(ceil_div(job.channels, kMaxBlocksYZ)));
   const dim3 blocks(ceil_div(patches * kWarp, kThreads), ceil_div(job.channels, planes), job.batch);
   launch(gather_strided<T, kBilinear, Source>, blocks, kThreads, source.shared_bytes(), stream, job,
-         source, planes, Divisor(across), Divisor(down));
+         source, planes, patch_bits, Divisor(across), Divisor(down));
 }
 
 // The job's batch is at most kMaxBlocksYZ.

@@ -1,4 +1,5 @@
 // Splatting on the matrix units, by the tiles of ops/splat/splat_tiles.hpp.
+#include "ops/cuda/levels.cuh"
 #include "ops/cuda/matrix_units.cuh"
 #include "ops/splat/splat.cuh"
 
@@ -14,6 +15,7 @@ struct TileTables {
   PointLists lists;
   Packing packing, cell_packing;
   uint32_t first_lone_block, empty_count, empty_per_warp;
+  SplatLevels levels;
 };
 
 struct DeviceTiles : DeviceResource {
@@ -58,18 +60,25 @@ struct ChunkEntry {
 
 // Starts to fetch a chunk's features, and reads the lane's eight depths.
 // `offset` is that of the lane's pixel: in the features, or from lane 16 on in the depths.
+// INT8 features come as `levels`, and are staged as whole numbers.
 template <class T, int kVectors, class Depth>
 __device__ __forceinline__ void fetch_chunk(int32_t offset, uint2 bins, const T* features,
-                                            const Depth* depth, int32_t bin_step,
-                                            StagedRows<T, kVectors>& rows, Depth (&depths)[8]) {
+                                            const int8_t* levels, const Depth* depth,
+                                            int32_t bin_step, StagedRows<T, kVectors>& rows,
+                                            Depth (&depths)[8]) {
   constexpr int kCopies = kVectors * sizeof(T) / 2;
   const int lane = threadIdx.x % kWarp, member = lane % 4;
+  uint2 read[kCopies / 2];
 #pragma unroll
   for (int i = 0; i < kCopies / 2; ++i) {
     const unsigned item = i * kWarp + lane, row = item / kCopies, column = item % kCopies;
-    start_copy<true>(
-        &rows[row][column],
-        reinterpret_cast<const uint4*>(features + __shfl_sync(kWholeWarp, offset, row)) + column);
+    const int32_t pixel = __shfl_sync(kWholeWarp, offset, row);
+    if (levels != nullptr) {
+      read[i] = __ldg(reinterpret_cast<const uint2*>(levels + pixel) + column);
+    } else {
+      start_copy<true>(&rows[row][column],
+                       reinterpret_cast<const uint4*>(features + pixel) + column);
+    }
   }
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -82,6 +91,12 @@ __device__ __forceinline__ void fetch_chunk(int32_t offset, uint2 bins, const T*
         depths[half * 4 + place] = bin == kNoBin ? 0 : __ldg(depth + (ray + bin * bin_step));
       }
     }
+  }
+#pragma unroll
+  for (int i = 0; i < kCopies / 2 && levels != nullptr; ++i) {
+    const unsigned item = i * kWarp + lane;
+    rows[item / kCopies][item % kCopies] = {halves_of<0>(read[i].x), halves_of<1>(read[i].x),
+                                            halves_of<0>(read[i].y), halves_of<1>(read[i].y)};
   }
 }
 
@@ -97,7 +112,7 @@ __device__ __forceinline__ int32_t offset_of(const Splat& job, Packing packing, 
 // Every warp clears a share of the empty cells, which so reach memory while others wait to read.
 template <class T, int kVectors>
 __device__ __forceinline__ void clear_cells(const Splat& job, const TileTables& tables,
-                                            uint32_t warp, T* bev) {
+                                            uint32_t warp, T* bev, int8_t* levels) {
   constexpr int kStores = kVectors * sizeof(T) / 2;
   const uint32_t lane = threadIdx.x % kWarp, start = warp * tables.empty_per_warp;
   const uint32_t end = lesser(start + tables.empty_per_warp, tables.empty_count);
@@ -110,7 +125,12 @@ __device__ __forceinline__ void clear_cells(const Splat& job, const TileTables& 
 #pragma unroll 1
     for (uint32_t item = lane; item - lane < count * kStores; item += kWarp) {
       const int32_t offset = __shfl_sync(kWholeWarp, own, item / kStores);
-      if (offset != kNowhere) __stcs(reinterpret_cast<uint4*>(bev + offset) + item % kStores, {});
+      if (offset == kNowhere) continue;
+      if (levels != nullptr) {
+        reinterpret_cast<uint2*>(levels + offset)[item % kStores] = {};
+      } else {
+        __stcs(reinterpret_cast<uint4*>(bev + offset) + item % kStores, {});
+      }
     }
   }
 }
@@ -134,8 +154,8 @@ constexpr int kBlocksAtOnce =
     kVectors <= 4 ? 2 + (kOnHopper || sizeof(Depth) == 2)
                   : 1 + (kOnHopper || kVectors < 10 || sizeof(T) == sizeof(Depth));
 
-// Depth is float, or uint16_t for the bits of a T.
-template <class T, class Depth, int kVectors>
+// Depth is float, or uint16_t for the bits of a T. kLevels is for one sample in float16 or INT8.
+template <class T, class Depth, int kVectors, bool kLevels>
 __global__ void __launch_bounds__(kThreads, (kBlocksAtOnce<T, Depth, kVectors>))
     splat_tiles(const Splat job, const TileTables tables, int first_sample) {
   constexpr int kAtOnce = kChunksAtOnce<T>;
@@ -148,6 +168,11 @@ __global__ void __launch_bounds__(kThreads, (kBlocksAtOnce<T, Depth, kVectors>))
   const T* features = held(&job.features.as<T>(sample) + channel);
   const Depth* depth = held(&job.depth.as<Depth>(sample));
   T* bev = static_cast<T*>(job.bev.data) + sample * job.bev.batch + channel;
+  const bool reads_levels = kLevels && tables.levels.feature_scale != 0;
+  const bool writes_levels = kLevels && tables.levels.inverse_scale != 0;
+  const int8_t* from_levels =
+      reads_levels ? static_cast<const int8_t*>(job.features.data) + channel : nullptr;
+  int8_t* to_levels = writes_levels ? static_cast<int8_t*>(job.bev.data) + channel : nullptr;
   auto& stage = stages[warp];
 
   ChunkEntry entries[kAtOnce] = {};
@@ -175,7 +200,7 @@ __global__ void __launch_bounds__(kThreads, (kBlocksAtOnce<T, Depth, kVectors>))
       const Pixel at = tables.packing.unpack(entries[i].pixel);
       fetch_chunk<T, kVectors>(
           at.layer * steps.layer + at.row * steps.row + at.column * steps.column, entries[i].bins,
-          features, depth, job.depth.steps[1], stage.features[i], depths[i]);
+          features, from_levels, depth, job.depth.steps[1], stage.features[i], depths[i]);
     }
     read_entries(first + kAtOnce);
     wait_for_copies();
@@ -193,7 +218,7 @@ __global__ void __launch_bounds__(kThreads, (kBlocksAtOnce<T, Depth, kVectors>))
     *reinterpret_cast<float2*>(&stage.sums[lane / 4 + i % 2 * 8][i / 2 * 8 + lane % 4 * 2]) = {
         pair[0], pair[1]};
   }
-  clear_cells<T, kVectors>(job, tables, index, bev);
+  clear_cells<T, kVectors>(job, tables, index, bev, to_levels);
   const int32_t own_offset = offset_of(job, tables.cell_packing, own_cell);
   // Teams only get smaller, so a block that starts with a lone warp has no others.
   tables.first_lone_block <= blockIdx.x ? __syncwarp() : __syncthreads();
@@ -211,19 +236,31 @@ __global__ void __launch_bounds__(kThreads, (kBlocksAtOnce<T, Depth, kVectors>))
 #pragma unroll 1
     for (int member = 1; member < int(task.team); ++member)
       total.add(&stages[leader + member].sums[row][column]);
-    if (!total.is_finite()) {
+    if (reads_levels) {
+#pragma unroll
+      for (float& sum : total.parts[0].of) sum *= tables.levels.feature_scale;
+    } else if (!total.is_finite()) {
       const Pixel cell = tables.cell_packing.unpack(tables.cells[task.tile * kTileSide + row]);
       total = sum_points(job, tables.lists, sample,
                          job.grid.index(cell.layer, cell.row, cell.column), features + column);
+    }
+    if constexpr (kLevels) {
+      if (writes_levels) {
+        const float* eight = total.parts[0].of;
+        *reinterpret_cast<uint2*>(to_levels + offset + column) = {
+            levels_of(eight, tables.levels.inverse_scale),
+            levels_of(eight + 4, tables.levels.inverse_scale)};
+        continue;
+      }
     }
     total.store(steps_past(bev, offset + column));
   }
 }
 
-template <class T, class Depth, int kVectors>
+template <class T, class Depth, int kVectors, bool kLevels = false>
 bool launch_tiles(Queue queue, const Splat& job, const SplatPlan& plan,
-                  const DeviceSplatPlan& on_device) {
-  const auto kernel = splat_tiles<T, Depth, kVectors>;
+                  const DeviceSplatPlan& on_device, SplatLevels levels = {}) {
+  const auto kernel = splat_tiles<T, Depth, kVectors, kLevels>;
   if (job.channels % (kVectors * 8) != 0 || job.channels / (kVectors * 8) > kMaxBlocksYZ ||
       !has_matrix_units(kernel))
     return false;
@@ -238,7 +275,8 @@ bool launch_tiles(Queue queue, const Splat& job, const SplatPlan& plan,
                           Packing::of(job.grid),
                           tiles.first_lone_block,
                           tiles.empty_count,
-                          uint32_t(ceil_div(tiles.empty_count, tiles.blocks * kWarpsPerTileBlock))};
+                          uint32_t(ceil_div(tiles.empty_count, tiles.blocks * kWarpsPerTileBlock)),
+                          levels};
   for (int64_t first = 0; first < job.batch; first += kMaxBlocksYZ) {
     const dim3 blocks(tiles.blocks, job.channels / (kVectors * 8),
                       lesser(kMaxBlocksYZ, job.batch - first));
@@ -265,6 +303,15 @@ bool splat_by_tiles(Queue queue, const Splat& job, const SplatPlan& plan,
   if (!has_wide_rows(job)) return false;
   if (job.features.dtype == FASTBEV_FLOAT32) return widest(float{}, float{});
   return job.features.dtype == FASTBEV_FLOAT16 ? by_depth(__half{}) : by_depth(__nv_bfloat16{});
+}
+
+bool splat_levels_by_tiles(Queue queue, const Splat& job, const SplatPlan& plan,
+                           SplatLevels levels) {
+  const OnDevice current(queue.device);
+  if (!has_wide_rows(job) || job.depth.dtype != FASTBEV_FLOAT16) return false;
+  const auto& on_device = plan.uploads.get<DeviceSplatPlan>(queue.device, plan);
+  return launch_tiles<__half, uint16_t, 4, true>(queue, job, plan, on_device, levels) ||
+         launch_tiles<__half, uint16_t, 2, true>(queue, job, plan, on_device, levels);
 }
 
 }  // namespace fastbev::detail::cuda

@@ -97,10 +97,11 @@ class Int8Model(Model):
         self.cropping, self.lidar_position = model.cropping, model.lidar_position
         self.classes, self.map_classes = model.classes, model.map_classes
         self.history_seconds, self.simulator_only = model.history_seconds, model.simulator_only
-        self._source, self._bound = (
-            _Source(copied(model).to("cpu", torch.float32).eval()),
-            _Bound(),
-        )
+        model = copied(model).to("cpu", torch.float32).eval()
+        if isinstance(model, SlimHeads) and (mask := model.decoder.mask) is not None:
+            # Reuse's tiles bring it in float16, and its last bits decide which way levels fall.
+            mask.data = mask.data.half().float()
+        self._source, self._bound = _Source(model), _Bound()
         self._usual = Calibration.of(self.rig)
         layers = self._source.program(self._usual).layers
         self.units = nn.ModuleDict(
@@ -348,9 +349,8 @@ def _around(
 def _checked(model: Int8Model) -> Int8Model:
     model.require_calibrated()
     for name, layer in model.layers.items():
-        if not all(
-            (each > 0).all() for each in (layer.scales, layer.source.scale, layer.shortcut.scale)
-        ):
+        scales = layer.scales, layer.source.scale, layer.shortcut.scale, layer.result.scale
+        if not all((each > 0).all() for each in scales):
             raise Error(f"{name} has a scale that is not positive")
     return model
 
@@ -388,10 +388,9 @@ def _restore(layer: Any, old: Mapping[str, Tensor]) -> None:
     gain = layer.weight[:, 0, 0, 0].clone()
     gain[((gain - 1).abs() < 1e-6) | ("backbone." not in own)] = 1
     shift = {} if layer.bias is None else {"bias": torch.zeros_like(gain)}
-    flags = [bool(state.get("chosen", torch.zeros(())).any()), "shortcut.scale" in state]
-    state = (
-        shift | {"shortcut.scale": torch.ones(())} | state | {"chosen": torch.tensor(flags).float()}
-    )
+    flags = [bool(state.get("chosen", torch.zeros(())).any()), "shortcut.scale" in state, False]
+    unused = dict.fromkeys(("shortcut.scale", "result.scale"), torch.ones(()))
+    state = shift | unused | state | {"chosen": torch.tensor(flags).float()}
     require_fit(layer.state_dict(), state)
     state["weight"] = state["weight"] * gain[:, None, None, None]
     state["scales"] = state["scales"] * gain.abs().clamp(min=1e-20)
