@@ -4,6 +4,7 @@ import bisect
 import itertools
 import unicodedata
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -86,8 +87,8 @@ class BoxEntry(_Strict):
     size: Three
     yaw: float
 
-    def row(self) -> list[float]:
-        return [*self.centre, *self.size, self.yaw, float("nan"), float("nan")]
+    def row(self, velocity: list[float] | None = None) -> list[float]:
+        return [*self.centre, *self.size, self.yaw, *(velocity or (np.nan, np.nan))]
 
 
 class ObjectEntry(BoxEntry):
@@ -97,10 +98,6 @@ class ObjectEntry(BoxEntry):
     track: _Whole | None = None
     attribute: str = ""
     score: Annotated[float, Field(ge=0, le=1)] | None = None
-
-    def row(self) -> list[float]:
-        row = super().row()
-        return row if self.velocity is None else row[:7] + self.velocity
 
 
 class FrameEntry(_Strict):
@@ -150,14 +147,10 @@ def parse_frame(line: str) -> FrameEntry:
     try:
         return FrameEntry.model_validate_json(line)
     except ValidationError as error:
-        raise Error(_frame_named_in(line) + _describe(error)) from None
-
-
-def _frame_named_in(line: str) -> str:
-    try:
-        return f"frame {_Named.model_validate_json(line).name!r}: "
-    except ValidationError:
-        return ""
+        cause = _describe(error)
+    with suppress(ValidationError):
+        cause = f"frame {_Named.model_validate_json(line).name!r}: {cause}"
+    raise Error(cause)
 
 
 def _describe(error: ValidationError) -> str:
@@ -218,9 +211,9 @@ class Folder:
 
     def __getitem__(self, index: int) -> Frame:
         line = self._lines[index]
-        entry, subject = parse_frame(line.text), self._subject(line)
+        entry, subject, mounted = parse_frame(line.text), self._subject(line), self._rigs[line.rig]
         with checks.about(subject):
-            rig = self._rigs[entry.rig].map(lambda c: self._posed(c, entry.images[c.name], line))
+            rig = mounted.map(lambda camera: self._posed(camera, entry.images[camera.name], line))
             lidar = self._lidar(entry.lidar, line) if entry.lidar else None
             mount = entry.ego_from_lidar or (entry.lidar and entry.lidar.ego_from_lidar)
             ego_from_lidar = mount.matrix("ego_from_lidar") if mount else None
@@ -237,11 +230,7 @@ class Folder:
             ImageFiles(subject, rig, paths, self._image_bits),
             self._labels(entry),
             None if entry.can_bus is None else np.array(entry.can_bus),
-            {
-                c.name: c.ego_from_camera
-                for c in self._rigs[entry.rig]
-                if c.ego_from_camera is not None
-            },
+            {c.name: c.ego_from_camera for c in mounted if c.ego_from_camera is not None},
             lidar,
             ego_from_lidar,
             entry.negative_quaternion or w < 0,
@@ -323,9 +312,8 @@ class Folder:
 
     def _now_from_then(self, line: _Line, then_ns: int) -> Floats:
         stamps, poses = self._motion[line.drive]
-        return frame.now_from_then(
-            stamps, poses, bisect.bisect_left(stamps, line.stamp_ns), then_ns
-        )
+        now = bisect.bisect_left(stamps, line.stamp_ns)
+        return frame.now_from_then(stamps, poses, now, then_ns)
 
     def _labels(self, entry: FrameEntry) -> Labels | None:
         if (objects := entry.objects) is None:
@@ -338,7 +326,7 @@ class Folder:
             raise Error("give a score to every object of the frame, or to none")
         attributes = tuple(each.attribute for each in objects)
         return Labels(
-            np.array([each.row() for each in objects]),
+            np.array([each.row(each.velocity) for each in objects]),
             np.array([_index_of(each.class_name, self.classes, "classes") for each in objects]),
             np.array([each.observed for each in objects]),
             np.array(tracks) if len(tracks) == len(objects) else None,

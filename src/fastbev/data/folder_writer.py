@@ -3,9 +3,10 @@
 import json
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
@@ -15,8 +16,17 @@ from numpy.typing import ArrayLike, NDArray
 from fastbev import files
 from fastbev.data import frame
 from fastbev.data.folder import FORMAT, FRAMES, HEADER, RIG, UNKNOWN_GREY, parse_frame, parse_header
-from fastbev.data.frame import Dataset, Frame, Labels, Lidar, is_model_labelled, is_simulated
-from fastbev.data.images import Image, check_image_name
+from fastbev.data.frame import (
+    Dataset,
+    Frame,
+    ImageFiles,
+    Labels,
+    Lidar,
+    is_model_labelled,
+    is_simulated,
+    paths_of,
+)
+from fastbev.data.images import Image, check_image_name, encoded
 from fastbev.data.reading import Record, frame_subject
 from fastbev.errors import Error
 from fastbev.geometry import Camera, Grid, Rig, checks
@@ -120,13 +130,14 @@ class FolderWriter:
                     f"it has no image for camera {camera.name!r}, but one for {strays[0]!r}"
                 )
             return None
-        if link := self._link(_files_of(images).get(camera.name)):
+        needs_bits = isinstance(images, ImageFiles) and images.bits  # only their folder states them
+        if not needs_bits and (link := self._link(paths_of(frame).get(camera.name))):
             return link
         image, shape = np.asarray(images[camera.name]), (camera.height, camera.width, 3)
         if image.shape != shape or image.dtype != np.uint8:
             found = f"{image.dtype} {image.shape}"
             raise Error(f"the image of {camera.name!r} is {found}, expected uint8 {shape}")
-        return self._write("images", index, camera.name, self._suffix, image[..., ::-1])
+        return self._write("images", index, camera.name, self._suffix, image)
 
     def _write_lidar(self, lidar: Lidar) -> Record:
         if isinstance(lidar, frame.LidarFile) and (link := self._link(lidar.path)):
@@ -160,10 +171,7 @@ class FolderWriter:
 
     def _write_maps(self, layers: NDArray[np.generic]) -> dict[str, str]:
         shape = (len(self.map_classes), *self.map_grid.shape[1:])
-        if (
-            layers.shape != shape
-            or not ((layers == 0) | (layers == 1) | (layers == frame.UNKNOWN)).all()
-        ):
+        if layers.shape != shape or not np.isin(layers, (0, 1, frame.UNKNOWN)).all():
             raise Error(f"segmentation has shape {layers.shape}, expected {shape} of 0, 1 or 255")
         grey = np.where(layers == frame.UNKNOWN, UNKNOWN_GREY, (layers == 1) * 255)
         return {
@@ -171,17 +179,15 @@ class FolderWriter:
             for i, name in enumerate(self.map_classes)
         }
 
-    def _write(self, kind: str, index: int, name: str, suffix: str, bgr: NDArray[np.uint8]) -> str:
+    def _write(self, kind: str, index: int, name: str, suffix: str, image: Image) -> str:
         plain_name = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64]
         file = f"{kind}/{index}-{plain_name}/{self._count:06d}{suffix}"
         jpeg = [cv2.IMWRITE_JPEG_QUALITY, self._quality, cv2.IMWRITE_JPEG_OPTIMIZE, 1]
         webp, png = [cv2.IMWRITE_WEBP_QUALITY, self._quality], [cv2.IMWRITE_PNG_COMPRESSION, 6]
         options = {".jpg": jpeg, ".jpeg": jpeg, ".webp": webp, ".png": png}.get(suffix.lower(), [])
-        encoded, data = cv2.imencode(suffix, np.ascontiguousarray(bgr), options)
-        if not encoded:
-            raise Error(f"cannot store {name!r} as {suffix}: use .png")
+        data = encoded(image, suffix, repr(name), options)
         (self.path / file).parent.mkdir(parents=True, exist_ok=True)
-        files.write_atomically(self.path / file, data.tobytes())
+        files.write_atomically(self.path / file, data)
         return file
 
     def _append(self, line: bytes) -> None:
@@ -235,21 +241,20 @@ def write_folder(
 def join_folders(path: Path, parts: Sequence[Path]) -> None:
     """Makes `path` one data set of folders inside it, which FolderWriters wrote with one header."""
 
-    def from_path(part: Path, name: str) -> str:
-        return os.path.normpath(part.relative_to(path) / name)
+    def moved(entry: Any, part: Path) -> Any:
+        if isinstance(entry, dict):
+            return entry | {"file": moved(entry["file"], part)}
+        return entry and os.path.normpath(part.relative_to(path) / entry)
 
     with files.replacing(path / FRAMES) as partial, open(partial, "w") as joined:
         for part in parts:
             with open(part / FRAMES, encoding="utf-8") as lines:
                 for line in map(json.loads, lines):
                     line.setdefault("rig", RIG)
-                    images, maps = line["images"], line.get("maps", {})
-                    places = [(line, "rig"), *((maps, name) for name in maps)]
-                    places += [(images, name) for name in images if images[name] is not None]
-                    for holder, key in places + [(line, "lidar")] * ("lidar" in line):
-                        if isinstance(holder[key], dict):
-                            holder, key = holder[key], "file"
-                        holder[key] = from_path(part, holder[key])
+                    for key in line.keys() & {"rig", "lidar"}:
+                        line[key] = moved(line[key], part)
+                    for key in line.keys() & {"images", "maps"}:
+                        line[key] = {name: moved(each, part) for name, each in line[key].items()}
                     print(json.dumps(line, separators=(",", ":")), file=joined)
     files.write_atomically(path / HEADER, (parts[0] / HEADER).read_bytes())
 
@@ -262,27 +267,15 @@ def _make_empty_folder(path: Path) -> None:
             raise Error(f"{path} is not empty (it has {entry.name!r}): choose a new folder")
 
 
-def _files_of(images: Mapping[str, Image]) -> Mapping[str, Path]:
-    """Not those that need `image_bits`, which only their own folder states."""
-    if isinstance(images, frame.LoadedImages) or (
-        isinstance(images, frame.ImageFiles) and not images.bits
-    ):
-        return images.paths
-    return {}
-
-
 def _rig_name(number: int) -> str:
     return f"rig-{number + 1}.yaml" if number else RIG
 
 
 def _same_but_for_pose(known: Camera, camera: Camera) -> bool:
-    if (
-        known.ego_from_camera is None
-        or camera.ego_from_camera is None
-        or hash(known) != hash(camera)
-    ):
-        return known == camera
-    return known == replace(camera, ego_from_camera=known.ego_from_camera)
+    posed = known.ego_from_camera is not None and camera.ego_from_camera is not None
+    if posed and hash(known) == hash(camera):
+        camera = replace(camera, ego_from_camera=known.ego_from_camera)
+    return known == camera
 
 
 def _pose_entry(transform: Floats) -> Record:

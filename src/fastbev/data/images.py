@@ -3,6 +3,7 @@
 import functools
 import io
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,22 +25,12 @@ from fastbev import files
 from fastbev.errors import Error
 from fastbev.geometry import Camera
 
-# By EXIF orientation: whether rows and columns swap, and then the steps through each.
-ORIENTATIONS = {
-    1: (False, 1, 1),
-    2: (False, 1, -1),
-    3: (False, -1, -1),
-    4: (False, -1, 1),
-    5: (True, 1, 1),
-    6: (True, 1, -1),
-    7: (True, -1, -1),
-    8: (True, -1, 1),
-}
+# OpenCV's codes, by EXIF orientation. From 5 on, rows and columns swap before that.
+_FLIPS = {1: None, 2: 1, 3: -1, 4: 0, 5: None, 6: 1, 7: -1, 8: 0}
 # Numbered as in ITU-T H.273.
 _PQ, _HLG = HDR_TRANSFERS = 16, 18
 _BT709, _DISPLAY_P3 = 1, 12
 
-_FLIPS = {(1, -1): 1, (-1, 1): 0, (-1, -1): -1}  # OpenCV's codes
 _REFERENCE_WHITE = 203.0  # nits, as in ITU-R BT.2408
 _KNEE = 0.5  # of reference white, above which light is compressed
 _BT709_FROM_BT2020 = np.array(
@@ -78,13 +69,12 @@ _WIDENING_FACTORS = 256, 257  # by which programs turn 8 bits into 16
 
 
 def turned_size(width: int, height: int, orientation: int) -> tuple[int, int]:
-    return (height, width) if ORIENTATIONS[orientation][0] else (width, height)
+    return (height, width) if orientation >= 5 else (width, height)
 
 
 def turned(pixels: NDArray[Any], orientation: int) -> NDArray[Any]:
-    swapped, rows, columns = ORIENTATIONS[orientation]
-    pixels = cv2.transpose(pixels) if swapped else pixels
-    return pixels if rows == columns == 1 else cv2.flip(pixels, _FLIPS[rows, columns])
+    pixels = cv2.transpose(pixels) if orientation >= 5 else pixels
+    return pixels if (flip := _FLIPS[orientation]) is None else cv2.flip(pixels, flip)
 
 
 def tone_mapped(rgb: NDArray[Any], transfer: int, primaries: int) -> NDArray[np.uint8]:
@@ -124,9 +114,9 @@ class ImageHeader(NamedTuple):
     primaries: int = 0  # as in ITU-T H.273, where the file says
     transfer: int = 0
 
-    @property
-    def shown_size(self) -> tuple[int, int]:
-        return turned_size(self.width, self.height, self.orientation)
+    def orientation_for(self, subject: object, camera: Camera) -> int:
+        """An image of the wrong size is refused here, before it is decoded."""
+        return orientation_for(subject, camera, self.width, self.height, self.orientation)
 
 
 def read_header(data: bytes, subject: object) -> ImageHeader:
@@ -192,7 +182,7 @@ def _orientation(image: Any, data: bytes) -> int:
             image.load()
         if "exif" in image.info:
             tags.load(image.info["exif"])
-        if tags.get(_ORIENTATION) in ORIENTATIONS:
+        if tags.get(_ORIENTATION) in _FLIPS:
             return int(tags[_ORIENTATION])
     return 1
 
@@ -236,7 +226,8 @@ def image_size(path: Path) -> tuple[int, int]:
 
 
 def declared_size(subject: object, data: bytes) -> tuple[int, int]:
-    return read_header(data, subject).shown_size
+    header = read_header(data, subject)
+    return turned_size(header.width, header.height, header.orientation)
 
 
 def image_bytes(path: files.PathLike, camera: Camera) -> bytes:
@@ -269,11 +260,12 @@ def as_image(
 def as_rgb(content: bytes | NDArray[Any], subject: object, camera: Camera) -> NDArray[Any]:
     """(H, W, 3) of 8 or 16 bits."""
     if isinstance(content, bytes):
-        header = _header(content, subject, camera)
+        header = read_header(content, subject)
+        orientation = header.orientation_for(subject, camera)
         stored = decode_pixels(content, header, subject)
         if stored.dtype not in (np.uint8, np.uint16):
             raise UnsuitableImage(f"{subject} holds {stored.dtype}: save it with 8 or 16 bits")
-        return _upright(stored, header, camera)
+        return turned(stored, orientation)
     check_size(subject, camera, content.shape[1], len(content))
     pixels = np.atleast_3d(content)
     rgb = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., :1].repeat(3, axis=2)
@@ -300,9 +292,11 @@ def top_eight_bits(pixels: NDArray[Any], bits: int) -> Image:
 def as_labels(content: bytes | NDArray[Any], subject: object, camera: Camera) -> Image:
     """(H, W) class numbers: grey levels as they are, or a palette's indices."""
     if isinstance(content, bytes):
-        if (header := _header(content, subject, camera)).lossy:
+        header = read_header(content, subject)
+        orientation = header.orientation_for(subject, camera)
+        if header.lossy:
             raise UnsuitableImage(f"{subject} is lossy, which changes labels: save them as PNG")
-        content = _upright(decode_levels(content, header, subject), header, camera)
+        content = turned(decode_levels(content, header, subject), orientation)
     check_size(subject, camera, content.shape[1], len(content))
     channels = np.atleast_3d(content)
     labels = channels[..., 0]
@@ -339,14 +333,16 @@ def check_size(subject: object, camera: Camera, width: int, height: int) -> None
 def write_image(path: files.PathLike, image: Image) -> None:
     """Writes an RGB or (H, W) image whole or not at all, in the format that the suffix says."""
     check_image_name(path := Path(path))
-    try:
+    files.write_atomically(path, encoded(image, path.suffix, "this picture"))
+
+
+def encoded(image: Image, suffix: str, subject: str, options: Sequence[int] = ()) -> bytes:
+    with suppress(cv2.error):  # how older releases refuse
         stored = image if image.ndim == 2 else cv2.cvtColor(image, cv2.COLOR_RGB2BGR)
-        encoded, data = cv2.imencode(path.suffix, stored)
-    except cv2.error:  # how older releases refuse
-        encoded = False
-    if not encoded:
-        raise Error(f"cannot store this picture as {path.suffix}: use .png")
-    files.write_atomically(path, data.tobytes())
+        succeeded, data = cv2.imencode(suffix, stored, options)
+        if succeeded:
+            return data.tobytes()
+    raise Error(f"cannot store {subject} as {suffix}: use .png")
 
 
 def orientation_for(
@@ -358,15 +354,3 @@ def orientation_for(
         return 1
     check_size(subject, camera, *shown)
     return orientation
-
-
-def _header(data: bytes, subject: object, camera: Camera) -> ImageHeader:
-    """An image of the wrong size is refused here, before it is decoded."""
-    header = read_header(data, subject)
-    orientation_for(subject, camera, header.width, header.height, header.orientation)
-    return header
-
-
-def _upright(stored: NDArray[Any], header: ImageHeader, camera: Camera) -> NDArray[Any]:
-    fits = header.shown_size == (camera.width, camera.height)
-    return turned(stored, header.orientation if fits else 1)

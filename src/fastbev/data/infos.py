@@ -122,14 +122,9 @@ class Infos:
         return self._maps.segmentation(self.drives[index], world_from_ego, points_in_ego)
 
     def rig_key(self, index: int) -> Hashable:
-        entry = self._entries[index]
         return frozenset(
-            (
-                name,
-                shot.lens,
-                (shot.lidar_from_camera if shot.mount is None else shot.mount).tobytes(),
-            )
-            for name, shot in entry.shots.items()
+            (name, lens, (lidar_from_camera if mount is None else mount).tobytes())
+            for name, (_, lens, lidar_from_camera, mount) in self._entries[index].shots.items()
         )
 
     def _entry(self, index: int, record: Record) -> _Entry:

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastbev import files
 from fastbev.data import frame
 from fastbev.data.folder import HEADER, Folder
 from fastbev.data.frame import Dataset, Frame, ImageFiles, LidarFile, Segmentation, is_simulated
@@ -115,9 +114,8 @@ class Selection:
         self.map_classes = dataset.map_classes if map_classes is None else tuple(map_classes)
         self._layers = _indices("map class", self.map_classes, dataset.map_classes)
         self._renumbered = np.full(len(dataset.classes), -1)
-        self._renumbered[_indices("class", self.classes, dataset.classes)] = range(
-            len(self.classes)
-        )
+        kept = _indices("class", self.classes, dataset.classes)
+        self._renumbered[kept] = range(len(kept))
 
     def __len__(self) -> int:
         return len(self._frames)
@@ -239,7 +237,7 @@ def images_root(path: Path) -> Path:
 
 
 def dataset_files(
-    path: files.PathLike, root: files.PathLike | None = None, version: str | None = None
+    path: PathLike, root: PathLike | None = None, version: str | None = None
 ) -> Iterator[Path]:
     """For `files.protect_inputs`: its folders, and then its files, which may lie outside them."""
     folder = images_root(path := Path(path))

@@ -90,11 +90,6 @@ class MapMask:
         return (height, width), slots, np.concatenate(kept)
 
 
-def is_map_mask(path: Path) -> bool:
-    """Lyft's tables name a coloured picture in the mask's place."""
-    return path.is_file() and _is_grey_png(files.read_bytes(path, MAX_MASK_BYTES))
-
-
 def _is_grey_png(data: bytes) -> bool:
     return data.startswith(_SIGNATURE) and data[24:29] == _GREY
 
@@ -208,11 +203,8 @@ def _shapes(document: Record) -> list[_Shape]:
     nodes = {node["token"]: (node["x"], node["y"]) for node in document["node"]}
     lines = {line["token"]: [line["node_tokens"]] for line in document["line"]}
     polygons = {
-        polygon["token"]: [
-            polygon["exterior_node_tokens"],
-            *(hole["node_tokens"] for hole in polygon["holes"]),
-        ]
-        for polygon in document["polygon"]
+        each["token"]: [each["exterior_node_tokens"], *(h["node_tokens"] for h in each["holes"])]
+        for each in document["polygon"]
     }
 
     def path(tokens: list[str]) -> Floats:
@@ -257,11 +249,13 @@ class DriveMaps:
 def maps_of_logs(root: Path, tables: Path) -> dict[str, Path]:
     """By log token and by log file: the map expansion if it is there, or else the mask."""
     logs, records = read_json(tables / "log.json"), read_json(tables / "map.json")
+    found: dict[str, Path] = {}
     with reading(str(tables / "map.json")):
-        usable = [record for record in records if is_map_mask(root / record["filename"])]
-        found = {
-            log: root / record["filename"] for record in usable for log in record["log_tokens"]
-        }
+        for record in records:
+            mask = root / record["filename"]
+            # Lyft's tables name a coloured picture in the mask's place.
+            if mask.is_file() and _is_grey_png(files.read_bytes(mask, MAX_MASK_BYTES)):
+                found.update(dict.fromkeys(record["log_tokens"], mask))
     with reading(str(tables / "log.json")):
         for log in logs:
             if (polygons := root / "maps" / "expansion" / f"{log['location']}.json").is_file():

@@ -2,7 +2,6 @@
 
 import bisect
 import math
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -150,6 +149,12 @@ class _Table(dict[str, Record]):
     def __missing__(self, token: str) -> Record:
         raise Error(f"{self.name} has no record with the token {checks.shown(token)}")
 
+    def by_sample(self) -> dict[str, list[Record]]:
+        groups: dict[str, list[Record]] = {}
+        for record in self.values():
+            groups.setdefault(record["sample_token"], []).append(record)
+        return groups
+
 
 class Tables:
     """The keyframes of the tables in `folder`, whose file names are relative to `root`.
@@ -160,17 +165,14 @@ class Tables:
     def __init__(
         self, folder: Path, root: Path, maps: Mapping[str, Path], cameras_only: bool = False
     ) -> None:
-        def labels(name: str) -> _Table:
-            return _Table(folder / name, skipped=cameras_only)
-
         self._folder, self._root, self._cameras_only = folder, root, cameras_only
         self._samples = _Table(folder / "sample.json")
         self._sensors = _Table(folder / "sensor.json")
         self._calibrations = _Table(folder / "calibrated_sensor.json")
-        self._instances = labels("instance.json")
-        self._categories = labels("category.json")
-        self._attributes = labels("attribute.json")
-        self._annotations = labels("sample_annotation.json")
+        self._instances = _Table(folder / "instance.json", skipped=cameras_only)
+        self._categories = _Table(folder / "category.json", skipped=cameras_only)
+        self._attributes = _Table(folder / "attribute.json", skipped=cameras_only)
+        self._annotations = _Table(folder / "sample_annotation.json", skipped=cameras_only)
         self._tracks = {token: index for index, token in enumerate(self._instances)}
         # Five in six captures and poses belong to the sweeps between keyframes.
         captures = _Table(folder / "sample_data.json", lambda r: r.get("is_key_frame", True))
@@ -178,11 +180,11 @@ class Tables:
             if cameras_only:
                 for token in [token for token, each in captures.items() if self._is_stray(each)]:
                     del captures[token]
-            self._captures = _by_sample(captures)
+            self._captures = captures.by_sample()
             wanted = {capture["ego_pose_token"] for capture in captures.values()}
         self._poses = _Table(folder / "ego_pose.json", lambda r: str(r.get("token")) in wanted)
         with reading(str(folder / self._annotations.name)):
-            self._objects = _by_sample(self._annotations)
+            self._objects = self._annotations.by_sample()
         with reading(str(folder / self._categories.name)):
             names = tuple(str(category["name"]) for category in self._categories.values())
         self.classes = CLASSES if any(map(CLASS_OF_CATEGORY.get, names)) else names
@@ -191,12 +193,8 @@ class Tables:
         logs = {} if cameras_only else maps_of_logs(root, folder)
         with reading(str(folder)):
             self._frames = sorted(
-                (
-                    scenes[sample["scene_token"]]["name"],
-                    nanoseconds(sample["timestamp"]),
-                    t,
-                )
-                for t, sample in self._samples.items()
+                (scenes[sample["scene_token"]]["name"], nanoseconds(sample["timestamp"]), token)
+                for token, sample in self._samples.items()
             )
             found = {
                 s["name"]: logs[s["log_token"]] for s in scenes.values() if s["log_token"] in logs
@@ -213,8 +211,10 @@ class Tables:
         drive, stamp_ns, token = self._frames[index]
         subject = frame_subject(self._folder, token)
         with reading(subject):
-            world_from_ego = self._world_from_ego(token)
-            rig, paths, mounts = self._cameras(token, inverse(world_from_ego))
+            ego_pose = self._ego_pose(token)
+            world_from_ego = placed(ego_pose)
+            ego_from_world = inverse(world_from_ego)
+            rig, paths, mounts = self._cameras(token, ego_from_world)
             labels = self._labels(token, world_from_ego) if self._annotations else None
             images = ImageFiles(subject, rig, paths)
             frame = Frame(token, drive, stamp_ns, rig, world_from_ego, images, labels, None, mounts)
@@ -224,15 +224,15 @@ class Tables:
             return replace(
                 frame,
                 can_bus=self._can_bus(drive, stamp_ns),
-                lidar=self._lidar(subject, sweep, inverse(world_from_ego)) if sweep else None,
+                lidar=self._lidar(subject, sweep, ego_from_world) if sweep else None,
                 ego_from_lidar=self._mount(sweep) if sweep else None,
-                negative_quaternion=self._ego_pose(token)["rotation"][0] < 0,
+                negative_quaternion=ego_pose["rotation"][0] < 0,
             )
 
     def segmentation(self, index: int, points_in_ego: ArrayLike) -> Segmentation:
         drive, _, token = self._frames[index]
         with reading(frame_subject(self._folder, token)):
-            return self._maps.segmentation(drive, self._world_from_ego(token), points_in_ego)
+            return self._maps.segmentation(drive, placed(self._ego_pose(token)), points_in_ego)
 
     def rig_key(self, index: int) -> Hashable:
         keys = "calibrated_sensor_token", "width", "height"
@@ -250,9 +250,6 @@ class Tables:
     def _mount(self, capture: Record) -> Floats:
         return placed(self._calibrations[capture["calibrated_sensor_token"]])
 
-    def _world_from_ego(self, token: str) -> Floats:
-        return placed(self._ego_pose(token))
-
     def _ego_pose(self, token: str) -> Record:
         """At the top lidar's capture, or else at the capture nearest to the keyframe's time."""
         if token not in self._captures:
@@ -269,20 +266,16 @@ class Tables:
     ) -> tuple[Rig, dict[str, Path], dict[str, Floats]]:
         sensed = [(self._sensor(capture), capture) for capture in self._captures[token]]
         shots = {s["channel"]: capture for s, capture in sensed if s["modality"] == "camera"}
-        cameras, mounts = [], {}
+        cameras, paths, mounts = [], {}, {}
         for name in sorted(shots, key=camera_order):
             shot = shots[name]
             calibration = self._calibrations[shot["calibrated_sensor_token"]]
             now_from_then = ego_from_world @ placed(self._poses[shot["ego_pose_token"]])
             lens = pinhole(calibration["camera_intrinsic"])
-            mounts[name] = placed(calibration)
+            paths[name], mounts[name] = self._root / shot["filename"], placed(calibration)
             fired = now_from_then @ mounts[name]
             cameras.append(Camera(name, shot["width"], shot["height"], lens, fired))
-        return (
-            Rig(cameras),
-            {c.name: self._root / shots[c.name]["filename"] for c in cameras},
-            mounts,
-        )
+        return Rig(cameras), paths, mounts
 
     def _sweep(self, token: str) -> Record | None:
         """The top lidar's, or else the first."""
@@ -350,10 +343,3 @@ class Tables:
                 self._can[drive] = stamps, checks.floats("a reading", values)
         stamps, readings = self._can[drive]
         return readings[max(bisect.bisect_right(stamps, stamp_ns) - 1, 0)] if stamps else None
-
-
-def _by_sample(table: _Table) -> dict[str, list[Record]]:
-    groups = defaultdict(list)
-    for record in table.values():
-        groups[record["sample_token"]].append(record)
-    return dict(groups)

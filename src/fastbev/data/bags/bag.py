@@ -51,26 +51,18 @@ _SMALL_HEADER = struct.Struct("=qII")  # recording time, topic and size
 
 
 class Ros1File(container.Chunked):
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
+    def scan_file(self, reader: Reader) -> Iterator[Message]:
         self._topics: dict[bytes, Topic] = {}
         self._indexed_chunks = 0
-
-    def scan(self) -> Iterator[Message]:
-        with open(self.path, "rb") as file:
-            reader = Reader(file)
-            try:
-                reader.take(len(ROS1_MAGIC))
-                header = _fields(reader.sized())
-                if header.get(b"encryptor"):
-                    raise Error("it is encrypted: run `rosbag decrypt` on a copy")
-                reader.sized()
-                yield from self._records(reader, 0)
-                chunks = _number(header[b"chunk_count"])
-                if not _number(header[b"index_pos"]) or self._indexed_chunks < chunks:
-                    self.damage = "is cut short: it has no whole index"
-            except (Broken, KeyError):
-                self.damage = f"is cut short or damaged at byte {file.tell()}"
+        reader.take(len(ROS1_MAGIC))
+        header = _fields(reader.sized())
+        if header.get(b"encryptor"):
+            raise Error("it is encrypted: run `rosbag decrypt` on a copy")
+        reader.sized()
+        yield from self._records(reader, 0)
+        chunks = _number(header[b"chunk_count"])
+        if not _number(header[b"index_pos"]) or self._indexed_chunks < chunks:
+            self.damage = "is cut short: it has no whole index"
 
     def unpack_chunk(self, reader: Reader) -> bytes:
         header = _fields(reader.sized())
@@ -130,19 +122,11 @@ def _number(field: bytes) -> int:
 
 
 class McapFile(container.Chunked):
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
+    def scan_file(self, reader: Reader) -> Iterator[Message]:
         self._kinds: dict[int, bytes] = {}
         self._topics: dict[int, Topic] = {}
-
-    def scan(self) -> Iterator[Message]:
-        with open(self.path, "rb") as file:
-            reader = Reader(file)
-            try:
-                reader.take(len(MCAP_MAGIC))
-                yield from self._records(reader, 0)
-            except Broken:
-                self.damage = f"is cut short or damaged at byte {file.tell()}"
+        reader.take(len(MCAP_MAGIC))
+        yield from self._records(reader, 0)
 
     def unpack_chunk(self, reader: Reader) -> bytes:
         reader.take(9)

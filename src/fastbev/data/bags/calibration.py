@@ -14,6 +14,7 @@ import numpy as np
 from fastbev.data.bags import messages, pictures
 from fastbev.data.bags.bag import Bag, open_bag
 from fastbev.data.bags.container import Topic
+from fastbev.data.bags.pictures import first_image, is_depth
 from fastbev.data.bags.transforms import Tree
 from fastbev.data.stream import Progress
 from fastbev.errors import Error
@@ -187,7 +188,7 @@ class BagCamera:
     width: int
     height: int
     lens: Lens | None
-    problem: str | None  # why there is no lens
+    problem: str | None
 
 
 class BagCalibration:
@@ -202,7 +203,8 @@ class BagCalibration:
         self._infos, self._changing = _read_infos(bag)
         sources = {t.name: t for t in bag.of_kind(*messages.PICTURES)}
         if topics is None:
-            usable = [name for name, topic in sources.items() if self._is_a_picture(topic)]
+            # One that is not read counts, since its lens is of use once it has been exported.
+            usable = [n for n, t in sources.items() if not is_depth(t, first_image(bag, t))]
             # With no images, as in a bag of the calibration alone, camera_info stands for them.
             chosen = preferred(usable or self._infos)
             topics = dict(zip(camera_names(chosen, self._infos), chosen, strict=True))
@@ -249,10 +251,6 @@ class BagCalibration:
                 return placed if rectified else placed @ info.rectified_from_camera
         return poses.inverse(info.rectified_from_camera) if rectified else np.eye(4)
 
-    def _is_a_picture(self, topic: Topic) -> bool:
-        """One that is not read counts, since its lens is of use once it has been exported."""
-        return not pictures.is_depth(topic, pictures.first_image(self._bag, topic))
-
     def _info_topic(self, topic: str, frame: str) -> str | None:
         """The one beside the images, or else the only other one that names their frame."""
         siblings = [name for name in self._infos if camera_of(name) == camera_of(topic)]
@@ -268,7 +266,7 @@ class BagCalibration:
     def _camera(self, name: str, topic: str, source: Topic | None) -> BagCamera:
         frame, size = "", None
         if source is not None:
-            message = pictures.first_image(self._bag, source)
+            message = first_image(self._bag, source)
             frame = messages.frame_name(message.header.frame_id)
             size = pictures.size(self._bag, source, message)
         info_topic = self._info_topic(topic, frame)
@@ -283,11 +281,8 @@ class BagCalibration:
             if info_topic in self._changing:
                 raise Error("the calibration changes during the recording")
             if size != info.image_size:
-                raise Error(
-                    "it is for {} x {} pixels, but {} has {} x {}".format(
-                        *info.image_size, topic, *size
-                    )
-                )
+                expected, found = (f"{w} x {h}" for w, h in (info.image_size, size))
+                raise Error(f"it is for {expected} pixels, but {topic} has {found}")
             return BagCamera(name, topic, frame, *size, info.lens(is_rectified(topic)), None)
         except Error as error:
             return BagCamera(name, topic, frame, *size, None, f"{info_topic}: {error}")

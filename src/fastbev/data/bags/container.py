@@ -69,12 +69,22 @@ class Chunked(Container):
     def share_before(self, place: Place) -> float:
         return (place.chunk or place.offset) / self._bytes
 
+    def scan(self) -> Iterator[Message]:
+        with open(self.path, "rb") as file:
+            try:
+                yield from self.scan_file(Reader(file))
+            except (Broken, KeyError):  # the latter for a header that lacks a field
+                self.damage = f"is cut short or damaged at byte {file.tell()}"
+
     def load(self, place: Place) -> bytes:
         if place.chunk:
             return _cached_chunk(self, place.chunk)[place.offset : place.offset + place.size]
         with open(self.path, "rb") as file:
             file.seek(place.offset)
             return file.read(place.size)
+
+    @abstractmethod
+    def scan_file(self, reader: "Reader") -> Iterator[Message]: ...
 
     @abstractmethod
     def unpack_chunk(self, reader: "Reader") -> bytes:

@@ -123,16 +123,8 @@ def _codec(topic: Topic, message: Any) -> str | None:
     """FFmpeg's name for it, if the message is video that is read."""
     if topic.kind == messages.IMAGE:
         return None
-    return next(
-        (name for name, said in _CODECS.items() if said.search(message.format.lower())), None
-    )
-
-
-def _content(topic: Topic, message: Any) -> Content:
-    _check_encoding(topic, message)
-    if topic.kind == messages.IMAGE:
-        return _pixels(message)
-    return _unpacked(bytes(message.data), message.format.lower())
+    named = message.format.lower()
+    return next((name for name, said in _CODECS.items() if said.search(named)), None)
 
 
 def _unpacked(data: bytes, format_: str) -> Content:
@@ -178,7 +170,11 @@ def _shots(bag: Bag, topic: Topic) -> Iterator[Capture]:
 
 def _load(bag: Bag, topic: Topic, row: NDArray[np.int64], name: str) -> Content:
     with checks.about(name):
-        return _content(topic, bag.load(topic, row))
+        message = bag.load(topic, row)
+        _check_encoding(topic, message)
+        if topic.kind == messages.IMAGE:
+            return _pixels(message)
+        return _unpacked(bytes(message.data), message.format.lower())
 
 
 def _refuse(topic: Topic) -> Iterator[Capture]:

@@ -42,11 +42,9 @@ def write_sample(path: Path, frames: int) -> None:
         with Writer(partial := scratch / "sample.bag") as writer:
             for topic, kind, time, fields in _entries(sample_scene.true_rig(), frames):
                 if topic not in connections:
+                    name, latching = kind.replace("/", "/msg/"), int(topic == "/tf_static")
                     connections[topic] = writer.add_connection(
-                        topic,
-                        kind.replace("/", "/msg/"),
-                        typestore=store,
-                        latching=int(topic == "/tf_static"),
+                        topic, name, typestore=store, latching=latching
                     )
                 writer.write(connections[topic], time, composing.serialize("ros1", kind, fields))
         partial.rename(path)
@@ -62,10 +60,8 @@ def _entries(rig: Rig, frames: int) -> Iterator[Entry]:
     painting = sample_scene.paint_car_park()
     photographers = [sample_scene.photographer(camera, painting) for camera in rig]
     for index in range(frames):
-        time, world_from_ego = (
-            _START_NS + index * 10**9 // RATE,
-            sample_scene.world_from_ego(index / RATE),
-        )
+        time = _START_NS + index * 10**9 // RATE
+        world_from_ego = sample_scene.world_from_ego(index / RATE)
         moved = composing.odometry(time, "odom", "base_link", world_from_ego @ ego_from_base)
         yield "/odom", messages.ODOMETRY, time, moved
         for camera, photograph in zip(rig, photographers, strict=True):

@@ -1,10 +1,10 @@
 """The rows of a ROS 2 bag's SQLite file."""
 
-import contextlib
 import os
 import shutil
 import sqlite3
 from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -28,10 +28,7 @@ class SqliteFile(container.Container):
         if not _is_sound(self.path):
             self.damage = _UNSOUND
         # SQLite gives the rows up to the first page that it lacks.
-        with (
-            contextlib.suppress(*([Error] if self.damage else [])),
-            _connect(self.path) as database,
-        ):
+        with suppress(*([Error] if self.damage else [])), _connect(self.path) as database:
             tables = {row[0] for row in database.execute(_TABLES)}
             if not {"topics", "messages"} <= tables:
                 raise Error("it is a database, but has no tables of topics and messages")
@@ -51,24 +48,21 @@ def open_database(path: Path, scratch: Path) -> container.Container:
 
     SQLite would change the first, and read zeros for the rest of the second's page.
     """
-    journals = [end for end in _JOURNALS if _size(f"{path}{end}")]
+    beside = {end: Path(f"{path}{end}") for end in _JOURNALS}
+    journals = [end for end, file in beside.items() if os.path.isfile(file) and file.stat().st_size]
     with open(path, "rb") as file:
         page = int.from_bytes(file.read(18)[16:], "big")  # where 1 stands for 65536
     torn = path.stat().st_size % (page if page > 1 else 65536)
-    if journals or torn:
-        for end in ("", *journals) if path != scratch else ():
-            shutil.copyfile(f"{path}{end}", f"{scratch}{end}")
-        path = scratch
-        os.truncate(path, path.stat().st_size - torn)
-        with (
-            contextlib.suppress(sqlite3.DatabaseError),
-            contextlib.closing(sqlite3.connect(path)) as database,
-        ):
-            database.execute("PRAGMA journal_mode = DELETE")
-    result = SqliteFile(path)
-    if journals or torn:
-        result.damage = "was never closed: its journal is left" if journals else _UNSOUND
-    return result
+    if not (journals or torn):
+        return SqliteFile(path)
+    for end in ("", *journals) if path != scratch else ():
+        shutil.copyfile(f"{path}{end}", f"{scratch}{end}")
+    os.truncate(scratch, scratch.stat().st_size - torn)
+    with suppress(sqlite3.DatabaseError), closing(sqlite3.connect(scratch)) as database:
+        database.execute("PRAGMA journal_mode = DELETE")
+    copy = SqliteFile(scratch)
+    copy.damage = "was never closed: its journal is left" if journals else _UNSOUND
+    return copy
 
 
 def _is_sound(path: Path) -> bool:
@@ -79,19 +73,15 @@ def _is_sound(path: Path) -> bool:
         return False
 
 
-@contextlib.contextmanager
+@contextmanager
 def _connect(path: Path) -> Iterator[sqlite3.Connection]:
     address = f"{path.absolute().as_uri()}?immutable=1"  # no locks, and no files beside it
     try:
-        with contextlib.closing(sqlite3.connect(address, uri=True)) as database:
+        with closing(sqlite3.connect(address, uri=True)) as database:
             database.execute("PRAGMA writable_schema = ON")  # or a cut file is refused whole
             yield database
     except (sqlite3.Error, UnicodeDecodeError) as error:
         raise Error(f"SQLite says {str(error)[:200]!r}") from None
-
-
-def _size(path: str) -> int:
-    return os.path.getsize(path) if os.path.isfile(path) else 0
 
 
 def _head(data: bytes, most: int) -> bytes:

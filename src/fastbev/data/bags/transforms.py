@@ -161,9 +161,8 @@ def odometry(path: Path, topic: str | None = None) -> Callable[[], Poses] | None
         return None
     source, _, base = (part.lstrip("/") for part in topic.partition(":"))
     if source in topics:
-        chosen, child_from_ego = topics[source], np.eye(4)
-        if base:
-            child_from_ego = Tree(bag).fixed(_child(bag, chosen), base)
+        chosen = topics[source]
+        child_from_ego = Tree(bag).fixed(_child(bag, chosen), base) if base else np.eye(4)
         return lambda: _rising(_from_odometry(bag, chosen, child_from_ego))
     if not base:
         listed = ", ".join(found.name for found in topics.values()) or "none"

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from fastbev.data import bags
-from fastbev.data.images import image_bytes, orientation_for, read_header
+from fastbev.data.images import image_bytes, read_header
 from fastbev.data.recordings.recording import Moment, Recording
 from fastbev.data.recordings.sources import Sources, find_sources
 from fastbev.data.stream import Capture, Poses, Progress, Stream, Sweep, typical_period
@@ -56,10 +56,6 @@ def sequence_streams(
         timed = {round(places[number] * period_ns): path for number, path in paths.items()}
         streams[name] = _stream(timed, rig[name], period_ns)
     return streams, bool(numbered)
-
-
-def still_stream(path: Path, camera: Camera) -> Stream:
-    return _stream({0: path}, camera, None)
 
 
 def _stream(timed: Mapping[int, Path], camera: Camera, period_ns: int | None) -> Stream:
@@ -186,17 +182,16 @@ def open_recording(
     for stream in found.topics.values():
         if labels and stream.lossy:
             raise Error(f"{stream.name} is lossy, which changes labels: record them raw or as PNG")
-    streams |= found.topics | {n: still_stream(path, rig[n]) for n, path in found.stills.items()}
+    streams |= found.topics | {n: _stream({0: p}, rig[n], None) for n, p in found.stills.items()}
     notes = _orientations(found, rig)
     if found.videos:
         from fastbev.data.video_streams import video_streams  # PyAV is slow to import
 
         films, said = video_streams(found.videos, found.starts_ns, rig, labels)
         streams, notes = streams | films, notes + said
-    in_a_bag = found.archive is not None and bags.is_bag(found.archive)
-    if found.archive is not None and in_a_bag:
+    if found.bag is not None:
         for name, stream in found.topics.items():
-            bags.require_lens_of(found.archive, stream.name, rig[name])
+            bags.require_lens_of(found.bag, stream.name, rig[name])
     if numbered and fps is None and not prefer_stills:
         notes.append(f"the images have no stamps, so {DEFAULT_FPS:g} a second is taken: see --fps")
     if fps is not None and not numbered and not found.stills:
@@ -205,13 +200,13 @@ def open_recording(
         rig,
         streams,
         inputs=found.paths,
-        dataset=None if in_a_bag else found.archive,
+        dataset=found.dataset,
         notes=notes,
         still=bool(found.stills),
         labels=labels,
         period_ns=period_ns,
         tolerance_ns=None if tolerance is None else round(tolerance * 1e9),
-        poses=partial(_poses, found.archive),
+        poses=partial(_poses, found.bag),
         sweeps=partial(_sweeps, found, rig),
     )
 
@@ -223,19 +218,19 @@ def read_moment(
     return open_recording(rig, sources, ignored=ignored, prefer_stills=True).moment(at)
 
 
-def _poses(archive: Path | None, topic: str | None) -> Callable[[], Poses] | None:
-    if archive is not None and bags.is_bag(archive):
-        return bags.odometry(archive, topic)
+def _poses(bag: Path | None, topic: str | None) -> Callable[[], Poses] | None:
+    if bag is not None:
+        return bags.odometry(bag, topic)
     if topic is not None:
         raise Error(f"only a bag has a topic such as {topic}")
     return None
 
 
 def _sweeps(found: Sources, rig: Rig, topic: str | None) -> list[Sweep]:
-    if found.archive is None or not bags.is_bag(found.archive):
+    if found.bag is None:
         raise Error("images and videos hold no lidar: give a bag or a data set that has one")
     cameras = {name: stream.name for name, stream in found.topics.items()}
-    return bags.lidar_sweeps(found.archive, rig, cameras, topic)
+    return bags.lidar_sweeps(found.bag, rig, cameras, topic)
 
 
 def _orientations(found: Sources, rig: Rig) -> list[str]:
@@ -246,9 +241,7 @@ def _orientations(found: Sources, rig: Rig) -> list[str]:
             camera = rig[name]
             header = read_header(image_bytes(path, camera) if path.is_file() else b"", path)
             if header.orientation != 1:
-                used = orientation_for(
-                    path, camera, header.width, header.height, header.orientation
-                )
+                used = header.orientation_for(path, camera)
                 fate = "applied" if used != 1 else "ignored, since the rig has the stored size"
                 notes.append(f"{path} has an EXIF orientation, which is {fate}")
     return notes

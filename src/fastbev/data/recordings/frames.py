@@ -43,9 +43,7 @@ class Trajectory:
             if ends[1] - ends[0] <= MAX_GAP_NS and beyond <= MAX_BEYOND_NS:
                 poses = self._poses[after - 1], self._poses[after]
                 nearer = int(stamp_ns - ends[0] > ends[1] - stamp_ns)
-                return np.asarray(
-                    poses[nearer] @ frame.now_from_then(ends, poses, nearer, stamp_ns)
-                )
+                return poses[nearer] @ frame.now_from_then(ends, poses, nearer, stamp_ns)
         return None
 
     def _read_to(self, stamp_ns: int) -> None:

@@ -1,6 +1,5 @@
 """A recording's moments: every camera's image at one time, a few in memory at once."""
 
-import contextlib
 import itertools
 import threading
 import time
@@ -51,7 +50,7 @@ def ahead(items: Iterable[T]) -> Generator[T, None, None]:
             for future in pending:
                 future.cancel()
             # What was opened in that thread is closed there, unless Python is already exiting.
-            with contextlib.suppress(RuntimeError):
+            with suppress(RuntimeError):
                 thread.submit(getattr(items, "close", boxed.close))
 
 
@@ -345,8 +344,8 @@ class Recording:
 
 
 def _first_stamps(stream: Stream) -> list[int]:
-    stamps = []
+    stamps: list[int] = []
     with suppress(Error):  # it is reported when the moments get that far
-        for shot in itertools.islice(stream.shots(), 1 if stream.period_ns else _PROBED_SHOTS):
-            stamps.append(shot.stamp_ns)
+        shots = itertools.islice(stream.shots(), 1 if stream.period_ns else _PROBED_SHOTS)
+        stamps.extend(shot.stamp_ns for shot in shots)
     return stamps

@@ -162,21 +162,23 @@ class Sources:
     videos: dict[str, Path] = field(default_factory=dict)
     starts_ns: dict[str, int] = field(default_factory=dict)  # of videos given as FILE@SECONDS
     topics: dict[str, Stream] = field(default_factory=dict)
-    archive: Path | None = None  # the bag or data set that holds the topics
+    bag: Path | None = None  # this or the data set holds the topics
+    dataset: Path | None = None
 
     def add(self, name: str, path: Path) -> None:
-        if os.path.isdir(path):
-            self.sequences[name] = _sequence_in(path)
-        else:
+        if not os.path.isdir(path):
             (self.videos if _is_video(path) else self.stills)[name] = path
+        elif images := _images_folder(path):
+            self.sequences[name] = list(filter(is_image, entries(images)))
+        else:
+            raise Error(f"{path} holds no images ({', '.join(READ_SUFFIXES)})")
 
     @property
     def paths(self) -> tuple[Path, ...]:
+        if archive := self.bag or (self.dataset and images_root(self.dataset)):
+            return (archive,)
         frames = (path for paths in self.sequences.values() for path in paths)
-        archives = [self.archive] if self.archive else []
-        if self.archive and not bags.is_bag(self.archive):
-            archives = [images_root(self.archive)]
-        return (*self.stills.values(), *frames, *self.videos.values(), *archives)
+        return (*self.stills.values(), *frames, *self.videos.values())
 
 
 def find_sources(
@@ -239,17 +241,12 @@ def _find_files(
     folders = [path for path in given if os.path.isdir(path)]
     listed = [path for path in given if path not in folders]
     inside = [path for folder in folders for path in entries(folder)]
-    pictures = candidates(
-        names,
-        wanted,
-        [path for path in listed if not _is_video(path)],
-        filter(is_image, inside),
-        ignored,
-    )
+    stills = [path for path in listed if not _is_video(path)]
+    pictures = candidates(names, wanted, stills, filter(is_image, inside), ignored)
     one_each = all(len(paths) == 1 for paths in pictures.values())
     films: dict[str, list[Path]] = {name: [] for name in wanted}
     if not (one_each and still) or any(map(_is_video, listed)):
-        found = [path for path in inside if _is_video(path) or _holds_images(path)]
+        found = [path for path in inside if _is_video(path) or _images_folder(path)]
         found += [path for path in folders if _is_one_camera_s(path, names)]
         films = candidates(names, wanted, [*filter(_is_video, listed)], found, ignored)
     moving = sources.sequences or sources.videos or any(films.values())
@@ -283,8 +280,9 @@ def _require_any(
 def _in_archive(
     path: Path, names: Sequence[str], named: Mapping[str, Path], progress: Progress | None
 ) -> Sources:
-    streams = bags.image_streams(path, progress) if bags.is_bag(path) else dataset_streams(path)
-    sources, offer = Sources(archive=path), f"{path} has images in {_listing(streams, 24)}"
+    sources = Sources(bag=path) if bags.is_bag(path) else Sources(dataset=path)
+    streams = bags.image_streams(path, progress) if sources.bag else dataset_streams(path)
+    offer = f"{path} has images in {_listing(streams, 24)}"
     by_name = {topic.strip("/"): stream for topic, stream in streams.items()}
     for name, topic in named.items():
         if (stream := by_name.pop(str(topic).strip("/"), None)) is None:
@@ -325,21 +323,11 @@ def _images_folder(folder: Path) -> Path | None:
     return None
 
 
-def _holds_images(path: Path) -> bool:
-    return _images_folder(path) is not None
-
-
 def _is_one_camera_s(folder: Path, names: Sequence[str]) -> bool:
     """Whether only the folder's name can say whose images it holds."""
-    if not cameras_in(folder.name, names) or not _holds_images(folder):
+    if not cameras_in(folder.name, names) or not _images_folder(folder):
         return False
     return not any(cameras_in(path.stem, names) for path in entries(folder))
-
-
-def _sequence_in(folder: Path) -> list[Path]:
-    if (images := _images_folder(folder)) is None:
-        raise Error(f"{folder} holds no images ({', '.join(READ_SUFFIXES)})")
-    return list(filter(is_image, entries(images)))
 
 
 def _listing(items: Iterable[str], most: int = 12) -> str:
