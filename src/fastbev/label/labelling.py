@@ -35,6 +35,7 @@ SETTINGS, SUMMARY, MAP_CLASSES = "label.json", "summary.json", ("drivable",)
 _WORK = "unfinished"
 _MOST_PROBLEMS = 5
 _NO_OBJECTS = "no object was found that scores 0.5"
+_OTHER_DRIVES = "other drives, frames or cameras"
 
 _Lifted = tuple[dict[str, int], list[str]]
 
@@ -160,9 +161,7 @@ class _Job:
             begun = read_json(self.folder / SETTINGS)
             for key, value in self.settings.items():
                 if not isinstance(begun, dict) or begun.get(key) != value:
-                    what = (
-                        "other drives, frames or cameras" if key == "drives" else f"another {key}"
-                    )
+                    what = _OTHER_DRIVES if key == "drives" else f"another {key}"
                     raise Error(f"{self.folder} was begun with {what}: choose a new folder")
         elif self.folder.exists():
             for entry in self.folder.iterdir():
@@ -180,13 +179,9 @@ class _Job:
             for number in left:
                 drive = drives[number]
                 frames = self._detect(number, drive)
-                job = (
-                    frames,
-                    self.networks.detector.classes,
-                    drive.simulated,
-                    self.folder / _video(number, drive),
-                )
-                job[-1].parent.mkdir(exist_ok=True)
+                video = self.folder / _video(number, drive)
+                video.parent.mkdir(exist_ok=True)
+                job = frames, self.networks.detector.classes, drive.simulated, video
                 if number == left[-1]:
                     advance = self.progress(f"{drive.name}: solving", len(frames))
                     self._write(number, drive, frames, lift(*job, advance))
@@ -239,9 +234,8 @@ class _Job:
         dropped, problems, without_lidar = Counter[str](), list[str](), 0
         with closing(drive.frames()) as sources:
             for (frame, has_pose), found in zip(sources, frames, strict=True):
-                missing = sorted(
-                    set(drive.rig.names) - set(found.boxes()), key=drive.rig.names.index
-                )
+                boxes = found.boxes()
+                missing = [name for name in drive.rig.names if name not in boxes]
                 dropped.update(missing)
                 problems = [*problems, *found.problems()][:_MOST_PROBLEMS]
                 if self.settings["lidar"]:

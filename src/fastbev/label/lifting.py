@@ -7,7 +7,7 @@ import itertools
 import os
 import threading
 import time
-from collections import Counter
+from collections import Counter, UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -30,7 +30,7 @@ from fastbev.data.layouts import renumbering
 from fastbev.data.recordings.recording import ahead
 from fastbev.data.video import write_video
 from fastbev.draw.boxes import Findings, draw_frame
-from fastbev.geometry import Camera, Grid, Rig, inverse
+from fastbev.geometry import Camera, Rig, inverse
 from fastbev.geometry.boxes import transform_boxes
 from fastbev.geometry.checks import Floats, Integers
 from fastbev.label import classes, road
@@ -44,6 +44,7 @@ _THUMBNAIL_SIDE = 400
 _LABEL_PARTS = "boxes", "classes", "observed", "tracks", "scores"
 
 Arrays = dict[str, NDArray[Any]]
+_Result = tuple["Detected", Labels, Segmentation]
 
 LEAST_SCORE = 0.05
 FURTHEST = 75.0  # metres
@@ -53,7 +54,8 @@ _MARGIN = 5.0, 50  # that it looks at on either side
 _LONGEST_PAUSE = 3.0  # seconds
 
 SHOWN_SCORE = 0.4
-_TOP_PIXELS = 640
+_CAPTION = f"Model-labelled, from a score of {SHOWN_SCORE}. Black ground is unknown."
+_TOP_SIZE = 640, 640
 _SEEN, _UNSEEN = 150, 0  # grey levels of the ground
 
 _NO_POSES = (
@@ -117,24 +119,14 @@ class Detected:
             return Labels(**{name: file[name] for name in _LABEL_PARTS}), file["road"]
 
     def thumbnails(self) -> Mapping[str, Image]:
-        return _Encoded(self._by_camera("image."))
+        return _Jpegs(self._by_camera("image."))
 
 
-@dataclass(frozen=True, eq=False)
-class _Encoded(Mapping[str, Image]):
-    jpegs: Arrays
+class _Jpegs(UserDict[str, Any]):
+    """Each is decoded when it is asked for."""
 
     def __getitem__(self, camera: str) -> Image:
-        return np.asarray(cv2.imdecode(self.jpegs[camera], cv2.IMREAD_COLOR), np.uint8)
-
-    def __contains__(self, camera: object) -> bool:
-        return camera in self.jpegs
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.jpegs)
-
-    def __len__(self) -> int:
-        return len(self.jpegs)
+        return np.asarray(cv2.imdecode(self.data[camera], cv2.IMREAD_COLOR), np.uint8)
 
 
 def thumbnail_size(camera: Camera) -> tuple[int, int]:
@@ -215,6 +207,7 @@ def _labels(
     table = np.concatenate([np.zeros((0, 12)), *rows])
     table = table[np.lexsort((-table[:, 8], table[:, 11]))]
     ends = np.searchsorted(table[:, 11], np.arange(len(times) + 1))
+    seen_once = [number for number, track in tracks.items() if track.frames[0] == track.frames[-1]]
     for frame in wanted:
         own = table[ends[frame] : ends[frame + 1]]
         own = own[np.hypot(*(own[:, :2] - poses[frame, :2, 3]).T) < FURTHEST]
@@ -225,15 +218,11 @@ def _labels(
         boxes = np.c_[own[:, :3], own[:, LENGTH : HEIGHT + 1], yaw, velocity]
         boxes[:, 2] += boxes[:, 5] / 2
         boxes = transform_boxes(boxes, inverse(poses[frame]))
-        boxes[np.isin(own[:, 10], _seen_once(tracks)), 7:] = np.nan
+        boxes[np.isin(own[:, 10], seen_once), 7:] = np.nan
         kinds, numbers = own[:, 9:11].astype(np.int64).T
         yield Labels(
             boxes.round(3), kinds, np.ones(len(own), bool), numbers, scores=own[:, 8].round(4)
         )
-
-
-def _seen_once(tracks: dict[int, Track]) -> list[int]:
-    return [number for number, track in tracks.items() if track.frames[0] == track.frames[-1]]
 
 
 def _rows(number: int, track: Track, times: Floats) -> Floats:
@@ -267,33 +256,26 @@ def _without_collisions(rows: Floats, world_from_ego: Floats) -> Floats:
     return np.asarray(rows[kept])
 
 
-class Painter:
-    """Pictures to judge labels by: the boxes in each camera, and the boxes and road from above.
+def _pictures(
+    results: Iterable[_Result], masked: Rig, classes: Sequence[str], simulated: bool
+) -> Iterator[Image]:
+    """To judge labels by: the boxes in each camera, and the boxes and road from above.
 
-    `rig` has the masks of the vehicle's body, which is tinted.
+    The vehicle's body, which the rig's masks hide, is tinted.
     """
-
-    def __init__(self, rig: Rig, classes: Sequence[str], grid: Grid, simulated: bool) -> None:
-        self._classes, self._grid = classes, grid
-        self._rig = rig.map(lambda camera: camera.resize(*thumbnail_size(camera)))
-        self._caption = "Simulated images. " * simulated + (
-            f"Model-labelled, from a score of {SHOWN_SCORE}. Black ground is unknown."
-        )
-
-    def __call__(self, found: Detected, labels: Labels, road: Segmentation) -> Image:
-        rig = found.fired(self._rig)
-        images = dict(found.thumbnails())
+    small = masked.map(lambda camera: camera.resize(*thumbnail_size(camera)))
+    caption = "Simulated images. " * simulated + _CAPTION
+    for found, labels, ground in results:
+        rig, images = found.fired(small), dict(found.thumbnails())
         for camera in rig:
             image = images.setdefault(camera.name, np.zeros((camera.height, camera.width, 3), "u1"))
             if camera.mask is not None:
                 image[..., 1] //= np.where(camera.mask, np.uint8(1), np.uint8(2))
-        ground = np.where(road == UNKNOWN, np.uint8(_UNSEEN), np.uint8(_SEEN)).T[::-1, ::-1]
-        size = _TOP_PIXELS, _TOP_PIXELS
-        top = np.asarray(cv2.cvtColor(cv2.resize(ground, size), cv2.COLOR_GRAY2RGB), np.uint8)
-        labels = labels.scoring(SHOWN_SCORE)
-        findings = Findings(labels.boxes, labels.classes, self._classes, (road == 1)[None])
-        frame = Frame("", "", 0, rig, np.eye(4), images)
-        return draw_frame(frame, top, self._grid, findings, self._caption)
+        grey = np.where(ground == UNKNOWN, np.uint8(_UNSEEN), np.uint8(_SEEN)).T[::-1, ::-1]
+        top = np.asarray(cv2.cvtColor(cv2.resize(grey, _TOP_SIZE), cv2.COLOR_GRAY2RGB), np.uint8)
+        shown = labels.scoring(SHOWN_SCORE)
+        findings = Findings(shown.boxes, shown.classes, classes, (ground == 1)[None])
+        yield draw_frame(Frame("", "", 0, rig, np.eye(4), images), top, MAP_GRID, findings, caption)
 
 
 def lift(
@@ -301,27 +283,25 @@ def lift(
     classes: Sequence[str],
     simulated: bool,
     video: Path,
-    advance: Callable[[int], object] | None = None,
+    advance: Callable[[int], object] = lambda done: None,
 ) -> tuple[dict[str, int], list[str]]:
     """Leaves each frame's labels beside it. Gives the count of each class's tracks, and notes."""
     sure: set[tuple[int, int]] = set()
 
-    def kept() -> Iterator[tuple[Detected, Labels, Segmentation]]:
+    def kept() -> Iterator[_Result]:
         for frame, (labels, ground) in zip(frames, lifting, strict=True):
             frame.keep_labels(labels, ground)
             counted = labels.scoring(_SURE)
             assert counted.tracks is not None
             sure.update(zip(counted.classes.tolist(), counted.tracks.tolist(), strict=True))
-            if advance:
-                advance(1)
+            advance(1)
             yield frame, labels, ground
 
     with threadpool_limits(1, "blas"):  # the matrices are small, so threads would only wait
         lifting = _Lifting(frames, classes)
-        painter = Painter(lifting.rig, classes, MAP_GRID, simulated)
         with (
             closing(ahead(kept())) as results,
-            closing(ahead(painter(*each) for each in results)) as pictures,
+            closing(ahead(_pictures(results, lifting.rig, classes, simulated))) as pictures,
         ):
             write_video(video, pictures, _rate(frames))
     counts = Counter(kind for kind, _ in sure)
@@ -344,7 +324,10 @@ class _Lifting:
         stamps = np.array([frames[index].placed()[0] for index in self._posed])
         self._jumped = np.zeros(len(frames), bool)
         self._jumped[self._posed] = jumps((stamps - stamps[:1]) / 1e9, self._path)
-        self.rig = self._masked_rig()
+        bodywork = Bodywork(frames[0].mounted)
+        for frame, pose in zip(frames, self._poses, strict=True):
+            bodywork.add(frame.thumbnails(), pose)
+        self.rig = bodywork.masked_rig()
         self._views = {camera.name: views_of(camera) for camera in self.rig}
         self._coming = label_objects(map(self._snapshot, frames, self._jumped))
         self._labels: list[Labels] = []
@@ -366,12 +349,6 @@ class _Lifting:
         for index in range(len(self._frames)):
             yield self._labels_of(index), ground.map(places[index]) if index in places else unknown
 
-    def _masked_rig(self) -> Rig:
-        bodywork = Bodywork(self._frames[0].mounted)
-        for frame, pose in zip(self._frames, self._poses, strict=True):
-            bodywork.add(frame.thumbnails(), pose)
-        return bodywork.masked_rig()
-
     def _snapshot(self, frame: Detected, jumped: bool) -> ObservedFrame:
         found = observe(frame.fired(frame.mounted), self._views, frame.boxes(), self._classes)
         if (points := frame.lidar()) is not None:
@@ -388,14 +365,8 @@ class _Lifting:
 
     def _road_frame(self, place: int) -> road.RoadFrame:
         frame = self._frames[index := self._posed[place]]
-        return road.RoadFrame(
-            mounted=self.rig,
-            rig=frame.fired(frame.mounted),
-            look=frame.look(),
-            boxes=frame.boxes(),
-            labels=self._labels_of(index),
-            classes=self._classes,
-        )
+        fired, labels = frame.fired(frame.mounted), self._labels_of(index)
+        return road.RoadFrame(self.rig, fired, frame.look(), frame.boxes(), labels, self._classes)
 
 
 def solvers(processes: int) -> tuple[loky.ProcessPoolExecutor, int]:

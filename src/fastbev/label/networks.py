@@ -65,12 +65,6 @@ _SYNONYMS = {
 }
 
 
-class _Graph(NamedTuple):
-    graph: torch.cuda.CUDAGraph
-    batch: Tensor
-    outputs: Outputs
-
-
 class Graphs:
     """A forward pass as CUDA graphs, since launching its kernels takes longer than they do.
 
@@ -79,33 +73,30 @@ class Graphs:
 
     def __init__(self, forward: Callable[[Tensor], Outputs]) -> None:
         self._forward, self._pool = forward, torch.cuda.graph_pool_handle()
-        self._graphs: dict[torch.Size, _Graph] = {}
+        self._graphs: dict[torch.Size, tuple[torch.cuda.CUDAGraph, Tensor, Outputs]] = {}
 
     def __call__(self, batch: Tensor) -> Outputs:
         with _LOCK, torch.cuda.device(batch.device), torch.inference_mode():
             if batch.shape not in self._graphs:
                 if len(self._graphs) == _MOST_SHAPES:
                     return self._forward(batch)
-                self._graphs[batch.shape] = self._captured(batch.clone())
+                self._capture(batch.clone())
             graph, own, outputs = self._graphs[batch.shape]
             own.copy_(batch)
             graph.replay()
             return {name: value.clone() for name, value in outputs.items()}
 
-    def _captured(self, batch: Tensor) -> _Graph:
+    def _capture(self, batch: Tensor) -> None:
         self._forward(batch)  # libraries choose their kernels on the first call
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
             outputs = self._forward(batch)
-        return _Graph(graph, batch, outputs)
+        self._graphs[batch.shape] = graph, batch, outputs
 
 
 def on_device(images: Images, device: torch.device | str) -> dict[str, Tensor]:
     """A frame's images, copied once for both networks."""
-    return {
-        name: (image if isinstance(image, Tensor) else _tensor(image)).to(device)
-        for name, image in images.items()
-    }
+    return {name: _tensor(image).to(device) for name, image in images.items()}
 
 
 class PretrainedNetwork:
@@ -149,10 +140,8 @@ class PretrainedNetwork:
 
     def processed(self, image: Image) -> Tensor:
         """(3, H, W) as the processor makes it, which tells its sizes and its normalisation."""
-        values: Tensor = self.processor(images=image, do_pad=False, return_tensors="pt")[
-            "pixel_values"
-        ]
-        return values[0]
+        batch: Outputs = self.processor(images=image, do_pad=False, return_tensors="pt")
+        return batch["pixel_values"][0]
 
     def run(self, images: Images, inputs: Sequence["Input"]) -> Iterator[tuple[list[int], Outputs]]:
         """For each batch of one size, its indices into `inputs` and the model's output."""
@@ -162,9 +151,9 @@ class PretrainedNetwork:
             by_size[each.shown.shape].append(index)
             if each.camera.name not in normalised:
                 normalised[each.camera.name] = self._normalised(images, each.camera)
-        half = self.device.type == "cuda"
+        pixels = _BATCH_PIXELS["cuda" if self.device.type == "cuda" else "cpu"]
         for size, indices in by_size.items():
-            count = max(_BATCH_PIXELS["cuda" if half else "cpu"] // size.numel(), 1)
+            count = max(pixels // size.numel(), 1)
             for start in range(0, len(indices), count):
                 chosen = indices[start : start + count]
                 batch = torch.cat([inputs[i].of(normalised[inputs[i].camera.name]) for i in chosen])
@@ -178,7 +167,7 @@ class PretrainedNetwork:
         return {name: output[name] for name in _OUTPUTS if name in output}
 
     def _normalised(self, images: Images, camera: Camera) -> Tensor:
-        image = on_device({camera.name: images[camera.name]}, self.device)[camera.name]
+        image = _tensor(images[camera.name]).to(self.device)
         shape = (camera.height, camera.width, 3)
         if image.shape != shape or image.dtype != torch.uint8:
             found = f"{image.dtype} {tuple(image.shape)}".removeprefix("torch.")
@@ -217,7 +206,9 @@ class Input(NamedTuple):
         return functional.grid_sample(image, self.grid, mode, "border", False) * self.shown
 
 
-def _tensor(image: Image) -> Tensor:
+def _tensor(image: Image | Tensor) -> Tensor:
+    if isinstance(image, Tensor):
+        return image
     return torch.from_numpy(np.require(image, requirements=["C", "W"]))
 
 

@@ -15,7 +15,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from fastbev.calibration.mounts import posed
+from fastbev.calibration.mounts import mount, posed
 from fastbev.geometry import Camera, Pinhole, Rig, pose
 from fastbev.geometry.checks import Bools, Floats, Integers
 from fastbev.label.classes import CYCLE, FAMILY, NAMES, PERSON
@@ -98,8 +98,7 @@ def whole_views(camera: Camera) -> list[View]:
 
 def horizon_row(view: Camera, column: float) -> float:
     """The row at which level rays cross a column of an upright view."""
-    assert view.ego_from_camera is not None
-    x, y, z = view.ego_from_camera[2, :3]
+    x, y, z = mount(view)[2, :3]
     lens = view.lens
     return float(lens.cy - lens.fy * (x * (column - lens.cx) / lens.fx + z) / y)
 
@@ -134,8 +133,7 @@ def _tiles(camera: Camera, wholes: list[View]) -> list[View]:
 
 
 def _is_plain(camera: Camera) -> bool:
-    assert camera.ego_from_camera is not None
-    lens, up = camera.lens, camera.ego_from_camera[2, :3]
+    lens, up = camera.lens, mount(camera)[2, :3]
     if not isinstance(lens, Pinhole) or any(lens.distortion) or any(camera.mirror):
         return False
     angle = math.atan(lens.cx / lens.fx) + math.atan((camera.width - lens.cx) / lens.fx)
@@ -169,8 +167,7 @@ def _yaws(azimuths: Floats, width: float, overlap: float) -> Floats:
 
 def _level(camera: Camera, yaw: float) -> Floats:
     """`camera_from_view` of a level view, turned left from the camera's heading."""
-    assert camera.ego_from_camera is not None
-    rotation = camera.ego_from_camera[:3, :3]
+    rotation = mount(camera)[:3, :3]
     heading = math.atan2(rotation[1, 2], rotation[0, 2])
     return np.asarray(rotation.T @ pose(yaw_deg=math.degrees(heading + yaw))[:3, :3])
 
@@ -191,8 +188,7 @@ def _pixels_of(camera: Camera, rays: Floats) -> tuple[Floats, Bools]:
 
 
 def _view(camera: Camera, size: tuple[int, int], lens: Pinhole, camera_from_view: Floats) -> View:
-    assert camera.ego_from_camera is not None
-    placed = camera.ego_from_camera @ pose(rotation=camera_from_view)
+    placed = mount(camera) @ pose(rotation=camera_from_view)
     view = View(Camera(camera.name, *size, lens, placed), camera_from_view)
     counts = [math.ceil(side / _MASK_STRIDE) for side in size]
     axes = [(np.arange(n) + 0.5) * side / n - 0.5 for n, side in zip(counts, size, strict=True)]
@@ -275,19 +271,19 @@ def _edges(
     index: int, camera: Camera, views: Sequence[View], rows: Floats, numbers: Integers
 ) -> tuple[Observations, Floats]:
     """Also each box as azimuths and elevations, in which different views can be compared."""
-    assert camera.ego_from_camera is not None
-    which, box = rows[:, 0].astype(np.int64), rows[:, 3:]
-    table = np.array([[*_intrinsics(v.camera), v.camera.width, v.camera.height] for v in views])
+    placed, which, box = mount(camera), rows[:, 0].astype(np.int64), rows[:, 3:]
+    own = (view.camera for view in views)
+    table = np.array([[c.lens.fx, c.lens.fy, c.lens.cx, c.lens.cy, c.width, c.height] for c in own])
     table = table.reshape(-1, 6)  # a camera that shows no street has no views
     focal, centre, size = (np.tile(table[which, i : i + 2], 2) for i in (0, 2, 4))
     turns = np.reshape([v.camera_from_view for v in views], (-1, 3, 3))
-    turns = camera.ego_from_camera[:3, :3] @ turns[which]
+    turns = placed[:3, :3] @ turns[which]
     cut = np.where(OUTWARD < 0, box, size - 1 - box) < _BORDER * size + 1
     usable = np.ones(len(rows), bool)
     for number, view in enumerate(views):
-        if view.camera.mask is not None and (own := which == number).any():
-            usable[own], masked = _against_mask(view.camera.mask, box[own])
-            cut[own] |= masked
+        if view.camera.mask is not None and (here := which == number).any():
+            usable[here], masked = _against_mask(view.camera.mask, box[here])
+            cut[here] |= masked
 
     plane, count = (box - centre) / focal, len(rows)
     normals = np.zeros((count, 5, 3))
@@ -300,13 +296,10 @@ def _edges(
     ray = _unit(middles[:, 4])
     normals[:, NEAR] = _unit(ray * (-1, -1, 0))
 
-    axis = camera.ego_from_camera[:2, 2]
-    bearing = (middles[..., 0] + 1j * middles[..., 1])[:, :4] * np.exp(
-        -1j * np.arctan2(*axis[::-1])
-    )
-    angles = np.where(
-        [1, 0, 1, 0], -np.angle(bearing), np.arctan2(-middles[:, :4, 2], abs(bearing))
-    )
+    heading = np.arctan2(placed[1, 2], placed[0, 2])
+    bearing = (middles[..., 0] + 1j * middles[..., 1])[:, :4] * np.exp(-1j * heading)
+    depression = np.arctan2(-middles[:, :4, 2], abs(bearing))
+    angles = np.where([1, 0, 1, 0], -np.angle(bearing), depression)
     extent = np.maximum(angles[:, 2:] - angles[:, :2], 1e-4)
     # A detector resizes every view to about the same size, so a wide view is a coarse one.
     pixel = size[:, :1] / 800 / focal / (1 + plane**2)
@@ -315,7 +308,7 @@ def _edges(
     found = Observations(
         np.zeros(count, np.int64),
         np.full(count, index),
-        np.tile(camera.ego_from_camera[:3, 3], (count, 1)),
+        np.tile(placed[:3, 3], (count, 1)),
         ray,
         normals,
         np.full(count, np.nan),
@@ -325,10 +318,6 @@ def _edges(
         votes,
     )
     return found[usable], angles[usable]
-
-
-def _intrinsics(camera: Camera) -> list[float]:
-    return [getattr(camera.lens, name) for name in ("fx", "fy", "cx", "cy")]
 
 
 def _against_mask(mask: Bools, box: Floats) -> tuple[Bools, Bools]:

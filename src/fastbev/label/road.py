@@ -16,10 +16,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.special import expit
 
-from fastbev.calibration.mounts import posed
+from fastbev.calibration.mounts import mount
 from fastbev.data.folder_writer import MAP_GRID
 from fastbev.data.frame import UNKNOWN, Labels, Segmentation
-from fastbev.geometry import Camera, Grid, Rig
+from fastbev.geometry import Camera, Rig
 from fastbev.geometry.checks import MAX_CAMERAS, Bools, Floats, Integers
 from fastbev.label import terrain
 from fastbev.label.observations import Rows, View, horizon_row, views_of, whole_views
@@ -34,8 +34,6 @@ _BOX_SCORE = 0.5
 # Arrays by name, as `np.savez` takes and `np.load` gives them. A patch's features are
 # `mean + codes @ basis`, and `codes_<camera's index>` is (views, rows, columns, components) int8.
 Look = Mapping[str, NDArray[np.generic]]
-
-__all__ = ["Keyframes", "Road", "RoadFrame"]
 
 # Lengths are in metres.
 SPACING = 1.5  # between keyframes
@@ -112,19 +110,17 @@ class GroundPatches:
         offset = self._mean @ weights[:-1] + weights[-1]
         return np.asarray(self._codes @ (self._basis @ weights[:-1]) + offset, np.float32)
 
-    def on_ground(
-        self, image: Plane, area: Area, heights: Plane, reach: float
-    ) -> tuple[Area, Plane, Plane]:
+    def on_ground(self, image: Plane, area: Area, heights: Plane) -> tuple[Area, Plane, Plane]:
         """The cells in reach, an image of the patches sampled at them, and their ranges."""
         rim = self._bearings[[0, -1]].reshape(-1, 2)
-        rim = np.concatenate([reach * rim / np.hypot(*rim.T)[:, None], [(0, 0)]])
+        rim = np.concatenate([REACH * rim / np.hypot(*rim.T)[:, None], [(0, 0)]])
         part = Area.around(self._centre[:2] + rim, 1) & area
         x, y = ((a - c).astype(np.float32) for a, c in zip(part.axes(), self._centre, strict=False))
         z = heights[part.within(area)] - np.float32(self._centre[2])
         right, down, ahead = (x * a + y * b + z * c for a, b, c in self._world_from_view.T)
         ranges = np.sqrt(x * x + y * y)
         scale, lens = 1 / np.maximum(ahead, 1e-3), self._lens
-        u = np.where((ranges < reach) & (ahead > 0), right * scale * lens.fx + lens.cx, -2)
+        u = np.where((ranges < REACH) & (ahead > 0), right * scale * lens.fx + lens.cx, -2)
         sampled = cv2.remap(image, u, down * scale * lens.fy + lens.cy, cv2.INTER_LINEAR)
         return part, np.asarray(sampled, np.float32), ranges
 
@@ -155,8 +151,7 @@ def patches_of(frame: RoadFrame, world_from_ego: Floats) -> list[GroundPatches]:
         if (codes := look.get(f"codes_{index}")) is None:
             continue
         layouts = _layouts(camera, codes.shape[1:3])
-        placed = posed(frame.rig[camera.name]).ego_from_camera
-        assert placed is not None
+        placed = mount(frame.rig[camera.name])
         boxes = frame.boxes.get(camera.name, np.zeros((0, 7), np.float32))
         result += [
             GroundPatches(layout, world_from_ego, placed, boxes, own, look["mean"], look["basis"])
@@ -211,12 +206,6 @@ class Keyframes:
         return True
 
 
-class _Raster(NamedTuple):
-    area: Area
-    # (Y, X, 3) weights of the evidence: for road, in all, and from a clear line of sight
-    sums: Plane
-
-
 class Road:
     """The maps of one drive, from its `world_from_ego` (N, 4, 4).
 
@@ -225,16 +214,12 @@ class Road:
     """
 
     def __init__(
-        self,
-        poses: ArrayLike,
-        load: Callable[[int], RoadFrame],
-        grid: Grid = MAP_GRID,
-        jumped: Bools | None = None,
+        self, poses: ArrayLike, load: Callable[[int], RoadFrame], jumped: Bools | None = None
     ) -> None:
         given, keyframes = np.asarray(poses, np.float64), Keyframes()
         jumped = np.zeros(len(given), bool) if jumped is None else jumped
         self._keys = np.flatnonzero(jumped | [keyframes.takes(pose) for pose in given])
-        self._poses, self._load, self._grid = terrain.levelled(given), load, grid
+        self._poses, self._load = terrain.levelled(given), load
         steps = np.linalg.norm(np.diff(self._poses[self._keys, :2, 3], axis=0), axis=1)
         moved = steps[~jumped[self._keys[1:]]].sum()
         steps[jumped[self._keys[1:]]] = _APART
@@ -250,14 +235,14 @@ class Road:
             )
 
     def map(self, index: int) -> Segmentation:
-        """(Y, X) on the grid in that frame's ego frame: 1 for road, 0 for none, or UNKNOWN."""
-        _, rows, columns = self._grid.shape
+        """(Y, X) on MAP_GRID in that frame's ego frame: 1 for road, 0 for none, or UNKNOWN."""
+        _, rows, columns = MAP_GRID.shape
         if self.why_none:
             return np.full((rows, columns), UNKNOWN, np.uint8)
         key = np.searchsorted(self._keys, index, "right") - 1
         area, planes = self._mosaic(int(np.searchsorted(self._starts, key, "right")) - 1)
-        pose, cell = self._poses[index], self._grid.cell
-        first = np.array([self._grid.x[0], self._grid.y[0]]) + cell / 2
+        pose, cell = self._poses[index], MAP_GRID.cell
+        first = np.array([MAP_GRID.x[0], MAP_GRID.y[0]]) + cell / 2
         origin = area.cells(pose[:2, :2] @ first + pose[:2, 3])
         cells = np.column_stack([pose[:2, :2] * cell / CELL, origin])
         flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
@@ -272,18 +257,19 @@ class Road:
 
     def _mosaic_of(self, stretch: int) -> tuple[Area, tuple[Plane, Plane]]:
         """The chance of road and whether it is known, around a stretch."""
-        corner = math.hypot(max(map(abs, self._grid.x)), max(map(abs, self._grid.y)))
+        corner = math.hypot(max(map(abs, MAP_GRID.x)), max(map(abs, MAP_GRID.y)))
         own = self._keys[self._starts[stretch] : self._starts[stretch + 1]]
         area = Area.around(self._poses[own, :2, 3], corner + SPACING)
         near = self._around(stretch, corner + _FAR)
         first, last = np.searchsorted(self._starts, (near.start, near.stop - 1), "right") - 1
         sums = np.zeros((*area.shape, 3), np.float32)
-        for other in map(self._raster, range(first, last + 1)):
-            both = area & other.area
-            sums[both.within(area)] += other.sums[both.within(other.area)]
+        for other, theirs in map(self._raster, range(first, last + 1)):
+            both = area & other
+            sums[both.within(area)] += theirs[both.within(other)]
         return area, _decided(sums)
 
-    def _raster_of(self, stretch: int) -> _Raster:
+    def _raster_of(self, stretch: int) -> tuple[Area, Plane]:
+        """(Y, X, 3) weights of the evidence: for road, in all, and from a clear line of sight."""
         own = self._keys[self._starts[stretch] : self._starts[stretch + 1]]
         path = self._poses[self._keys[self._around(stretch, REACH)]]
         area = Area.around(self._poses[own, :2, 3], REACH)
@@ -297,11 +283,9 @@ class Road:
         if views and (weights := _learned(views, area, off_path)) is not None:
             heights = terrain.heights(GroundHeight(path, *_feet(frames)), area)
             for view in views:
-                part, sampled, ranges = view.on_ground(
-                    _evidence(view, weights), area, heights, REACH
-                )
+                part, sampled, ranges = view.on_ground(_evidence(view, weights), area, heights)
                 sums[part.within(area)] += sampled * _weight(ranges)[..., None]
-        return _Raster(area, sums)
+        return area, sums
 
 
 def _stretches(driven: Floats) -> Integers:

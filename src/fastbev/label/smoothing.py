@@ -143,14 +143,11 @@ class Chains:
     heading_spread: Floats  # how far the first heading may move from where it starts
 
 
-class Solution(NamedTuple):
-    states: Floats
-    covariances: Floats  # (S, 8, 8)
-    evidence: Floats  # for each chain: the log of its marginal likelihood
+def smooth(chains: Chains, seen: Reprojection, nodes: Integers) -> tuple[Floats, Floats, Floats]:
+    """The states, their covariances (S, 8, 8), and the log of each chain's marginal likelihood.
 
-
-def smooth(chains: Chains, seen: Reprojection, nodes: Integers, rounds: int) -> Solution:
-    """Observation k of `seen` is of the state `nodes[k]`."""
+    Observation k of `seen` is of the state `nodes[k]`.
+    """
     states, count = chains.states.copy(), len(chains.states)
     starts = np.flatnonzero(np.diff(chains.chain, prepend=-1))
     lengths = np.diff(starts, append=count)
@@ -158,7 +155,7 @@ def smooth(chains: Chains, seen: Reprojection, nodes: Integers, rounds: int) -> 
     later = np.setdiff1d(np.arange(count), starts, assume_unique=True)
     gather = csr_array((np.ones(len(nodes)), (nodes, np.arange(len(nodes)))), (count, len(nodes)))
     expected, precision = _priors(chains, starts, lengths, later)
-    for remaining in range(rounds, -1, -1):
+    for remaining in range(_ITERATIONS, -1, -1):
         misfit, slope, curve = seen.linearised(states[nodes])
         error = states - expected
         cost = gather @ misfit + (precision * error**2).sum(1) / 2
@@ -183,7 +180,7 @@ def smooth(chains: Chains, seen: Reprojection, nodes: Integers, rounds: int) -> 
     cost[starts] -= np.log(precision[starts, YAW:]).sum(1) / 2
     for rows in steps[:0:-1]:
         inverses[rows - 1] += gains[rows].swapaxes(1, 2) @ inverses[rows] @ gains[rows]
-    return Solution(states, inverses, -np.add.reduceat(cost, starts))
+    return states, inverses, -np.add.reduceat(cost, starts)
 
 
 def _priors(
@@ -285,7 +282,6 @@ class Track:
 
 
 class _Hypothesis(NamedTuple):
-    owner: int
     frames: Integers
     places: Floats
     yaws: Floats
@@ -305,14 +301,12 @@ def solve(
         return []
     kinds = np.array([(found.votes[each.rows] ** 4).sum(0).argmax() for each in guesses])
     streets = ground.heading(np.array([each.places[-1] for each in guesses]))
-    tried = [
-        hypothesis
-        for owner, each in enumerate(guesses)
-        for hypothesis in _hypotheses(
-            owner, each, kinds[owner], streets[owner], found.frame[each.rows], times
-        )
+    by_guess = [
+        list(_hypotheses(guess, kind, street, found.frame[guess.rows], times))
+        for guess, kind, street in zip(guesses, kinds, streets, strict=True)
     ]
-    owners = np.array([each.owner for each in tried])
+    tried = [hypothesis for own in by_guess for hypothesis in own]
+    owners = np.repeat(np.arange(len(guesses)), list(map(len, by_guess)))
     chains = _chains(tried, kinds[owners], times, ground)
     starts = np.searchsorted(chains.chain, np.arange(len(tried) + 1))
     moves = np.diff(starts) > 1
@@ -325,31 +319,26 @@ def solve(
     weights = _novelty(observed, times)
     weights[firsts[:-1]] = 1
     seen = Reprojection(observed, chains.kinds[nodes], weights)
-    states, covariances, fits = smooth(chains, seen, nodes, _ITERATIONS)
+    states, covariances, fits = smooth(chains, seen, nodes)
     fits += np.log([each.chance for each in tried])
     agreement = seen.agreement(states[nodes], covariances[nodes])
     evidence = np.bincount(chain, weights * observed.scores**4 * (agreement / 6).clip(0, 1))
 
     tracks = []
-    for guess, group in zip(guesses, _groups(owners), strict=True):
+    for owner, guess in enumerate(guesses):
+        group = np.arange(*np.searchsorted(owners, [owner, owner + 1]))
         best = group[fits[group].argmax()]
         own, standing = slice(starts[best], starts[best + 1]), guess.standing
         if 0 < moves[group].sum() < len(group):
             standing = fits[group[~moves[group]]].max() - fits[group[moves[group]]].max()
         solved = states[own], covariances[own], standing, evidence[best]
         level = chains.level[own][0], chains.level_variance[own][0]
-        tracks.append(
-            Track(kinds[owners[best]], guess.rows, found.frame[guess.rows], *solved, *level)
-        )
+        tracks.append(Track(kinds[owner], guess.rows, found.frame[guess.rows], *solved, *level))
     return tracks
 
 
-def _groups(owners: Integers) -> list[Integers]:
-    return np.split(np.arange(len(owners)), np.flatnonzero(np.diff(owners)) + 1)
-
-
 def _hypotheses(
-    owner: int, guess: Guess, kind: int, street: float, frames: Integers, times: Floats
+    guess: Guess, kind: int, street: float, frames: Integers, times: Floats
 ) -> Iterator[_Hypothesis]:
     still, has_heading = classes.STANDING_SHARE[classes.FAMILY[kind]], classes.ROUNDNESS[kind] < 2
     one_frame = frames[0] == frames[-1]
@@ -358,7 +347,7 @@ def _hypotheses(
             yaw = street + math.radians(degrees)
             if guess.yaw is None or not has_heading or abs(math.sin(yaw - guess.yaw)) < 0.7:
                 state = guess.places[-1:], np.array([yaw]), _STILL
-                yield _Hypothesis(owner, frames[:1], *state, spread, still * chance)
+                yield _Hypothesis(frames[:1], *state, spread, still * chance)
     if not one_frame and guess.standing < _SURE:
         span = np.arange(frames[0], frames[-1] + 1)
         places, velocity = _path(times[frames], guess.places, times[span])
@@ -374,13 +363,13 @@ def _hypotheses(
             ]
         for yaws, spread, chance in options:
             speeds = velocity[:, 0] * np.cos(yaws) + velocity[:, 1] * np.sin(yaws)
-            yield _Hypothesis(owner, span, places, yaws, speeds, spread, (1 - still) * chance)
+            yield _Hypothesis(span, places, yaws, speeds, spread, (1 - still) * chance)
 
 
 def _chains(
     tried: list[_Hypothesis], kinds: Integers, times: Floats, ground: GroundHeight
 ) -> Chains:
-    _, frames, places, yaws, speeds, spreads, _ = zip(*tried, strict=True)
+    frames, places, yaws, speeds, spreads, _ = zip(*tried, strict=True)
     chain = np.repeat(np.arange(len(tried)), list(map(len, frames)))
     states = np.empty((len(chain), 8))
     states[:, :2], states[:, YAW], states[:, SPEED] = map(np.concatenate, (places, yaws, speeds))

@@ -58,12 +58,11 @@ def rough_ranges(found: Observations) -> Floats:
     return np.asarray(np.where(np.isnan(measured), by_height, measured))
 
 
-def associate(found: Observations, times: Floats, ground: GroundHeight, own: Floats) -> list[Guess]:
-    """`found` is in the order of frames and then cameras.
-
-    `times` are the frames' seconds, and `own` is the vehicle's velocity (N, 2) in each.
-    """
-    if not len(found):
+def _linked(
+    every: Observations, chosen: Bools, times: Floats, ground: GroundHeight, own: Floats
+) -> list[Guess]:
+    """The chosen observations, as filters group them. `own` is the vehicle's velocity (N, 2)."""
+    if not len(found := every[chosen]):
         return []
     count, ranges = len(found), rough_ranges(found)
     guess = found.origin[:, :2] - found.normals[:, NEAR, :2] * ranges[:, None]
@@ -79,7 +78,9 @@ def associate(found: Observations, times: Floats, ground: GroundHeight, own: Flo
             ids, seen_at, odds = ids[alive], seen_at[alive], odds[alive]
             mean, spread = _predicted(mean[alive], spread[alive], family[ids], time - now)
             now = time
-        old, new = _gated_pairs(mean, spread, found, image, guess, ranges, family[ids], family)
+        near = _gated(mean, spread, -found.normals[image, NEAR, :2], guess[image], ranges[image])
+        old, new = np.nonzero(near & (family[ids, None] == family[image]))
+        new = image[new]
         offsets = mean[old, :, :2] - found.origin[new, None, :2]
         reach = np.hypot(offsets[..., 0], offsets[..., 1]).clip(ranges[new, None] / 2)
         after, after_spread, fit = _updated(mean[old], spread[old], rows, new, reach)
@@ -104,7 +105,8 @@ def associate(found: Observations, times: Floats, ground: GroundHeight, own: Flo
         standing[new] = odds[old, 0] - np.logaddexp.reduce(odds[old, 1:], 1)
     order = np.argsort(tracks, kind="stable")
     groups = np.split(order, np.flatnonzero(np.diff(tracks[order])) + 1)
-    return [Guess(each, places[each], standing[each[-1]]) for each in groups]
+    numbers = np.flatnonzero(chosen)
+    return [Guess(numbers[each], places[each], standing[each[-1]]) for each in groups]
 
 
 def _rows(found: Observations, level: Floats, level_variance: Floats) -> _Rows:
@@ -173,11 +175,8 @@ def _predicted(
     step[[_X, _Y], [_VX, _VY]] = seconds
     mean, spread = mean @ step.T, step @ spread @ step.T
     push = np.zeros((7, 7))
-    for place, speed in ((_X, _VX), (_Y, _VY)):
-        push[np.ix_([place, speed], [place, speed])] = [
-            [seconds**3 / 3, seconds**2 / 2],
-            [seconds**2 / 2, seconds],
-        ]
+    push[[_X, _Y], [_X, _Y]], push[[_VX, _VY], [_VX, _VY]] = seconds**3 / 3, seconds
+    push[[_X, _Y], [_VX, _VY]] = push[[_VX, _VY], [_X, _Y]] = seconds**2 / 2
     spread[:, 1:] += classes.ACCELERATION[family, None, None, None] ** 2 * push
     drift = np.zeros((*mean.shape[:2], 7))
     drift[..., :2], drift[..., _HEIGHT] = 0.1, 0.02
@@ -187,26 +186,15 @@ def _predicted(
     return mean, spread
 
 
-def _gated_pairs(
-    mean: Floats,
-    spread: Floats,
-    found: Observations,
-    image: Integers,
-    guess: Floats,
-    ranges: Floats,
-    track_family: Integers,
-    family: Integers,
-) -> tuple[Integers, Integers]:
-    """The pairs of a track and an observation that are worth a filter's update."""
-    toward = -found.normals[image, NEAR, :2]
-    offsets = mean[:, :, None, :2] - guess[image]
+def _gated(mean: Floats, spread: Floats, toward: Floats, places: Floats, ranges: Floats) -> Bools:
+    """(tracks, observations): the pairs that are near enough to be worth a filter's update."""
+    offsets = mean[:, :, None, :2] - places
     across = toward[:, ::-1] * (1, -1)
     near = True
-    for axis, slack in ((toward, 0.35 * ranges[image] + 3), (across, 0.02 * ranges[image] + 2.5)):
+    for axis, slack in ((toward, 0.35 * ranges + 3), (across, 0.02 * ranges + 2.5)):
         variance = np.einsum("ki,tmij,kj->tmk", axis, spread[..., :2, :2], axis)
         near = near & ((offsets * axis).sum(3) ** 2 < slack**2 + 9 * variance)
-    old, new = np.nonzero(np.any(near, 1) & (track_family[:, None] == family[image]))
-    return old, image[new]
+    return np.asarray(np.any(near, 1))
 
 
 def _updated(
@@ -229,7 +217,7 @@ def _updated(
 
 
 def find_tracks(found: Observations, times: Floats, world_from_ego: Floats) -> list[Track]:
-    """`found` is in the world, in the order of frames and then cameras."""
+    """`found` is in the world, in the order of frames and then cameras. `times` are seconds."""
     ground, usable = GroundHeight(world_from_ego), rough_ranges(found) < _FURTHEST
     sure = usable & (found.scores >= _STARTS_A_TRACK)
     places = world_from_ego[:, :2, 3]
@@ -261,14 +249,6 @@ def collisions(a: Floats, b: Floats) -> Bools:
         result = result & (abs(offset[..., 0] * cos + offset[..., 1] * sin) < 0.35 * along)
         result = result & (abs(offset[..., 1] * cos - offset[..., 0] * sin) < 0.35 * across)
     return np.asarray(result)
-
-
-def _linked(
-    found: Observations, chosen: Bools, times: Floats, ground: GroundHeight, own: Floats
-) -> list[Guess]:
-    rows = np.flatnonzero(chosen)
-    guesses = associate(found[rows], times, ground, own)
-    return [each._replace(rows=rows[each.rows]) for each in guesses]
 
 
 def _apart(tracks: list[Track], times: Floats) -> list[Track]:
@@ -344,9 +324,8 @@ def _candidates(
         offset = ((states[:, 0] + 1j * states[:, 1])[when] - origin[rows]) * toward[rows]
         near = abs(offset.imag) < 0.5 * states[0, LENGTH] + 0.5 + 0.01 * offset.real
         near &= (offset.real > 0.4 * ranges[rows]) & (offset.real < 1.5 * ranges[rows] + 3)
-        parts.append(
-            (np.full(near.sum(), number), rows[near], states[when[near]], covariances[when[near]])
-        )
+        rows, when = rows[near], when[near]
+        parts.append((np.full(len(rows), number), rows, states[when], covariances[when]))
     owners, rows, states, covariances = map(np.concatenate, zip(*parts, strict=True))
     return owners, rows, states, covariances
 
