@@ -232,9 +232,8 @@ def _record(step: Step, bundle: Bundle, with_map: bool) -> dict[str, Any]:
         record["map"] = {"rows": rows, "columns": columns, "layers": layers}
         record["map"] |= {"origin": [bundle.grid.x[0], bundle.grid.y[0]], "cell": bundle.grid.cell}
         if (chances := result.probabilities) is not None:
-            nested = np.where(
-                np.isnan(chances), np.array(None), chances.astype(float).round(_DECIMALS)
-            ).tolist()
+            rounded = chances.astype(float).round(_DECIMALS)
+            nested = np.where(np.isnan(chances), np.array(None), rounded).tolist()
             record["map"]["probabilities"] = dict(zip(bundle.map_classes, nested, strict=True))
     if result.outputs:
         record["outputs"] = {name: _exact(values) for name, values in result.outputs.items()}

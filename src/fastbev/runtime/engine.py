@@ -1,6 +1,5 @@
 """What runs a bundle's graphs: ONNX Runtime, libfastbev's own engine, or any other."""
 
-import ctypes
 import math
 import os
 from collections.abc import Callable
@@ -46,8 +45,7 @@ class Buffer:
         """A view of a buffer on the host."""
         if self.device != "cpu":
             raise Error(f"the buffer is on {self.device}, which NumPy cannot view")
-        memory = (ctypes.c_uint8 * self.size).from_address(self.address)
-        return np.frombuffer(memoryview(memory), self.dtype).reshape(self.shape)
+        return np.asarray(self)
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
@@ -60,13 +58,8 @@ class Buffer:
     def _interface(self, applies: bool) -> dict[str, Any]:
         if not applies:
             raise AttributeError(f"the buffer is on {self.device}")
-        typestr = np.dtype(self.dtype).str
-        return {
-            "shape": self.shape,
-            "typestr": typestr,
-            "data": (self.address, False),
-            "version": 3,
-        }
+        typestr, data = np.dtype(self.dtype).str, (self.address, False)
+        return {"shape": self.shape, "typestr": typestr, "data": data, "version": 3}
 
 
 @dataclass(frozen=True)
@@ -155,10 +148,8 @@ class OnnxEngine:
         self.providers[graph.name] = wanted
 
         binding, place = session.io_binding(), ("cpu", 0) if device == HOST else ("cuda", device)
-        for bind, buffers in (
-            (binding.bind_input, graph.inputs),
-            (binding.bind_output, graph.outputs),
-        ):
+        sides = (binding.bind_input, graph.inputs), (binding.bind_output, graph.outputs)
+        for bind, buffers in sides:
             for name, buffer in buffers.items():
                 bind(name, *place, np.dtype(buffer.dtype).type, buffer.shape, buffer.address)
         turns = cycle([options] * (_RUNS_BETWEEN_WAITS - 1) + [onnxruntime.RunOptions()])

@@ -34,13 +34,10 @@ def described(
     images: Images, rig: Rig, device: int
 ) -> tuple[list[Described | None], list[Image], int | None]:
     """In the rig's order; what keeps them alive; and torch's stream, if any is on the device."""
-    if not isinstance(images, Mapping):
-        raise Error(f"images is a {type(images).__name__}, expected a mapping from camera names")
-    names = rig.names
+    require_cameras(images, names := rig.names)
     result: list[Described | None] = [None] * len(names)
     owners, on_device = [], None
     for name, given in images.items():
-        _require_camera(name, names)
         if given is None or 0 in getattr(given, "shape", ()):
             continue
         try:
@@ -83,8 +80,7 @@ def camera_poses(poses: Poses, rig: Rig) -> Floats:
     """(N, 3, 4). A camera that a mapping leaves out is where the rig has it."""
     each: Any
     if isinstance(poses, Mapping):
-        for name in poses:
-            _require_camera(name, rig.names)
+        require_cameras(poses, rig.names)
         each = [poses.get(camera.name, camera.ego_from_camera) for camera in rig]
     elif (each := checks.floats("ego_from_camera", poses)).shape[:-2] != (len(rig),):
         raise Error(f"ego_from_camera has shape {each.shape}, expected ({len(rig)}, 4, 4)")
@@ -98,9 +94,12 @@ def readings(can: ArrayLike) -> Floats:
     return np.ascontiguousarray(values)
 
 
-def _require_camera(name: object, names: tuple[str, ...]) -> None:
-    if name not in names:
-        raise Error(f"the rig has no camera {checks.shown(name)}: it has {', '.join(names)}")
+def require_cameras(images: object, names: tuple[str, ...]) -> None:
+    if not isinstance(images, Mapping):
+        raise Error(f"images is a {type(images).__name__}, expected a mapping from camera names")
+    for name in images:
+        if name not in names:
+            raise Error(f"the rig has no camera {checks.shown(name)}: it has {', '.join(names)}")
 
 
 def pinned_array(device: int, shape: tuple[int, ...]) -> NDArray[np.uint8]:

@@ -3,20 +3,24 @@
 import math
 import re
 from collections.abc import Iterable, Iterator
-from typing import IO, Any
+from functools import cache
+from typing import Any
 
 import numpy as np
+from mcap.writer import Writer
 
 from fastbev import files
+from fastbev.calibration.mounts import mount
 from fastbev.data.bags import composing, messages
 from fastbev.draw.boxes import VELOCITY_SECONDS, class_color
 from fastbev.errors import Error
 from fastbev.geometry import Camera, Fisheye
-from fastbev.runtime.snapshots import Legend, Objects, Picturing, Snapshot, ego_from, timed
+from fastbev.runtime.snapshots import Legend, Objects, Picturing, Snapshot, timed
 
 WORLD, EGO = "map", "base_link"
 
 _DETECTIONS, _MARKERS = "vision_msgs/Detection3DArray", "visualization_msgs/MarkerArray"
+_DIAGNOSTICS = "diagnostic_msgs/DiagnosticArray"
 _CUBE, _LINE_LIST, _TEXT, _DELETE_ALL = 1, 5, 9, 3
 _LEVELS = {"ok": 0, "degraded": 1, "failed": 2}
 _CHUNK_BYTES = 4 << 20
@@ -36,38 +40,27 @@ def write_mcap(
     path: files.PathLike, snapshots: Iterable[Snapshot], legend: Legend, images: bool
 ) -> None:
     with files.replacing(path) as partial, open(partial, "wb") as file:
-        bag, composer = _Bag(file), _Composer(legend, images)
+        writer, composer = Writer(file, chunk_size=_CHUNK_BYTES), _Composer(legend, images)
+        writer.start(profile="ros2", library="fastbev")
+
+        @cache
+        def schema(kind: str) -> int:
+            name = kind.replace("/", "/msg/")
+            text, _ = messages.typestore("cdr").generate_msgdef(name, ros_version=2)
+            return writer.register_schema(name, "ros2msg", text.encode())
+
+        @cache
+        def channel(topic: str, kind: str) -> int:
+            qos = {"offered_qos_profiles": _LATCHED if topic == "/tf_static" else ""}
+            return writer.register_channel(topic, "cdr", schema(kind), qos)
+
         for stamp, snapshot in timed(snapshots):
             if stamp >= 2**31 * 10**9:
                 raise Error(f"frame {snapshot.frame.name!r} is dated past 2038, where ROS 2 ends")
-            for message in composer.messages(stamp, snapshot):
-                bag.add(stamp, *message)
-        bag.finish()
-
-
-class _Bag:
-    def __init__(self, file: IO[bytes]) -> None:
-        from mcap.writer import Writer
-
-        self._writer = Writer(file, chunk_size=_CHUNK_BYTES)
-        self._writer.start(profile="ros2", library="fastbev")
-        self._schemas: dict[str, int] = {}
-        self._channels: dict[str, int] = {}
-
-    def add(self, stamp: int, topic: str, kind: str, fields: Fields) -> None:
-        if kind not in self._schemas:
-            name = kind.replace("/", "/msg/")
-            text, _ = messages.typestore("cdr").generate_msgdef(name, ros_version=2)
-            self._schemas[kind] = self._writer.register_schema(name, "ros2msg", text.encode())
-        if topic not in self._channels:
-            qos = {"offered_qos_profiles": _LATCHED if topic == "/tf_static" else ""}
-            schema = self._schemas[kind]
-            self._channels[topic] = self._writer.register_channel(topic, "cdr", schema, qos)
-        data = composing.serialize("cdr", kind, fields)
-        self._writer.add_message(self._channels[topic], stamp, data, stamp)
-
-    def finish(self) -> None:
-        self._writer.finish()  # type: ignore[no-untyped-call]
+            for topic, kind, fields in composer.messages(stamp, snapshot):
+                data = composing.serialize("cdr", kind, fields)
+                writer.add_message(channel(topic, kind), stamp, data, stamp)
+        writer.finish()  # type: ignore[no-untyped-call]
 
 
 class _Names(dict[str, str]):
@@ -96,7 +89,7 @@ class _Composer:
             self._first = False
         # The cameras are not static: each is where it fired, and drives differ.
         poses = [(WORLD, EGO, frame.world_from_ego)] * snapshot.has_pose
-        poses += [(EGO, self._optical_frame(camera), ego_from(camera)) for camera in frame.rig]
+        poses += [(EGO, self._optical_frame(camera), mount(camera)) for camera in frame.rig]
         moved = [composing.transform(stamp, *each) for each in poses]
         yield "/tf", messages.TRANSFORMS[0], {"transforms": moved}
         for camera in frame.rig:
@@ -116,11 +109,7 @@ class _Composer:
             "message": snapshot.message or snapshot.status,
             "values": [{"key": key, "value": value} for key, value in facts.items()],
         }
-        yield (
-            "/diagnostics",
-            "diagnostic_msgs/DiagnosticArray",
-            {"header": header, "status": [status]},
-        )
+        yield "/diagnostics", _DIAGNOSTICS, {"header": header, "status": [status]}
 
     def _optical_frame(self, camera: Camera) -> str:
         return f"{self._cameras[camera.name]}_optical_frame"
@@ -160,13 +149,7 @@ class _Composer:
         """What Foxglove and RViz draw with no plug-in."""
 
         def marker(space: str, number: int, kind: int, color: Fields, **more: Any) -> Fields:
-            return {
-                "header": header,
-                "ns": space,
-                "id": number,
-                "type": kind,
-                "color": color,
-            } | more
+            return dict(header=header, ns=space, id=number, type=kind, color=color, **more)
 
         def text(space: str, number: int, words: str, x: float, y: float, z: float) -> Fields:
             place = {"position": _xyz(x, y, z), "orientation": _UPRIGHT}
@@ -175,16 +158,14 @@ class _Composer:
         # With no namespace, or Foxglove would clear only that one.
         yield {"header": header, "action": _DELETE_ALL}
         found, classes, white = snapshot.drawn, self._legend.classes, _rgba((255, 255, 255), 1)
-        columns = _rows(found.boxes, found.labels, found.coasting)
-        ends = []
-        for number, ((box, label, coasting), title) in enumerate(
-            zip(columns, found.titles(classes), strict=True)
-        ):
+        rows = _rows(found.boxes, found.labels, found.coasting)
+        titles, ends = found.titles(classes), []
+        for number, (box, label, coasting) in enumerate(rows):
             x, y, z, length, _, height, yaw, vx, vy = box
             color = _rgba(class_color(label), 0.15 if coasting else 0.45)
             space = "coasting" if coasting else f"boxes/{classes[label]}"
             yield marker(space, number, _CUBE, color, pose=_pose(box), scale=_xyz(*box[3:6]))
-            yield text("labels", number, title, x, y, z + height / 2 + 0.4)
+            yield text("labels", number, titles[number], x, y, z + height / 2 + 0.4)
             ends += [(x, y, z), (x + length / 2 * math.cos(yaw), y + length / 2 * math.sin(yaw), z)]
             if not math.isnan(vx + vy):
                 ends += [(x, y, z), (x + vx * VELOCITY_SECONDS, y + vy * VELOCITY_SECONDS, z)]

@@ -137,12 +137,8 @@ class Pipeline:
         negative_quaternion: bool = False,
     ) -> None:
         """Queues a frame, of which two may be in flight. Leave its images alone until `collect`."""
-        self._alone(
-            self._send,
-            _native.Pipeline.submit,
-            images,
-            *(world_from_ego, stamp_ns, can, ego_from_camera, negative_quaternion),
-        )
+        motion = world_from_ego, stamp_ns, can, ego_from_camera, negative_quaternion
+        self._alone(self._send, _native.Pipeline.submit, images, *motion)
 
     def collect(self) -> Result:
         """Waits for the oldest frame in flight."""

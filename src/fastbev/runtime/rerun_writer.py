@@ -5,7 +5,8 @@ import os
 import shutil
 import threading
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,12 @@ import rerun as rr
 import rerun.blueprint as rrb
 
 from fastbev import files
+from fastbev.calibration.mounts import mount
 from fastbev.draw.boxes import MAP_COLORS, MAP_OPACITY, VELOCITY_SECONDS, class_color
 from fastbev.errors import Error
 from fastbev.geometry import Camera, Rig
 from fastbev.geometry.checks import Floats
-from fastbev.runtime.snapshots import Legend, Picturing, Snapshot, ego_from, timed
+from fastbev.runtime.snapshots import Legend, Picturing, Snapshot, timed
 
 _EGO = ["world", "ego"]
 _LEVELS = {"ok": "INFO", "degraded": "WARN", "failed": "ERROR"}
@@ -39,9 +41,9 @@ def write_rerun(
         raise Error("the variable RERUN switches Rerun's recordings off: unset it")
     rest = timed(snapshots)
     first = next(rest)
-    with files.replacing(path) as partial, _Pipe(partial) as pipe:
+    with files.replacing(path) as partial, _pipe_to(partial) as (pipe, errors):
         try:
-            stream.save(pipe.name, _layout(first[1].frame.rig, images))
+            stream.save(pipe, _layout(first[1].frame.rig, images))
             logger = _Logger(stream, legend, images)
             for number, (stamp, snapshot) in enumerate(itertools.chain([first], rest)):
                 stream.set_time("frame", sequence=number)
@@ -49,43 +51,38 @@ def write_rerun(
                 logger.log(snapshot)
                 if number % _CHUNK_FRAMES == _CHUNK_FRAMES - 1:
                     stream.flush()
-                pipe.check()
+                if errors:
+                    raise errors[0]
             stream.flush()
         finally:
             stream.disconnect()
 
 
-class _Pipe:
+@contextmanager
+def _pipe_to(path: Path) -> Iterator[tuple[str, list[OSError]]]:
     """Fills a file on Rerun's behalf, since Rerun waits for ever once a write of its own fails."""
+    reading, writing = os.pipe()
+    errors: list[OSError] = []
 
-    def __init__(self, path: Path) -> None:
-        self._error: OSError | None = None
-        reading, self._writing = os.pipe()
-        self.name = f"/dev/fd/{self._writing}"
-        self._thread = threading.Thread(target=self._copy, args=(reading, path), daemon=True)
-
-    def __enter__(self) -> "_Pipe":
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        os.close(self._writing)
-        self._thread.join()
-        self.check()
-
-    def check(self) -> None:
-        if self._error:
-            raise self._error
-
-    def _copy(self, reading: int, path: Path) -> None:
+    def copy() -> None:
         with open(reading, "rb") as source:
             try:
                 with open(path, "wb") as file:
                     shutil.copyfileobj(source, file, _COPY_BYTES)
             except OSError as error:
-                self._error = error
+                errors.append(error)
                 while source.read(_COPY_BYTES):
                     pass
+
+    thread = threading.Thread(target=copy, daemon=True)
+    thread.start()
+    try:
+        yield f"/dev/fd/{writing}", errors
+    finally:
+        os.close(writing)
+        thread.join()
+        if errors:
+            raise errors[0]
 
 
 def _layout(rig: Rig, images: bool) -> rrb.Blueprint:
@@ -138,7 +135,7 @@ class _Logger:
 
     def _camera(self, snapshot: Snapshot, camera: Camera) -> None:
         path, lens = [*_EGO, "cameras", camera.name], self._picturing.lens(camera)
-        self._log(path, _transform(ego_from(camera)))
+        self._log(path, _transform(mount(camera)))
         if self._lenses.get(camera.name) != (optics := (lens, camera.width, camera.height)):
             self._lenses[camera.name] = optics
             pinhole = rr.Pinhole(

@@ -189,7 +189,7 @@ class ResultReader:
             "ok" if message is None else "degraded",
             message or "",
             tuple(name for name, bit in EVENTS.items() if events & bit),
-            _of_bits(cameras, self._cameras),
+            tuple(name for place, name in enumerate(self._cameras) if cameras >> place & 1),
             age,
             dict(zip(self._stages, np.frombuffer(times, np.float32).tolist(), strict=False)),
             tiles_computed,
@@ -204,7 +204,3 @@ class ResultReader:
             None if events & EVENTS["bad_pose"] else np.concatenate([pose, _LAST_ROW]),
             np.frombuffer(chances, np.float32).reshape(self._shape) if chances else None,
         )
-
-
-def _of_bits(bits: int, names: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(name for place, name in enumerate(names) if bits >> place & 1)

@@ -153,7 +153,8 @@ class Picturing:
 
     def is_exact(self, camera: Camera) -> bool:
         lens = camera.lens
-        known = isinstance(lens, Pinhole | Fisheye) if self._distortion else _is_ideal(lens)
+        ideal = isinstance(lens, Pinhole) and not any(lens.distortion)
+        known = isinstance(lens, Pinhole | Fisheye) if self._distortion else ideal
         return known and not any(camera.mirror)
 
     def lens(self, camera: Camera) -> Lens:
@@ -176,16 +177,6 @@ class Picturing:
     def _resampled(self, camera: Camera) -> tuple[Lens, tuple[Any, Any]]:
         size = camera.width, camera.height
         return self._tables(camera.lens, size, camera.mirror, self._distortion)
-
-
-def ego_from(camera: Camera) -> Floats:
-    from fastbev.calibration.mounts import mount  # whose package is slow to import
-
-    return mount(camera)
-
-
-def _is_ideal(lens: Lens) -> bool:
-    return isinstance(lens, Pinhole) and not any(lens.distortion)
 
 
 def _resampling(

@@ -13,18 +13,10 @@ from fastbev import _native
 from fastbev.errors import Error
 from fastbev.geometry import Grid, Rig, checks
 from fastbev.geometry.camera import nearest
-from fastbev.ops.native import (
-    HOST,
-    Array,
-    describe,
-    device_index,
-    empty,
-    require_array,
-    stream_of,
-)
+from fastbev.ops.native import HOST, Array, describe, device_index, empty, require_array, stream_of
 from fastbev.ops.plan import require_scene
 from fastbev.ops.stages import Image
-from fastbev.runtime.frames import Staging
+from fastbev.runtime.frames import Staging, require_cameras
 
 UNSEEN = 255
 _KEPT_TABLES = 4  # one for each set of live cameras
@@ -195,14 +187,7 @@ class SurroundView:
             _captured.add(self._view)
 
     def _in_rig_order(self, images: Mapping[str, Any]) -> list[Any]:
-        names = self._rig.names
-        if not isinstance(images, Mapping):
-            raise Error(
-                f"images is a {type(images).__name__}, expected a mapping from camera names"
-            )
-        for name in images:
-            if name not in names:
-                raise Error(f"the rig has no camera {name!r}: it has {', '.join(names)}")
+        require_cameras(images, names := self._rig.names)
         for name in names:
             if name not in images:
                 raise Error(f"there is no image for camera {name!r}: pass None if it was dropped")
