@@ -68,9 +68,7 @@ class LabelledFrames:
                     "adapt to one rig at a time"
                 )
             if (labels := frame.labels) is not None:
-                counts += np.bincount(
-                    labels.classes[confidence(labels) >= SURE], minlength=len(counts)
-                )
+                np.add.at(counts, labels.classes[confidence(labels) >= SURE], 1)
         training, held = divided(whole, settings.held_back, settings.frames)
         if not (settings.held_back and training and held):
             training, held = list(range(len(dataset))), []
@@ -137,10 +135,8 @@ def plot_frames(model: Predictor, found: Sequence[Found], path: Path) -> None:
         above = draw_top_view(model.grid, labels.boxes, labels.classes, road, background=blank)
         boxes, classes = prediction.boxes[0, sure], prediction.classes[0, sure]
         below = draw_top_view(model.grid, boxes, classes, prediction.segmentation[0], size=_SIDE)
-        pictures = draw_legend(above, model.classes), below
-        for axes, picture, name in zip(
-            panels[:, column], pictures, ("Labels", "Model"), strict=True
-        ):
+        pictures = {"Labels": draw_legend(above, model.classes), "Model": below}
+        for axes, (name, picture) in zip(panels[:, column], pictures.items(), strict=True):
             axes.imshow(picture)
             axes.set(xticks=[], yticks=[], ylabel="" if column else name)
     save_figure(figure, path)
@@ -149,9 +145,8 @@ def plot_frames(model: Predictor, found: Sequence[Found], path: Path) -> None:
 def _sure(truth: Truth) -> Truth:
     if (labels := truth.labels) is None or labels.scores is None:
         return truth
-    return truth._replace(
-        labels=replace(labels, observed=labels.observed & (labels.scores >= SURE))
-    )
+    sure = labels.observed & (labels.scores >= SURE)
+    return truth._replace(labels=replace(labels, observed=sure))
 
 
 def write(folder: RunFolder, frames: LabelledFrames, notes: Sequence[str]) -> Record:

@@ -16,16 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 from fastbev import files
 from fastbev.data import frame
 from fastbev.data.folder import FORMAT, FRAMES, HEADER, RIG, UNKNOWN_GREY, parse_frame, parse_header
-from fastbev.data.frame import (
-    Dataset,
-    Frame,
-    ImageFiles,
-    Labels,
-    Lidar,
-    is_model_labelled,
-    is_simulated,
-    paths_of,
-)
+from fastbev.data.frame import Dataset, Frame, ImageFiles, Labels, Lidar, paths_of
 from fastbev.data.images import Image, check_image_name, encoded
 from fastbev.data.reading import Record, frame_subject
 from fastbev.errors import Error
@@ -171,7 +162,8 @@ class FolderWriter:
 
     def _write_maps(self, layers: NDArray[np.generic]) -> dict[str, str]:
         shape = (len(self.map_classes), *self.map_grid.shape[1:])
-        if layers.shape != shape or not np.isin(layers, (0, 1, frame.UNKNOWN)).all():
+        allowed = (layers == 0) | (layers == 1) | (layers == frame.UNKNOWN)
+        if layers.shape != shape or not allowed.all():
             raise Error(f"segmentation has shape {layers.shape}, expected {shape} of 0, 1 or 255")
         grey = np.where(layers == frame.UNKNOWN, UNKNOWN_GREY, (layers == 1) * 255)
         return {
@@ -223,14 +215,14 @@ def write_folder(
             map_grid=map_grid,
             image_suffix=image_suffix,
             quality=quality,
-            simulated=is_simulated(dataset),
-            model_labelled=is_model_labelled(dataset),
+            simulated=frame.is_simulated(dataset),
+            model_labelled=frame.is_model_labelled(dataset),
         )
         writer._links_from = path if link_images else None  # where it all ends up
         points = writer.map_points
         for index in range(len(dataset)):
-            frame = dataset[index]
-            writer.add(frame, dataset.segmentation(index, points) if dataset.map_classes else None)
+            each = dataset[index]
+            writer.add(each, dataset.segmentation(index, points) if dataset.map_classes else None)
             if progress:
                 progress(index + 1)
         # The header goes last, because it is what makes the folder a data set.

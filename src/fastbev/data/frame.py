@@ -268,6 +268,17 @@ def paths_of(frame: Frame) -> Mapping[str, Path]:
     return frame.images.paths if isinstance(frame.images, ImageFiles | LoadedImages) else {}
 
 
+def read_images(frame: Frame, cameras: Sequence[str]) -> tuple[dict[str, Image], list[str]]:
+    """Those that can be read, and what is wrong with each of the others."""
+    images, problems = {}, []
+    for name in (name for name in cameras if name in frame.images):
+        try:
+            images[name] = frame.images[name]
+        except Error as error:
+            problems.append(str(error))
+    return images, problems
+
+
 def without_cameras(frame: Frame, dropped: Collection[str]) -> Frame:
     """The frame without their images. The other images stay the files that they are."""
     images, kept = frame.images, [name for name in frame.images if name not in dropped]

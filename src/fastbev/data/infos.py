@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from fastbev.data import nuscenes
 from fastbev.data.frame import NUSCENES_FLOATS, Frame, ImageFiles, Labels, LidarFile, Segmentation
-from fastbev.data.maps import DriveMaps, maps_by_prefix, maps_of_logs
+from fastbev.data.maps import DriveMaps, maps_of_logs
 from fastbev.data.reading import Record, frame_subject, load_pickle, reading
 from fastbev.errors import Error
 from fastbev.geometry import Camera, Pinhole, Rig, checks, inverse, pose, poses
@@ -86,7 +86,7 @@ class Infos:
         logs = maps_of_logs(root, tables) if (tables / "log.json").is_file() else {}
         pairs = zip(self.drives, self._entries, strict=True)
         found = {drive: logs[entry.log] for drive, entry in pairs if entry.log in logs}
-        self._maps = DriveMaps(found | maps_by_prefix(self.drives, maps))
+        self._maps = DriveMaps(self.drives, found, maps)
         self.map_classes = self._maps.classes
 
     def __len__(self) -> int:

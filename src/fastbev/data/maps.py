@@ -203,8 +203,11 @@ def _shapes(document: Record) -> list[_Shape]:
     nodes = {node["token"]: (node["x"], node["y"]) for node in document["node"]}
     lines = {line["token"]: [line["node_tokens"]] for line in document["line"]}
     polygons = {
-        each["token"]: [each["exterior_node_tokens"], *(h["node_tokens"] for h in each["holes"])]
-        for each in document["polygon"]
+        polygon["token"]: [
+            polygon["exterior_node_tokens"],
+            *(hole["node_tokens"] for hole in polygon["holes"]),
+        ]
+        for polygon in document["polygon"]
     }
 
     def path(tokens: list[str]) -> Floats:
@@ -227,9 +230,20 @@ def _shapes(document: Record) -> list[_Shape]:
 
 
 class DriveMaps:
-    """The map of each drive that has one. A class that a drive's map lacks is unknown there."""
+    """The map of each drive that has one. A class that a drive's map lacks is unknown there.
 
-    def __init__(self, paths: Mapping[str, Path]) -> None:
+    The user's maps are each for the drives whose names start with its key. The longest wins.
+    """
+
+    def __init__(
+        self, drives: Iterable[str], found: Mapping[str, Path], users: Mapping[str, Path]
+    ) -> None:
+        names, paths = sorted(set(drives)), dict(found)
+        for prefix in sorted(users, key=len):
+            if not (chosen := [name for name in names if name.startswith(prefix)]):
+                listed = checks.shown(names)
+                raise Error(f"no drive's name starts with {prefix!r}: they are {listed}")
+            paths.update(dict.fromkeys(chosen, users[prefix]))
         opened = {path: _open(path) for path in sorted(set(paths.values()))}
         self._maps = {drive: opened[path] for drive, path in paths.items()}
         self.classes = max((world.classes for world in opened.values()), key=len, default=())
@@ -262,17 +276,6 @@ def maps_of_logs(root: Path, tables: Path) -> dict[str, Path]:
                 found[log["token"]] = polygons
             if log["token"] in found:
                 found[log["logfile"]] = found[log["token"]]
-    return found
-
-
-def maps_by_prefix(drives: Iterable[str], maps: Mapping[str, Path]) -> dict[str, Path]:
-    """The user's maps, each for the drives whose names start with its key. The longest wins."""
-    names, found = sorted(set(drives)), {}
-    for prefix in sorted(maps, key=len):
-        chosen = [name for name in names if name.startswith(prefix)]
-        if not chosen:
-            raise Error(f"no drive's name starts with {prefix!r}: they are {checks.shown(names)}")
-        found.update(dict.fromkeys(chosen, maps[prefix]))
     return found
 
 

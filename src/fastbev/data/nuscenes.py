@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastbev.data.frame import NUSCENES_FLOATS, Frame, ImageFiles, Labels, LidarFile, Segmentation
-from fastbev.data.maps import DriveMaps, maps_by_prefix, maps_of_logs
+from fastbev.data.maps import DriveMaps, maps_of_logs
 from fastbev.data.reading import Record, frame_subject, read_json, reading
 from fastbev.errors import Error
 from fastbev.geometry import Camera, Pinhole, Rig, checks, inverse, pose, poses
@@ -193,14 +193,18 @@ class Tables:
         logs = {} if cameras_only else maps_of_logs(root, folder)
         with reading(str(folder)):
             self._frames = sorted(
-                (scenes[sample["scene_token"]]["name"], nanoseconds(sample["timestamp"]), token)
-                for token, sample in self._samples.items()
+                (
+                    scenes[sample["scene_token"]]["name"],
+                    nanoseconds(sample["timestamp"]),
+                    t,
+                )
+                for t, sample in self._samples.items()
             )
             found = {
                 s["name"]: logs[s["log_token"]] for s in scenes.values() if s["log_token"] in logs
             }
         self.drives = tuple(drive for drive, _, _ in self._frames)
-        self._maps = DriveMaps(found | maps_by_prefix(self.drives, maps))
+        self._maps = DriveMaps(self.drives, found, maps)
         self.map_classes = self._maps.classes
         self._can: dict[str, tuple[list[int], Floats]] = {}
 

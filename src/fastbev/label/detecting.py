@@ -3,7 +3,7 @@
 import io
 import math
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
 from functools import cache, lru_cache
@@ -21,6 +21,7 @@ from fastbev import files
 from fastbev.calibration.mounts import posed
 from fastbev.data import Frame
 from fastbev.data.drives import Drive
+from fastbev.data.frame import read_images
 from fastbev.data.images import Image
 from fastbev.data.recordings.recording import ahead
 from fastbev.errors import Error
@@ -151,7 +152,9 @@ def detect(
     def write_until(left: int) -> None:
         while pending and (len(pending) > left or pending[0][1].done()):
             path, running = pending.popleft()
-            _write(path, running.result())
+            arrays: dict[str, Any] = running.result()
+            np.savez(data := io.BytesIO(), **arrays)
+            files.write_atomically(path, data.getvalue())
             advance(1)
 
     with ExitStack() as stack:
@@ -179,7 +182,7 @@ def _runners(count: int) -> ThreadPoolExecutor:
 
 def _read(frame: Frame, has_pose: bool, lidar: bool) -> tuple[dict[str, Image], Arrays]:
     """An image or a sweep that cannot be read counts as dropped."""
-    images, problems = {}, []
+    images, problems = read_images(frame, frame.rig.names)
     arrays: Arrays = {
         "frame.stamp": np.array(frame.stamp_ns),
         "frame.cameras": np.array([posed(camera).ego_from_camera for camera in frame.rig]),
@@ -187,21 +190,12 @@ def _read(frame: Frame, has_pose: bool, lidar: bool) -> tuple[dict[str, Image], 
     if has_pose:
         arrays["frame.pose"] = frame.world_from_ego
     for index, camera in enumerate(frame.rig):
-        try:
-            if camera.name in frame.images:
-                images[camera.name] = image = frame.images[camera.name]
-                small = cv2.resize(image, thumbnail_size(camera), interpolation=cv2.INTER_AREA)
-                arrays[f"image.{index}"] = cv2.imencode(".jpg", small)[1]
-        except Error as error:
-            problems.append(str(error))
+        if (image := images.get(camera.name)) is not None:
+            small = cv2.resize(image, thumbnail_size(camera), interpolation=cv2.INTER_AREA)
+            arrays[f"image.{index}"] = cv2.imencode(".jpg", small)[1]
     try:
         if lidar and frame.lidar is not None:
             arrays["lidar.points"] = off_the_ground(frame.lidar())
     except Error as error:
         problems.append(str(error))
     return images, arrays | {"problems.text": np.array(problems, str)}
-
-
-def _write(path: Path, arrays: Mapping[str, Any]) -> None:
-    np.savez(data := io.BytesIO(), **arrays)
-    files.write_atomically(path, data.getvalue())

@@ -198,20 +198,17 @@ def _priors(
     speed = abs(chains.states[starts, SPEED]).clip(classes.SPEED[family], classes.TOP_SPEED[family])
     precision[starts, SPEED] = np.where(lengths > 1, speed, 1e-3) ** -2
     share = 1 / lengths.repeat(lengths)
-    share[later] += abs(chains.states[later, SPEED]) * _seconds(chains, later) / _GROUND_REACH
+    seconds = np.diff(chains.times)[later - 1]
+    share[later] += abs(chains.states[later, SPEED]) * seconds / _GROUND_REACH
     precision[:, Z] = share / chains.level_variance
     return expected, precision
-
-
-def _seconds(chains: Chains, later: Integers) -> Floats:
-    return chains.times[later] - chains.times[later - 1]
 
 
 def _motion(
     chains: Chains, states: Floats, later: Integers
 ) -> tuple[Floats, Floats, Floats, Floats]:
     """Whitened errors of each step, and their derivatives by the states before and after it."""
-    seconds, family = _seconds(chains, later), classes.FAMILY[chains.kinds[later]]
+    seconds, family = np.diff(chains.times)[later - 1], classes.FAMILY[chains.kinds[later]]
     middle, error = (states[later] + states[later - 1]) / 2, states[later] - states[later - 1]
     way = np.c_[np.cos(middle[:, YAW]), np.sin(middle[:, YAW])] * seconds[:, None]
     error[:, :2] -= middle[:, SPEED, None] * way

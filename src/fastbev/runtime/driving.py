@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from fastbev import files
 from fastbev.data import Dataset, Frame, nuscenes
-from fastbev.data.frame import LoadedImages, ego_from_level, levelled, paths_of
+from fastbev.data.frame import LoadedImages, ego_from_level, levelled, paths_of, read_images
 from fastbev.data.images import Image
 from fastbev.data.layouts import frames_with_new_rigs
 from fastbev.errors import Error
@@ -81,7 +81,10 @@ class Driver:
 
     def _step(self, frame: Frame, drive: str | None, started: float) -> Step:
         mounted = used_by(self._bundle, frame.mounted_rig)
-        images, problems = self._read(frame, mounted)
+        images, problems = read_images(frame, mounted.names)
+        if self._blank:
+            odd = self._odd = not self._odd
+            images = {n: blank_image(len(i), i.shape[1], odd) for n, i in images.items()}
         reading = time.perf_counter() - started
         if frame.drive != self._numbered:
             self._numbered, self._first_id, self._next_id = frame.drive, 0, 0
@@ -118,18 +121,6 @@ class Driver:
         paths = {} if self._blank else paths_of(frame)
         frame = replace(frame, rig=fired, images=LoadedImages(images, paths))
         return Step(frame, result, message, reading, seconds, drive is not None)
-
-    def _read(self, frame: Frame, rig: Rig) -> tuple[dict[str, Image], list[str]]:
-        images, problems = {}, []
-        for name in (name for name in rig.names if name in frame.images):
-            try:
-                images[name] = frame.images[name]
-            except Error as error:
-                problems.append(str(error))
-        if self._blank:
-            odd = self._odd = not self._odd
-            images = {n: blank_image(len(i), i.shape[1], odd) for n, i in images.items()}
-        return images, problems
 
     def _ready_for(self, rig: Rig, drive: str | None) -> Pipeline:
         if self._pipeline is None or _sizes(rig) != _sizes(self._pipeline.rig):

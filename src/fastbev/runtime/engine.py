@@ -58,8 +58,12 @@ class Buffer:
     def _interface(self, applies: bool) -> dict[str, Any]:
         if not applies:
             raise AttributeError(f"the buffer is on {self.device}")
-        typestr, data = np.dtype(self.dtype).str, (self.address, False)
-        return {"shape": self.shape, "typestr": typestr, "data": data, "version": 3}
+        return {
+            "shape": self.shape,
+            "typestr": np.dtype(self.dtype).str,
+            "data": (self.address, False),
+            "version": 3,
+        }
 
 
 @dataclass(frozen=True)

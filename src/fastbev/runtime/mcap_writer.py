@@ -47,7 +47,7 @@ def write_mcap(
         def schema(kind: str) -> int:
             name = kind.replace("/", "/msg/")
             text, _ = messages.typestore("cdr").generate_msgdef(name, ros_version=2)
-            return writer.register_schema(name, "ros2msg", text.encode())
+            return int(writer.register_schema(name, "ros2msg", text.encode()))
 
         @cache
         def channel(topic: str, kind: str) -> int:

@@ -13,7 +13,15 @@ from fastbev import _native
 from fastbev.errors import Error
 from fastbev.geometry import Grid, Rig, checks
 from fastbev.geometry.camera import nearest
-from fastbev.ops.native import HOST, Array, describe, device_index, empty, require_array, stream_of
+from fastbev.ops.native import (
+    HOST,
+    Array,
+    describe,
+    device_index,
+    empty,
+    require_array,
+    stream_of,
+)
 from fastbev.ops.plan import require_scene
 from fastbev.ops.stages import Image
 from fastbev.runtime.frames import Staging, require_cameras
@@ -21,56 +29,10 @@ from fastbev.runtime.frames import Staging, require_cameras
 UNSEEN = 255
 _KEPT_TABLES = 4  # one for each set of live cameras
 
-LabelImage = NDArray[np.uint8]
 Table = list[tuple[int, NDArray[np.intp], NDArray[np.intp]]]  # camera, picture's and image's pixels
 
 # A CUDA graph uses a view's tables but cannot own them.
 _captured: set[_native.View] = set()
-
-
-class LabelView:
-    """`blend` is a surround view without gains, whose weights say which camera sees best."""
-
-    def __init__(self, rig: Rig, grid: Grid, blend: Callable[[dict[str, Any]], Any]) -> None:
-        self._rig, self._grid, self._blend = rig, grid, blend
-        self._shape = grid.shape[:0:-1]
-        self._table = lru_cache(_KEPT_TABLES)(self._build)
-
-    def __call__(self, images: Sequence[LabelImage | None]) -> LabelImage:
-        for camera, image in zip(self._rig, images, strict=True):
-            name, shape = f"the labels of camera {camera.name!r}", (camera.height, camera.width)
-            if image is not None and not (isinstance(image, np.ndarray) and image.dtype == "uint8"):
-                raise Error(f"{name} are not a NumPy array of uint8")
-            if image is not None and image.shape != shape:
-                raise Error(f"{name} have shape {image.shape}, but its calibration needs {shape}")
-        live = {index: image for index, image in enumerate(images) if image is not None}
-        picture = np.full(self._shape, UNSEEN, np.uint8)
-        for index, cells, pixels in self._table(tuple(live)):
-            picture.ravel()[cells] = live[index].take(pixels)
-        return picture
-
-    def _build(self, live: tuple[int, ...]) -> Table:
-        if not live:
-            return []
-        weights = np.stack([self._weight(index, live) for index in live])
-        best, seen = weights.argmax(axis=0), weights.any(axis=0)
-        points = self._grid.points()[0, ::-1, ::-1].swapaxes(0, 1).reshape(-1, 3)
-        table = []
-        for place, index in enumerate(live):
-            camera, cells = self._rig[index], np.flatnonzero(seen & (best == place))
-            u, v = np.nan_to_num(camera.project(points[cells])[0]).T
-            pixels = nearest(v, camera.height) * camera.width + nearest(u, camera.width)
-            table.append((index, cells, pixels))
-        return table
-
-    def _weight(self, index: int, live: tuple[int, ...]) -> Any:
-        """Where this camera is white and the others are black, the blend is its weight."""
-        images = {
-            c.name: np.full((c.height, c.width, 3), 255 * (i == index), np.uint8)
-            for i, c in enumerate(self._rig)
-            if i in live
-        }
-        return self._blend(dict.fromkeys(self._rig.names) | images)[..., 0]
 
 
 class SurroundView:
@@ -142,11 +104,22 @@ class SurroundView:
 
         Each pixel is the nearest one of the camera with the best view: none is blended or scaled.
         """
-        return self._label_view(self._in_rig_order(images))
+        live = {i: each for i, each in enumerate(self._in_rig_order(images)) if each is not None}
+        for index, image in live.items():
+            name, shape = f"the labels of camera {self._rig[index].name!r}", self._shapes[index][:2]
+            if not (isinstance(image, np.ndarray) and image.dtype == "uint8"):
+                raise Error(f"{name} are not a NumPy array of uint8")
+            if image.shape != shape:
+                raise Error(f"{name} have shape {image.shape}, but its calibration needs {shape}")
+        picture = np.full(self._shape[:2], UNSEEN, np.uint8)
+        for index, cells, pixels in self._label_tables(tuple(live)) if live else ():
+            picture.ravel()[cells] = live[index].take(pixels)
+        return picture
 
     @cached_property
-    def _label_view(self) -> LabelView:
-        return LabelView(self._rig, self._grid, SurroundView(self._rig, self._grid, balance=False))
+    def _label_tables(self) -> Callable[[tuple[int, ...]], Table]:
+        blend = SurroundView(self._rig, self._grid, balance=False)
+        return lru_cache(_KEPT_TABLES)(partial(_label_table, self._rig, self._grid, blend))
 
     def __reduce__(self) -> tuple[Callable[[Rig, Grid], SurroundView], tuple[Rig, Grid]]:
         return self._rebuild, (self._rig, self._grid)
@@ -192,6 +165,30 @@ class SurroundView:
             if name not in images:
                 raise Error(f"there is no image for camera {name!r}: pass None if it was dropped")
         return [images[name] for name in names]
+
+
+def _label_table(rig: Rig, grid: Grid, blend: SurroundView, live: tuple[int, ...]) -> Table:
+    """`blend` has no gains, so its weights say which of the live cameras sees best."""
+
+    def weight(index: int) -> Any:
+        """Where this camera is white and the others are black, the blend is its weight."""
+        images = {
+            c.name: np.full((c.height, c.width, 3), 255 * (i == index), np.uint8)
+            for i, c in enumerate(rig)
+            if i in live
+        }
+        return blend(dict.fromkeys(rig.names) | images)[..., 0]
+
+    weights = np.stack([weight(index) for index in live])
+    best, seen = weights.argmax(axis=0), weights.any(axis=0)
+    points = grid.points()[0, ::-1, ::-1].swapaxes(0, 1).reshape(-1, 3)
+    table = []
+    for place, index in enumerate(live):
+        camera, cells = rig[index], np.flatnonzero(seen & (best == place))
+        u, v = np.nan_to_num(camera.project(points[cells])[0]).T
+        pixels = nearest(v, camera.height) * camera.width + nearest(u, camera.width)
+        table.append((index, cells, pixels))
+    return table
 
 
 def _require_image(

@@ -42,9 +42,11 @@ def write_sample(path: Path, frames: int) -> None:
         with Writer(partial := scratch / "sample.bag") as writer:
             for topic, kind, time, fields in _entries(sample_scene.true_rig(), frames):
                 if topic not in connections:
-                    name, latching = kind.replace("/", "/msg/"), int(topic == "/tf_static")
                     connections[topic] = writer.add_connection(
-                        topic, name, typestore=store, latching=latching
+                        topic,
+                        kind.replace("/", "/msg/"),
+                        typestore=store,
+                        latching=int(topic == "/tf_static"),
                     )
                 writer.write(connections[topic], time, composing.serialize("ros1", kind, fields))
         partial.rename(path)
