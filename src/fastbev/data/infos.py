@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from fastbev.data import nuscenes
 from fastbev.data.frame import NUSCENES_FLOATS, Frame, ImageFiles, Labels, LidarFile, Segmentation
-from fastbev.data.maps import DriveMaps, maps_by_prefix, maps_of_logs
+from fastbev.data.maps import DriveMaps, maps_of_logs
 from fastbev.data.reading import Record, frame_subject, load_pickle, reading
 from fastbev.errors import Error
 from fastbev.geometry import Camera, Pinhole, Rig, checks, inverse, pose, poses
@@ -86,7 +86,7 @@ class Infos:
         logs = maps_of_logs(root, tables) if (tables / "log.json").is_file() else {}
         pairs = zip(self.drives, self._entries, strict=True)
         found = {drive: logs[entry.log] for drive, entry in pairs if entry.log in logs}
-        self._maps = DriveMaps(found | maps_by_prefix(self.drives, maps))
+        self._maps = DriveMaps(self.drives, found, maps)
         self.map_classes = self._maps.classes
 
     def __len__(self) -> int:
@@ -122,14 +122,9 @@ class Infos:
         return self._maps.segmentation(self.drives[index], world_from_ego, points_in_ego)
 
     def rig_key(self, index: int) -> Hashable:
-        entry = self._entries[index]
         return frozenset(
-            (
-                name,
-                shot.lens,
-                (shot.lidar_from_camera if shot.mount is None else shot.mount).tobytes(),
-            )
-            for name, shot in entry.shots.items()
+            (name, lens, (lidar_from_camera if mount is None else mount).tobytes())
+            for name, (_, lens, lidar_from_camera, mount) in self._entries[index].shots.items()
         )
 
     def _entry(self, index: int, record: Record) -> _Entry:

@@ -90,11 +90,6 @@ class MapMask:
         return (height, width), slots, np.concatenate(kept)
 
 
-def is_map_mask(path: Path) -> bool:
-    """Lyft's tables name a coloured picture in the mask's place."""
-    return path.is_file() and _is_grey_png(files.read_bytes(path, MAX_MASK_BYTES))
-
-
 def _is_grey_png(data: bytes) -> bool:
     return data.startswith(_SIGNATURE) and data[24:29] == _GREY
 
@@ -235,9 +230,20 @@ def _shapes(document: Record) -> list[_Shape]:
 
 
 class DriveMaps:
-    """The map of each drive that has one. A class that a drive's map lacks is unknown there."""
+    """The map of each drive that has one. A class that a drive's map lacks is unknown there.
 
-    def __init__(self, paths: Mapping[str, Path]) -> None:
+    The user's maps are each for the drives whose names start with its key. The longest wins.
+    """
+
+    def __init__(
+        self, drives: Iterable[str], found: Mapping[str, Path], users: Mapping[str, Path]
+    ) -> None:
+        names, paths = sorted(set(drives)), dict(found)
+        for prefix in sorted(users, key=len):
+            if not (chosen := [name for name in names if name.startswith(prefix)]):
+                listed = checks.shown(names)
+                raise Error(f"no drive's name starts with {prefix!r}: they are {listed}")
+            paths.update(dict.fromkeys(chosen, users[prefix]))
         opened = {path: _open(path) for path in sorted(set(paths.values()))}
         self._maps = {drive: opened[path] for drive, path in paths.items()}
         self.classes = max((world.classes for world in opened.values()), key=len, default=())
@@ -257,28 +263,19 @@ class DriveMaps:
 def maps_of_logs(root: Path, tables: Path) -> dict[str, Path]:
     """By log token and by log file: the map expansion if it is there, or else the mask."""
     logs, records = read_json(tables / "log.json"), read_json(tables / "map.json")
+    found: dict[str, Path] = {}
     with reading(str(tables / "map.json")):
-        usable = [record for record in records if is_map_mask(root / record["filename"])]
-        found = {
-            log: root / record["filename"] for record in usable for log in record["log_tokens"]
-        }
+        for record in records:
+            mask = root / record["filename"]
+            # Lyft's tables name a coloured picture in the mask's place.
+            if mask.is_file() and _is_grey_png(files.read_bytes(mask, MAX_MASK_BYTES)):
+                found.update(dict.fromkeys(record["log_tokens"], mask))
     with reading(str(tables / "log.json")):
         for log in logs:
             if (polygons := root / "maps" / "expansion" / f"{log['location']}.json").is_file():
                 found[log["token"]] = polygons
             if log["token"] in found:
                 found[log["logfile"]] = found[log["token"]]
-    return found
-
-
-def maps_by_prefix(drives: Iterable[str], maps: Mapping[str, Path]) -> dict[str, Path]:
-    """The user's maps, each for the drives whose names start with its key. The longest wins."""
-    names, found = sorted(set(drives)), {}
-    for prefix in sorted(maps, key=len):
-        chosen = [name for name in names if name.startswith(prefix)]
-        if not chosen:
-            raise Error(f"no drive's name starts with {prefix!r}: they are {checks.shown(names)}")
-        found.update(dict.fromkeys(chosen, maps[prefix]))
     return found
 
 

@@ -62,10 +62,8 @@ def _entries(rig: Rig, frames: int) -> Iterator[Entry]:
     painting = sample_scene.paint_car_park()
     photographers = [sample_scene.photographer(camera, painting) for camera in rig]
     for index in range(frames):
-        time, world_from_ego = (
-            _START_NS + index * 10**9 // RATE,
-            sample_scene.world_from_ego(index / RATE),
-        )
+        time = _START_NS + index * 10**9 // RATE
+        world_from_ego = sample_scene.world_from_ego(index / RATE)
         moved = composing.odometry(time, "odom", "base_link", world_from_ego @ ego_from_base)
         yield "/odom", messages.ODOMETRY, time, moved
         for camera, photograph in zip(rig, photographers, strict=True):
