@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +18,7 @@ from torch.nn import functional
 
 from fastbev.nn.deploy import true_float32
 from fastbev.nn.engine.network import Instruction, Network
-from fastbev.nn.layers import channels_last
+from fastbev.nn.layers import channels_last, pixels, planes
 from fastbev.nn.timing import laps
 
 FLAGS = threading.RLock()  # held while cuDNN's flags, which the whole process shares, are changed
@@ -161,18 +160,17 @@ def _fused(conv: _Conv, maps: Tensor, residual: Tensor | None = None) -> Tensor:
 def _matrix(
     conv: _Conv, weight: Tensor, out: Tensor | None, maps: Tensor, residual: Tensor | None = None
 ) -> Tensor:
-    picked = _pixels(maps[:, :, :: conv.stride[0], :: conv.stride[1]])
+    picked = pixels(maps[:, :, :: conv.stride[0], :: conv.stride[1]])
     rows, into, relu = picked.flatten(0, 2), None if out is None else _rows(out), conv.relu
-    if conv.bias is None and residual is None:
-        result = torch.mm(rows, weight, out=into)
-    elif conv.bias is None and residual is not None:
-        result, residual = torch.addmm(_rows(residual), rows, weight, out=into), None
-    elif conv.bias is not None and relu and residual is None:
+    if conv.bias is not None and relu and residual is None:
         result, relu = torch._addmm_activation(conv.bias, rows, weight, out=into), False
-    else:
-        assert conv.bias is not None
+    elif conv.bias is not None:
         result = torch.addmm(conv.bias, rows, weight, out=into)
-    return _finished(_planes(result.view(*picked.shape[:3], -1)), residual, relu)
+    elif residual is not None:
+        result, residual = torch.addmm(_rows(residual), rows, weight, out=into), None
+    else:
+        result = torch.mm(rows, weight, out=into)
+    return _finished(planes(result.view(*picked.shape[:3], -1)), residual, relu)
 
 
 def _finished(maps: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
@@ -181,24 +179,14 @@ def _finished(maps: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
     return maps.relu_() if relu else maps
 
 
-def _planes(maps: Tensor) -> Tensor:
-    return maps.permute(0, 3, 1, 2)
-
-
-def _pixels(maps: Tensor) -> Tensor:
-    return maps.permute(0, 2, 3, 1)
-
-
 def _rows(maps: Tensor) -> Tensor:
-    return _pixels(maps).flatten(0, 2)
+    return pixels(maps).flatten(0, 2)
 
 
 def _dense(conv: _Conv) -> _Conv:
     """More arithmetic, but narrow groups leave matrix units idle."""
-    outputs, width = len(conv.weight) // conv.groups, conv.weight.shape[1]
-    weight = conv.weight.new_zeros(len(conv.weight), width * conv.groups, *conv.weight.shape[2:])
-    for group, part in enumerate(conv.weight.split(outputs)):  # type: ignore[no-untyped-call]
-        weight.narrow(0, group * outputs, outputs).narrow(1, group * width, width).copy_(part)
+    matrix = torch.block_diag(*conv.weight.flatten(1).chunk(conv.groups))  # type: ignore[no-untyped-call]
+    weight = matrix.unflatten(1, (-1, *conv.weight.shape[2:]))
     return conv._replace(weight=channels_last(weight), groups=1)
 
 
@@ -228,8 +216,8 @@ def _trimmed(outputs: int, kernel: Form, maps: Tensor, *residual: Tensor) -> Ten
 
 
 def _padded(padded: Tensor, kernel: Form, maps: Tensor, *residual: Tensor) -> Tensor:
-    padded[..., : maps.shape[1]].copy_(_pixels(maps))
-    return kernel(_planes(padded), *residual)
+    padded[..., : maps.shape[1]].copy_(pixels(maps))
+    return kernel(planes(padded), *residual)
 
 
 def _space_to_depth(conv: _Conv, maps: Tensor) -> tuple[_Conv, Form]:
@@ -239,27 +227,27 @@ def _space_to_depth(conv: _Conv, maps: Tensor) -> tuple[_Conv, Form]:
     before = 2 * lead - size // 2
     weight = functional.pad(conv.weight, (before, 1 - before) * 2)
     weight = weight.reshape(outputs, inputs, taps, 2, taps, 2).permute(0, 2, 4, 3, 5, 1).flatten(3)
-    weight = channels_last(_planes(functional.pad(weight, (0, -used % _ALIGNED))))
+    weight = channels_last(planes(functional.pad(weight, (0, -used % _ALIGNED))))
     # Its border is the convolution's padding, which is uneven.
     blocks = maps.new_zeros(batch, rows // 2 + taps - 1, columns // 2 + taps - 1, weight.shape[1])
     inside = blocks[:, lead : lead + rows // 2, lead : lead + columns // 2, :used]
     inside = torch.unflatten(inside, 3, (2, -1))
 
     def run(kernel: Form, maps: Tensor, *residual: Tensor) -> Tensor:
-        inside.copy_(_pixels(maps).reshape(batch, rows // 2, 2, columns // 2, -1).transpose(2, 3))
-        return kernel(_planes(blocks), *residual)
+        inside.copy_(pixels(maps).reshape(batch, rows // 2, 2, columns // 2, -1).transpose(2, 3))
+        return kernel(planes(blocks), *residual)
 
     return conv._replace(weight=weight, stride=(1, 1), padding=(0, 0)), run
 
 
 def _gathered_sum(index: Tensor, fine: Tensor, coarse: Tensor) -> Tensor:
-    return _planes(_rows(coarse).index_select(0, index).view(_pixels(fine).shape)).add_(fine)
+    return planes(_rows(coarse).index_select(0, index).view(pixels(fine).shape)).add_(fine)
 
 
 def _broadcast_sum(fine: Tensor, coarse: Tensor) -> Tensor:
     batch, channels, rows, columns = coarse.shape
-    blocks = _pixels(fine).reshape(batch, rows, 2, columns, 2, channels)
-    return _planes((blocks + _pixels(coarse)[:, :, None, :, None]).reshape(_pixels(fine).shape))
+    blocks = pixels(fine).reshape(batch, rows, 2, columns, 2, channels)
+    return planes((blocks + pixels(coarse)[:, :, None, :, None]).reshape(pixels(fine).shape))
 
 
 class Choice(NamedTuple):
@@ -311,9 +299,8 @@ def tune(
                 times[key] = timed(form, samples, expected, timer)
         best = min(times, key=times.__getitem__)  # the plain form, if all are infinite
         choices[name] = Choice(best, times)
-        network.steps[network.steps.index(last)] = Instruction(
-            best, forms[best], layer.inputs, [name], {}
-        )
+        chosen = Instruction(best, forms[best], layer.inputs, [name], {})
+        network.steps[network.steps.index(last)] = chosen
         for step in layer.steps[:-1]:
             network.steps.remove(step)
     return choices
@@ -367,8 +354,7 @@ class _Flow:
         stride, pads, dilation, groups = (conv.attributes.get(*each) for each in keys.items())
         if weight.ndim != 4 or pads[:2] != pads[2:]:
             return None
-        unit = SimpleNamespace(weight=weight, bias=bias, groups=groups, stride=stride)
-        unit.padding, unit.dilation, unit.relu = pads[:2], dilation, last.operator == "Relu"
+        unit = _Conv(weight, bias, stride, pads[:2], dilation, groups, last.operator == "Relu")
         for name in residual:
             if name in constants:  # such as the position's share of a sum
                 constants[name] = self.like[name] = channels_last(constants[name])

@@ -29,73 +29,27 @@ SETTINGS_FROM = dict.fromkeys(_SET_UP.split(), 1) | {"ConstantOfShape": 0, "Rang
 _WIDENED = {"AveragePool", "Conv", "ConvTranspose", "Einsum", "Gemm", "GridSample", "MatMul"}
 
 
-def _conv(
-    maps: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    kernel_shape: Sizes = (),
-    strides: Any = 1,
-    pads: Sizes = (),
-    dilations: Any = 1,
-    group: int = 1,
+# PyTorch's names for the attributes of a convolution or a pooling.
+_WINDOW = {"kernel_shape": "kernel_size", "dilations": "dilation", "group": "groups"}
+_FLAGS = ("ceil_mode", "count_include_pad")
+
+
+def _windowed(
+    function: str, maps: Tensor, *weights: Any, strides: Any = 1, pads: Sizes = (), **others: Any
 ) -> Tensor:
-    half = len(pads) // 2
-    if pads[:half] != pads[half:]:
-        maps, pads = _pad(maps, [0, 0, *pads[:half], 0, 0, *pads[half:]]), ()
-    run = _by_rank("conv", maps)
-    return run(maps, weight, bias, strides, _even(pads), dilations, group)
-
-
-def _conv_transpose(
-    *tensors: Tensor,
-    kernel_shape: Sizes = (),
-    strides: Any = 1,
-    pads: Sizes = (),
-    output_padding: Any = 0,
-    dilations: Any = 1,
-    group: int = 1,
-) -> Tensor:
-    sides = {"stride": strides, "padding": _even(pads), "output_padding": output_padding}
-    return _by_rank("conv_transpose", tensors[0])(
-        *tensors, **sides, groups=group, dilation=dilations
-    )
-
-
-def _max_pool(
-    maps: Tensor,
-    *,
-    kernel_shape: Sizes,
-    strides: Any = 1,
-    pads: Sizes = (),
-    dilations: Any = 1,
-    ceil_mode: int = 0,
-) -> Tensor:
-    run = _by_rank("max_pool", maps)
-    return run(maps, kernel_shape, strides, _even(pads), dilations, bool(ceil_mode))
-
-
-def _average_pool(
-    maps: Tensor,
-    *,
-    kernel_shape: Sizes,
-    strides: Any = 1,
-    pads: Sizes = (),
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-) -> Tensor:
-    run = _by_rank("avg_pool", maps)
-    return run(maps, kernel_shape, strides, _even(pads), bool(ceil_mode), bool(count_include_pad))
-
-
-def _by_rank(name: str, maps: Tensor) -> Callable[..., Tensor]:
-    return getattr(functional, f"{name}{maps.ndim - 2}d")  # type: ignore[no-any-return]
-
-
-def _even(pads: Sizes) -> Any:
-    if pads[: len(pads) // 2] != pads[len(pads) // 2 :]:
-        raise ValueError(f"its pads {pads} are uneven")
-    return pads[: len(pads) // 2] or 0
+    """A convolution or pooling of any rank, by its name in `functional`."""
+    if unknown := others.keys() - {*_WINDOW, *_FLAGS, "output_padding"}:
+        raise ValueError(f"PyTorch has no {min(unknown)}")
+    before, after = pads[: len(pads) // 2], pads[len(pads) // 2 :]
+    if before != after:
+        if function != "conv":
+            raise ValueError(f"its pads {pads} are uneven")
+        maps, before = _pad(maps, [0, 0, *before, 0, 0, *after]), ()
+    if weights:
+        others.pop("kernel_shape", None)
+    options = {_WINDOW.get(key, key): bool(v) if key in _FLAGS else v for key, v in others.items()}
+    run: Callable[..., Tensor] = getattr(functional, f"{function}{maps.ndim - 2}d")
+    return run(maps, *weights, stride=strides, padding=before or 0, **options)
 
 
 def _resize(
@@ -162,13 +116,8 @@ def _reduced(run: Callable[..., Tensor], x: Tensor, axes: Any = None, keepdims: 
 
 
 def _gemm(a: Tensor, b: Tensor, c: Any = 0, alpha: float = 1, beta: float = 1, **flips: int) -> Any:
-    return alpha * ((a.T if flips.get("transA") else a) @ (b.T if flips.get("transB") else b)) + (
-        beta * c
-    )
-
-
-def _cast(x: Tensor, to: int) -> Tensor:
-    return x.to(getattr(torch, onnx.helper.tensor_dtype_to_np_dtype(to).name))
+    product = (a.T if flips.get("transA") else a) @ (b.T if flips.get("transB") else b)
+    return alpha * product + beta * c
 
 
 def _quantise(x: Tensor, scale: Tensor, zero: Tensor | None = None, axis: int = 1) -> Tensor:
@@ -193,19 +142,19 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     **{f"Reduce{n}": partial(_reduced, getattr(torch, ours)) for n, ours in _REDUCTIONS.items()},
     "ArgMax": lambda x, axis=0, keepdims=1: x.argmax(axis, bool(keepdims)),
     "ArgMin": lambda x, axis=0, keepdims=1: x.argmin(axis, bool(keepdims)),
-    "AveragePool": _average_pool,
+    "AveragePool": partial(_windowed, "avg_pool", count_include_pad=0),
     "BatchNormalization": lambda x, gain, bias, mean, variance, epsilon=1e-5, **_: (
         functional.batch_norm(x, mean, variance, gain, bias, eps=epsilon)
     ),
-    "Cast": _cast,
+    "Cast": lambda x, to: x.to(getattr(torch, helper.tensor_dtype_to_np_dtype(to).name)),
     "Clip": lambda x, low=None, high=None: x if low is high is None else x.clamp(low, high),
     "Concat": lambda *parts, axis: torch.cat(parts, axis),
     "Constant": lambda value: value,
     "ConstantOfShape": lambda shape, value=None: (
         torch.zeros(shape) if value is None else value.reshape(()).expand(shape)
     ),
-    "Conv": _conv,
-    "ConvTranspose": _conv_transpose,
+    "Conv": partial(_windowed, "conv"),
+    "ConvTranspose": partial(_windowed, "conv_transpose"),
     "CumSum": lambda x, axis: x.cumsum(np.asarray(axis).item(), dtype=x.dtype),
     "DequantizeLinear": lambda x, scale, zero=None, axis=1: x.float() * _along(scale, axis, x),
     "Div": lambda a, b: a.div(b, rounding_mode=None if a.is_floating_point() else "trunc"),
@@ -231,7 +180,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     ),
     "LeakyRelu": lambda x, alpha=0.01: functional.leaky_relu(x, alpha),
     "Max": lambda *parts: reduce(torch.maximum, parts),
-    "MaxPool": _max_pool,
+    "MaxPool": partial(_windowed, "max_pool"),
     "Min": lambda *parts: reduce(torch.minimum, parts),
     "Mod": lambda a, b, fmod=0: a.fmod(b) if fmod else a.remainder(b),
     "Pad": _pad,
@@ -336,15 +285,14 @@ class Network:
         if not all(name in known for name in names[first:]):
             raise self._refusal(f"its {operator} for {node.output[0]!r} has no fixed settings")
         settings = [known[name].tolist() if name else None for name in names[first:]]
-        run = partial(_with_settings, partial(OPERATORS[operator], **attributes), settings)
+
+        def run(*tensors: Tensor) -> Any:
+            return OPERATORS[operator](*tensors, *settings, **attributes)
+
         return Instruction(operator, run, names[:first], list(node.output), attributes)
 
     def _refusal(self, reason: str) -> Error:
         return Error(f"PyTorch cannot run the graph {self.name!r}: {reason}. Use ONNX Runtime")
-
-
-def _with_settings(run: Callable[..., Any], settings: Sequence[Any], *tensors: Tensor) -> Any:
-    return run(*tensors, *settings)
 
 
 def _value(stored: Any) -> Any:
