@@ -1,9 +1,7 @@
 """Image networks with four maps at strides 4 to 32, their published weights, and their necks."""
 
-import contextlib
 import re
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import safetensors
@@ -16,10 +14,10 @@ from fastbev.errors import Error
 from fastbev.files import PathLike
 from fastbev.geometry import checks
 from fastbev.nn.config import RESNETS, BackboneConfig, InputConfig
-from fastbev.nn.layers import ConvNorm, EnlargedSum, Residual, channels_last, conv
+from fastbev.nn.layers import ConvNorm, EnlargedSum, Residual, channels_last, conv, expect_type
 from fastbev.nn.resnet import ResNet, ResNetConfig
 from fastbev.nn.timm_backbones import STRIDES, TimmBackbone
-from fastbev.nn.weights import fitting
+from fastbev.nn.weights import require_fit
 
 WEIGHTS_FILE = "model.safetensors"
 
@@ -67,9 +65,8 @@ def make_backbone(
         raise Error(
             f"the model's backbone is {config.name}: pass {wanted} as `backbone`, or --backbone"
         )
-    if custom is not None and not isinstance(custom, nn.Module):
-        raise Error(f"backbone is of type {type(custom).__name__}, expected a torch module")
     if custom is not None:
+        expect_type("backbone", custom, nn.Module, "a torch module")
         return custom, config.widths
     if config.name == "small":
         return SmallBackbone(config.widths, config.blocks), config.widths
@@ -82,8 +79,7 @@ def make_backbone(
 
 def measured_widths(backbone: nn.Module, height: int, width: int) -> tuple[int, ...]:
     """Runs a user's backbone once, to check its maps and count their channels."""
-    if not isinstance(backbone, nn.Module):
-        raise Error(f"backbone is of type {type(backbone).__name__}, expected a torch module")
+    expect_type("backbone", backbone, nn.Module, "a torch module")
     modes = {module: module.training for module in backbone.modules()}
     try:
         with torch.no_grad():
@@ -111,14 +107,13 @@ def load_pretrained(backbone: nn.Module, source: PathLike) -> None:
         raise Error(f"cannot read {path}: {error.strerror or 'there is no such file'}") from None
     except safetensors.SafetensorError:
         raise Error(f"{path} is damaged, or not a safetensors file") from None
-    if isinstance(backbone, TimmBackbone):
-        with checks.about(f"{source} does not fit the backbone"), _named_safetensors(path) as named:
-            return backbone.load_published(named)
-    weights = _backbone_among(weights)
-    counters = {k: v for k, v in backbone.state_dict().items() if k.endswith("batches_tracked")}
-    weights = counters | {k: v for k, v in weights.items() if not k.startswith("fc.")}
     with checks.about(f"{source} does not fit the backbone"):
-        fitting(lambda: backbone, weights)
+        if isinstance(backbone, TimmBackbone):
+            return backbone.load_published(path)
+        own, weights = backbone.state_dict(), _backbone_among(weights)
+        counters = {k: v for k, v in own.items() if k.endswith("batches_tracked")}
+        weights = counters | {k: v for k, v in weights.items() if not k.startswith("fc.")}
+        require_fit(own, weights)
     backbone.load_state_dict(weights)
 
 
@@ -130,22 +125,12 @@ def _backbone_among(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     return {k.removeprefix(prefixes[0]): v for k, v in weights.items() if k.startswith(prefixes[0])}
 
 
-@contextlib.contextmanager
-def _named_safetensors(path: Path) -> Iterator[Path]:
-    """timm would unpickle a file of any other name."""
-    with tempfile.TemporaryDirectory() as folder:
-        (link := Path(folder, WEIGHTS_FILE)).symlink_to(path.absolute())
-        yield link
-
-
 def _weights_file(source: PathLike) -> Path:
     path = Path(source)
     if path.is_dir():
         return path / WEIGHTS_FILE
-    hub_name = (
-        re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(source)) and path.suffix.lower() != ".safetensors"
-    )
-    if path.exists() or not hub_name:
+    hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(source))
+    if path.exists() or not hub_name or path.suffix.lower() == ".safetensors":
         return path
     from huggingface_hub import hf_hub_download
 

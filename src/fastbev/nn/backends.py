@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fastbev import ops
 from fastbev.errors import Error
 from fastbev.geometry import checks
 from fastbev.nn.layers import constant
@@ -52,18 +51,6 @@ class Rebatch(NamedTuple):
         return Rebatch(queries[None], (slots * listed.to(slots.dtype) + starts)[None], shares[None])
 
 
-class Listed(NamedTuple):
-    """The anchors of only those queries that each camera sees."""
-
-    positions: Tensor  # (B, N, K, A, 2)
-    rebatch: Rebatch
-
-    @staticmethod
-    def of(anchors: Tensor, rebatch: Rebatch) -> "Listed":
-        """From the anchors (B, N, Q, A, 2) of every query."""
-        return Listed(anchors.take_along_dim(rebatch.queries[..., None, None], dim=2), rebatch)
-
-
 def sample(maps: Tensor, grid: Tensor) -> Tensor:
     """Maps (B, C, h, w) at grid (B, P, Q, 2) in -1..1, as float32 (B, C, P, Q)."""
     return functional.grid_sample(maps.float(), grid, align_corners=False)
@@ -81,21 +68,19 @@ def deform_cameras(
     rebatch: Rebatch,
     offsets: Tensor,
     weights: Tensor,
+    listed: Tensor | None = None,
 ) -> Tensor:
-    """`fastbev.ops.deform_cameras`, with `Rebatch.of(seen)` in place of `seen`."""
-    return deform_listed(values, level_shapes, Listed.of(anchors, rebatch), offsets, weights)
+    """`fastbev.ops.deform_cameras`, with `Rebatch.of(seen)` in place of `seen`.
 
-
-def deform_listed(
-    values: Tensor, level_shapes: LevelShapes, listed: Listed, offsets: Tensor, weights: Tensor
-) -> Tensor:
-    """`deform_cameras` for anchors that are already in each camera's list."""
-    anchors, rebatch = listed
+    `listed` (B, N, K, A, 2) replaces `anchors` with those that are already in each camera's list.
+    """
+    if listed is None:
+        listed = anchors.take_along_dim(rebatch.queries[..., None, None], dim=2)
     # Point p uses anchor p mod A: (B, N, K, M, L, P / A, A, 2).
     offsets = rows_at(offsets, rebatch.queries)
-    offsets = offsets.reshape(*offsets.shape[:5], -1, anchors.shape[3], 2)
+    offsets = offsets.reshape(*offsets.shape[:5], -1, listed.shape[3], 2)
     pixel = constant([2 / size for h, w in level_shapes for size in (w, h)], values.device)
-    centres = 2 * anchors[:, :, :, None, None, None] - 1
+    centres = 2 * listed[:, :, :, None, None, None] - 1
     grid = torch.addcmul(centres, offsets, pixel.view(-1, 1, 1, 2)).flatten(5, 6)
     weights = rows_at(weights, rebatch.queries)
     each = _weighted_sum(
@@ -134,13 +119,6 @@ class SamplingModule(nn.Module):
     """A module that samples at learned positions, by either back end."""
 
     backend: Backend = "fastbev"
-
-    def deform(
-        self, values: Tensor, level_shapes: LevelShapes, locations: Tensor, weights: Tensor
-    ) -> Tensor:
-        if self.backend == "grid_sample":
-            return deform(values, level_shapes, locations, weights)
-        return ops.deform(values, level_shapes, locations, weights)
 
 
 def use_backend(model: AnyModule, backend: Backend) -> AnyModule:

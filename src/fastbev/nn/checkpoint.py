@@ -31,7 +31,7 @@ FORMAT, INT8_FORMAT, _RELEASED_INT8 = 1, "int8-2", "int8-1"
 _METADATA_KEY, WARNING_KEY = "fastbev", "warning"
 
 # By the `kind` of a configuration. A model takes its configuration, and keeps it as `config`.
-KINDS: dict[str, tuple[type[Settings], Callable[..., nn.Module]]] = {
+KINDS: dict[str, tuple[type[Settings], Callable[..., Any]]] = {
     "bevformer": (BEVFormerConfig, BEVFormer),
     "conv": (ConvConfig, ConvModel),
     "reduced_bevformer": (ReducedBEVFormerConfig, ReducedBEVFormer),

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fastbev.errors import Error
 from fastbev.geometry import Grid, Rig
 from fastbev.nn.config import ModelConfig
-from fastbev.nn.layers import copied, expect_shape
+from fastbev.nn.layers import copied, expect_shape, expect_type
 from fastbev.nn.preprocessing import fitted_images
 from fastbev.nn.rigs import Cropping, require_same_rig
 from fastbev.ops import Calibration
@@ -71,25 +71,23 @@ class Model(nn.Module):
     training_heads: tuple[str, ...] = ()  # which only a loss reads; a bundle gives every other head
     _every_camera = False
 
-    def forward(
-        self,
-        images: Tensor,
-        calibration: Calibration,
-        history: Tensor | None = None,
-        now_from_before: Tensor | None = None,
-        has_history: Tensor | None = None,
-    ) -> Outputs:
-        """One frame.
+    def forward(self, *frame: Any, **named: Any) -> Outputs:
+        """One frame, from these arguments in this order.
 
         images: (B, N, H, W, 3) uint8 RGB, from `prepare`.
         calibration: of those images, as `Calibration.of(model.input_rig(rig))` is.
-        history: from the frame `history_seconds` earlier, with its (B, 4, 4) `now_from_before`.
+        history: from the frame `history_seconds` earlier, if there is one.
+        now_from_before: (B, 4, 4), the motion since that frame.
         has_history: (B,) bool, for a batch in which only some samples have a history.
         """
+        return self.predict(self.encode(*frame, **named))
+
+    def encode(self, *frame: Any, **named: Any) -> Outputs:
+        """The trunk alone, on `forward`'s arguments: all that comes before the decoder."""
         raise NotImplementedError
 
     def predict(self, encoded: Outputs) -> Outputs:
-        """The decoder and heads, on what the trunk's `encode` made of `forward`'s arguments."""
+        """The decoder and heads, on what `encode` gave."""
         raise NotImplementedError
 
     def history_of(self, images: Tensor, calibration: Calibration, **can_bus: Tensor) -> Tensor:
@@ -138,15 +136,14 @@ class Model(nn.Module):
         self._every_camera = True
 
     def _ordered(self, rig: Rig) -> Rig:
-        if not isinstance(rig, Rig):
-            raise Error(f"rig is of type {type(rig).__name__}, expected a Rig")
+        expect_type("rig", rig, Rig, "a Rig")
         if set(self.rig.names) <= set(rig.names):
             others = [n for n in rig.names if self._every_camera and n not in self.rig.names]
             return Rig(rig[name] for name in (*self.rig.names, *others))
         return rig
 
-    def _first_history(self, images: Tensor, calibration: Calibration) -> Tensor:
-        raise NotImplementedError
+    def _first_history(self, *frame: Any, **named: Any) -> Tensor:
+        return self.encode(*frame, **named).history
 
 
 class TrainableModel(Model):
@@ -158,13 +155,6 @@ class TrainableModel(Model):
         self.rig = self.cropping.trained
         self.classes, self.map_classes = config.classes, config.map_classes
         self.history_seconds = config.history_seconds
-
-    def forward(self, *frame: Any, **named: Any) -> Outputs:
-        return self.predict(self.encode(*frame, **named))
-
-    def encode(self, *frame: Any, **named: Any) -> Outputs:
-        """The trunk alone, on `Model.forward`'s arguments: all that comes before the decoder."""
-        raise NotImplementedError
 
 
 def check_frame(images: Tensor, calibration: Calibration, size: Sequence[int]) -> None:
@@ -180,8 +170,7 @@ def check_frame(images: Tensor, calibration: Calibration, size: Sequence[int]) -
 
 
 def check_targets(targets: Targets, batch: int) -> None:
-    if not isinstance(targets, Targets):
-        raise Error(f"targets is of type {type(targets).__name__}, expected Targets")
+    expect_type("targets", targets, Targets, "Targets")
     expect_shape("targets.boxes", targets.boxes, batch, "K", 9)
     expect_shape("targets.classes", targets.classes, *targets.boxes.shape[:2])
     expect_shape("targets.observed", targets.observed, *targets.boxes.shape[:2])

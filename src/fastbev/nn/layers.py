@@ -27,10 +27,14 @@ def constant(values: Sequence[float], device: torch.device) -> Tensor:
     return torch.stack([torch.full((), v, dtype=torch.float32, device=device) for v in values])
 
 
-def expect_shape(name: str, tensor: object, *shape: int | str) -> None:
+def expect_type(name: str, value: object, kind: Any, expected: str) -> None:
+    if not isinstance(value, kind):
+        raise Error(f"{name} is of type {type(value).__name__}, expected {expected}")
+
+
+def expect_shape(name: str, tensor: Any, *shape: int | str) -> None:
     """Raises unless `tensor` has this shape. A string names an axis of any size but 0."""
-    if not isinstance(tensor, Tensor):
-        raise Error(f"{name} is of type {type(tensor).__name__}, expected a torch tensor")
+    expect_type(name, tensor, Tensor, "a torch tensor")
     if tensor.ndim != len(shape) or not all(
         size > 0 if isinstance(wanted, str) else size == wanted
         for size, wanted in zip(tensor.shape, shape, strict=True)

@@ -8,13 +8,12 @@ from torch import nn
 from fastbev.errors import Error
 from fastbev.files import PathLike
 from fastbev.nn.backbones import load_pretrained, measured_widths
-from fastbev.nn.bevformer import VARIANTS, BEVFormer, wrappers
-from fastbev.nn.bevformer.wrappers import ImportedBEVFormer, ReducedBEVFormer, SlimReducedConfig
-from fastbev.nn.checkpoint import load_model
+from fastbev.nn.bevformer import VARIANTS, BEVFormer
+from fastbev.nn.bevformer.wrappers import ImportedBEVFormer
+from fastbev.nn.checkpoint import KINDS, load_model
 from fastbev.nn.config import ConvConfig, ModelConfig, ReducedBEVFormerConfig
-from fastbev.nn.conv_model import ConvModel
 from fastbev.nn.interface import Model
-from fastbev.nn.layers import copied
+from fastbev.nn.layers import copied, expect_type
 from fastbev.nn.presets import PRESETS, load_config
 from fastbev.nn.rigs import require_view_of
 
@@ -30,8 +29,7 @@ def build_model(
     Its configuration records the crops, and one that would be blind is refused.
     `backbone` is a module of your own, from (B, 3, H, W) to four maps at strides 4 to 32.
     """
-    if not isinstance(config, ConvConfig | ReducedBEVFormerConfig):
-        raise Error(f"config is of type {type(config).__name__}, expected a model's configuration")
+    expect_type("config", config, ConvConfig | ReducedBEVFormerConfig, "a model's configuration")
     config = config.cropped_at(config.tops)
     config.window.require_sight(config.rig.build(), config.tops)
     require_view_of(config.grid.build(), config.rig.build())
@@ -39,15 +37,10 @@ def build_model(
         widths = measured_widths(backbone, config.input.height, config.input.width)
         custom = {"name": "custom", "widths": widths, "pretrained": None}
         config = config.updated({"backbone": custom})
-    model: ConvModel | ReducedBEVFormer
-    if isinstance(config, ConvConfig):
-        model = ConvModel(config, backbone)
-    elif isinstance(config, SlimReducedConfig):
-        model = wrappers.SlimReducedBEVFormer(config, backbone)
-    else:
-        model = ReducedBEVFormer(config, backbone)
+    _, build = KINDS[dict(config)["kind"]]
+    model: Model = build(config, backbone)
     if pretrained and config.backbone.pretrained:
-        load_pretrained(model.backbone, config.backbone.pretrained)
+        load_pretrained(model.get_submodule("backbone"), config.backbone.pretrained)
     return model
 
 

@@ -17,17 +17,11 @@ from torch.nn import functional
 
 from fastbev.errors import Error
 from fastbev.geometry import Camera, Rig, checks
-from fastbev.nn.layers import constant, expect_shape
+from fastbev.nn.layers import constant, expect_shape, expect_type, pixels, planes
 from fastbev.nn.settings import Settings
+from fastbev.ops.stages import IMAGENET_MEAN, IMAGENET_STD
 
 ChannelOrder = Literal["rgb", "bgr"]
-
-
-def fitted_camera(camera: Camera, width: int, height: int, top: int) -> Camera:
-    if (camera.width, camera.height) == (width, height):
-        return camera
-    scaled = camera.resize(width, scaled_height(camera, width))
-    return scaled.crop(0, top, width, height) if top >= 0 else scaled.pad(top=-top)
 
 
 def fitted_images(
@@ -43,15 +37,19 @@ def fitted_images(
 
 
 def image_of(camera: Camera, images: Mapping[str, NDArray[np.uint8]]) -> NDArray[np.uint8]:
-    if not isinstance(images, Mapping):
-        raise Error(f"images is of type {type(images).__name__}, expected arrays by camera name")
+    expect_type("images", images, Mapping, "arrays by camera name")
     if camera.name not in images:
         raise Error(f"there is no image for camera {camera.name!r}")
-    image, shape = np.asarray(images[camera.name]), (camera.height, camera.width, 3)
-    if image.shape != shape or image.dtype != np.uint8:
-        found = f"{image.dtype} {image.shape}"
-        raise Error(f"the image of camera {camera.name!r} is {found}, expected uint8 {shape}")
+    require_image(camera, image := np.asarray(images[camera.name]))
     return image
+
+
+def require_image(camera: Camera, image: object) -> None:
+    subject, shape = f"the image of camera {camera.name!r}", (camera.height, camera.width, 3)
+    if not isinstance(image, np.ndarray | Tensor):
+        raise Error(f"{subject} is {checks.shown(image)}, expected an array")
+    if tuple(image.shape) != shape or image.dtype not in (np.uint8, torch.uint8):
+        raise Error(f"{subject} is {image.dtype} {tuple(image.shape)}, expected uint8 {shape}")
 
 
 def scaled_height(camera: Camera, width: int) -> int:
@@ -65,8 +63,8 @@ class Preprocessing(Settings):
     """
 
     order: ChannelOrder = "rgb"
-    mean: tuple[float, float, float] = (123.675, 116.28, 103.53)
-    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (58.395, 57.12, 57.375)
+    mean: tuple[float, float, float] = IMAGENET_MEAN
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = IMAGENET_STD
     scale: float = Field(default=1.0, gt=0, le=4)
     pad_to_multiple: int = Field(default=32, ge=1, le=1024)
 
@@ -110,9 +108,8 @@ class Preprocessing(Settings):
             images = images.flip(-1)
         images = (images - constant(self.mean, images.device)) / constant(self.std, images.device)
         if (height, width) != images.shape[1:3]:
-            planes = images.permute(0, 3, 1, 2)
-            planes = functional.interpolate(planes, (height, width), mode="bilinear")
-            images = planes.permute(0, 2, 3, 1)
+            resized = functional.interpolate(planes(images), (height, width), mode="bilinear")
+            images = pixels(resized)
         return functional.pad(images, (0, 0, 0, padded[1] - width, 0, padded[0] - height))
 
 

@@ -7,9 +7,10 @@ from pydantic import Field, field_validator
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fastbev import ops
 from fastbev.nn import backends
 from fastbev.nn.backends import SamplingModule
-from fastbev.nn.layers import constant
+from fastbev.nn.layers import constant, conv
 from fastbev.nn.settings import Settings
 
 TAPS = 9
@@ -49,7 +50,7 @@ class DeformConv(SamplingModule):
             kernel = self.weight.flatten(1).t().expand(batch, -1, -1)
             result = torch.bmm(taps.flatten(1, 2).transpose(1, 2), kernel)
         else:
-            taps = self.deform(
+            taps = ops.deform(
                 maps.permute(0, 2, 3, 1).reshape(batch, height * width, 1, channels),
                 [(height, width)],
                 locations.reshape(batch, -1, 1, 1, 1, 2),
@@ -85,35 +86,30 @@ class ResNetConfig(Settings):
         return stages
 
 
-class BasicBlock(nn.Module):
-    def __init__(self, channels: int, width: int, stride: int, deformable: bool) -> None:
+class Block(nn.Module):
+    """A basic block or, from depth 50, a bottleneck, whose third convolution widens the result."""
+
+    def __init__(self, config: ResNetConfig, stage: int, channels: int, stride: int) -> None:
         super().__init__()
-        self.conv1, self.bn1 = _conv(channels, width, 3, stride), nn.BatchNorm2d(width)
-        self.conv2, self.bn2 = _conv2(width, 1, deformable), nn.BatchNorm2d(width)
-        self.downsample = _shortcut(channels, width, stride)
+        self.bottleneck, width = config.depth >= 50, config.width << (stage - 1)
+        self.channels = 4 * width if self.bottleneck else width
+        first, second = (1, stride) if self.bottleneck and not config.stride_on_1x1 else (stride, 1)
+        self.conv1 = _conv(channels, width, first, 1 if self.bottleneck else 3)
+        self.bn1 = nn.BatchNorm2d(width)
+        conv2 = DeformConv if stage in config.deformable_stages else _conv
+        self.conv2, self.bn2 = conv2(width, width, second), nn.BatchNorm2d(width)
+        if self.bottleneck:
+            self.conv3, self.bn3 = _conv(width, 4 * width, size=1), nn.BatchNorm2d(4 * width)
+        self.downsample: nn.Module = nn.Identity()
+        if stride != 1 or channels != self.channels:
+            shortcut = _conv(channels, self.channels, stride, size=1)
+            self.downsample = nn.Sequential(shortcut, nn.BatchNorm2d(self.channels))
 
     def forward(self, maps: Tensor) -> Tensor:
-        inner = self.bn1(self.conv1(maps)).relu_()
-        total: Tensor = self.bn2(self.conv2(inner)) + self.downsample(maps)
-        return total.relu_()
-
-
-class Bottleneck(nn.Module):
-    def __init__(
-        self, channels: int, width: int, stride: int, deformable: bool, stride_on_1x1: bool
-    ) -> None:
-        super().__init__()
-        first, second = (stride, 1) if stride_on_1x1 else (1, stride)
-        self.conv1, self.bn1 = _conv(channels, width, 1, first), nn.BatchNorm2d(width)
-        self.conv2, self.bn2 = _conv2(width, second, deformable), nn.BatchNorm2d(width)
-        self.conv3, self.bn3 = _conv(width, 4 * width, 1), nn.BatchNorm2d(4 * width)
-        self.downsample = _shortcut(channels, 4 * width, stride)
-
-    def forward(self, maps: Tensor) -> Tensor:
-        inner = self.bn1(self.conv1(maps)).relu_()
-        inner = self.bn2(self.conv2(inner)).relu_()
-        total: Tensor = self.bn3(self.conv3(inner)) + self.downsample(maps)
-        return total.relu_()
+        inner = self.bn2(self.conv2(self.bn1(self.conv1(maps)).relu_()))
+        if self.bottleneck:
+            inner = self.bn3(self.conv3(inner.relu_()))
+        return torch.relu_(inner + self.downsample(maps))
 
 
 class ResNet(nn.Module):
@@ -122,20 +118,14 @@ class ResNet(nn.Module):
     def __init__(self, config: ResNetConfig) -> None:
         super().__init__()
         self.config = config
-        self.conv1, self.bn1 = _conv(3, config.width, 7, 2), nn.BatchNorm2d(config.width)
+        self.conv1, self.bn1 = _conv(3, config.width, 2, size=7), nn.BatchNorm2d(config.width)
         self.maxpool = nn.MaxPool2d(3, stride=2, padding=1)
         channels, produced = config.width, []
         for stage, count in enumerate(_BLOCKS[config.depth][: config.stages[-1]], start=1):
-            width, deformable = config.width << (stage - 1), stage in config.deformable_stages
             blocks = nn.Sequential()
             for stride in [1 if stage == 1 else 2] + [1] * (count - 1):
-                if config.depth < 50:
-                    blocks.append(BasicBlock(channels, width, stride, deformable))
-                    channels = width
-                else:
-                    on_1x1 = config.stride_on_1x1
-                    blocks.append(Bottleneck(channels, width, stride, deformable, on_1x1))
-                    channels = 4 * width
+                blocks.append(block := Block(config, stage, channels, stride))
+                channels = block.channels
             self.add_module(f"layer{stage}", blocks)
             produced.append(channels)
         self.channels = tuple(produced[stage - 1] for stage in config.stages)
@@ -150,17 +140,7 @@ class ResNet(nn.Module):
         return results
 
 
-def _conv(in_channels: int, out_channels: int, size: int, stride: int = 1) -> nn.Conv2d:
-    conv = nn.Conv2d(in_channels, out_channels, size, stride, padding=size // 2, bias=False)
-    nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
-    return conv
-
-
-def _conv2(width: int, stride: int, deformable: bool) -> nn.Module:
-    return DeformConv(width, width, stride) if deformable else _conv(width, width, 3, stride)
-
-
-def _shortcut(in_channels: int, out_channels: int, stride: int) -> nn.Module:
-    if stride == 1 and in_channels == out_channels:
-        return nn.Identity()
-    return nn.Sequential(_conv(in_channels, out_channels, 1, stride), nn.BatchNorm2d(out_channels))
+def _conv(in_channels: int, out_channels: int, stride: int = 1, size: int = 3) -> nn.Conv2d:
+    layer = conv(in_channels, out_channels, size, stride)
+    nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
+    return layer

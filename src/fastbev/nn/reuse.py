@@ -113,9 +113,8 @@ def fit_probe(
             maps, targets = _crops(features, wanted, random, _CROPS)
             logits = probe.logits(maps.sub_(mean).div_(deviation))
             optimiser.zero_grad()
-            torch.autograd.backward(
-                functional.binary_cross_entropy_with_logits(logits, targets, emphasis)
-            )
+            loss = functional.binary_cross_entropy_with_logits(logits, targets, emphasis)
+            torch.autograd.backward(loss)
             optimiser.step()
             schedule.step()
     probe.eval().requires_grad_(False)
@@ -132,9 +131,8 @@ def _crops(
 ) -> tuple[Tensor, Tensor]:
     rows, columns, _ = features[0].shape
     height, width = min(rows, _CROP), min(columns, _CROP)
-    places = random.integers(
-        [len(features), rows - height + 1, columns - width + 1], size=(count, 3)
-    )
+    limits = len(features), rows - height + 1, columns - width + 1
+    places = random.integers(limits, size=(count, 3))
     parts = [(n, np.s_[y : y + height, x : x + width]) for n, y, x in places.tolist()]
     maps = torch.from_numpy(np.stack([features[n][part] for n, part in parts]))
     return maps.float(), torch.stack([wanted[n][part] for n, part in parts]).float()
@@ -159,29 +157,22 @@ class Reuse:
         """With the graph `probe` before `heads`."""
         program, layers = deployment.program, len(deployment.model.map_classes)
         tiled(program.graph("heads"), 1, 2)  # which refuses heads that have no tiles
-        if extra := {node.name for node in program.graph("heads").outputs} - {
-            "maps",
-            "segmentation",
-        }:
+        given = {node.name for node in program.graph("heads").outputs}
+        if extra := given - {"maps", "segmentation"}:
             raise Error(f"reuse keeps only boxes and the map, but the heads also give {min(extra)}")
-        bev, fitted = (
-            program.tensors["bev"],
-            (self.probe.reduce.in_features, self.probe.mix.out_channels - 1),
-        )
+        bev = program.tensors["bev"]
+        fitted = self.probe.reduce.in_features, self.probe.mix.out_channels - 1
         if fitted != (bev.shape[-1], layers):
             raise Error(
                 f"the probe is for {fitted[0]} channels and {fitted[1]} map classes, "
                 f"but the model has {bev.shape[-1]} and {layers}"
             )
-        (found,) = (
-            copy.deepcopy(self.probe).to("cpu", torch.float32).requires_grad_(False)(Value(bev))
-        )
+        probe = copy.deepcopy(self.probe).to("cpu", torch.float32).requires_grad_(False)
+        (found,) = probe(Value(bev))
         signature = emit(Port(False, PROBE), found, like=found, name="signature").node
+        outputs = {**program.outputs, "signature": signature}
         graphs = *program.graphs[:-1], PROBE, program.graphs[-1]
-        probed = replace(
-            program, outputs={**program.outputs, "signature": signature}, graphs=graphs
-        )
-        return replace(deployment, program=probed)
+        return replace(deployment, program=replace(program, outputs=outputs, graphs=graphs))
 
     def tiles(
         self, deployment: Deployment, store: Callable[[str, Any], str]

@@ -19,7 +19,7 @@ from fastbev.geometry import Camera, Footprint, Grid, Rig, checks
 from fastbev.geometry.camera import nearest
 from fastbev.geometry.checks import MAX_CAMERAS, Bools, Floats, Integers
 from fastbev.geometry.lenses import LENSES
-from fastbev.nn.preprocessing import fitted_camera, scaled_height
+from fastbev.nn.preprocessing import scaled_height
 from fastbev.nn.settings import Settings
 
 MAX_DEGREES, MAX_METRES, MAX_FOCAL_CHANGE = 3.0, 0.1, 0.05
@@ -124,7 +124,9 @@ def _unpacked(text: str, camera: Camera) -> Bools:
 
 def require_same_rig(rig: Rig, trained: Rig) -> None:
     """Raises unless cameras of the same names and image size are where the model expects them."""
-    if problem := next(filter(None, _differences(rig, trained)), None):
+    names = f"its cameras are {', '.join(rig.names)}, expected {', '.join(trained.names)}"
+    problems = map(_difference, rig, trained) if rig.names == trained.names else [names]
+    if problem := next(filter(None, problems), None):
         raise Error(
             f"this is not the model's rig: {problem}. Weights do not carry across rigs, so train "
             "on this one, or allow any rig"
@@ -135,12 +137,6 @@ def focal_change(camera: Camera, trained: Camera, scale: float = 1.0) -> float:
     """As a share, once `camera`'s image is scaled."""
     ratio = np.divide(camera.lens.pixels_per_radian, trained.lens.pixels_per_radian)
     return float(np.abs(scale * ratio - 1).max())
-
-
-def _differences(rig: Rig, trained: Rig) -> list[str | None]:
-    if rig.names != trained.names:
-        return [f"its cameras are {', '.join(rig.names)}, expected {', '.join(trained.names)}"]
-    return [_difference(camera, trained[camera.name]) for camera in rig]
 
 
 def _difference(camera: Camera, trained: Camera) -> str | None:
@@ -180,8 +176,13 @@ class Window:
         return scaled_height(camera, self.width) - self.height
 
     def fitted(self, rig: Rig, tops: Sequence[int]) -> Rig:
-        pairs = zip(rig, tops, strict=True)
-        return Rig(fitted_camera(camera, self.width, self.height, top) for camera, top in pairs)
+        return Rig(self._cropped(camera, top) for camera, top in zip(rig, tops, strict=True))
+
+    def _cropped(self, camera: Camera, top: int) -> Camera:
+        if (camera.width, camera.height) == (self.width, self.height):
+            return camera
+        scaled = camera.resize(self.width, scaled_height(camera, self.width))
+        return scaled.crop(0, top, self.width, self.height) if top >= 0 else scaled.pad(top=-top)
 
     def choose(self, camera: Camera, usual: int | None = None) -> int:
         """The crop that shows most of the street, unless `usual`, or the lowest, nearly does."""
@@ -250,9 +251,8 @@ class Cropping:
         """
         # Cameras pair up by name, or else by place, as in a pipeline.
         by_place = len(rig) == len(self.trained) and set(rig.names) != set(self.trained.names)
-        partners = dict(
-            zip(rig.names if by_place else self.trained.names, self.trained, strict=True)
-        )
+        names = rig.names if by_place else self.trained.names
+        partners = dict(zip(names, self.trained, strict=True))
         tops, moved = [], False
         for camera in rig:
             trained = partners.get(camera.name)

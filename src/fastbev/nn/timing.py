@@ -23,6 +23,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fastbev.geometry import checks
 from fastbev.nn.interface import Model
+from fastbev.nn.layers import recorded
 from fastbev.nn.segmentation import SegmentationHead
 from fastbev.ops import Calibration
 
@@ -241,27 +242,21 @@ def profile_model(
     budget, batch = budget or Budget(), checks.whole("batch", batch, 1, MAX_BATCH)
     folded, like = model.fold().requires_grad_(False), next(model.parameters())
     frame = _frame(folded, batch, like.device)
-    stages, calls = folded.stages(), {}
-    hooks = [
-        stage.register_forward_pre_hook(lambda _, inputs, name=name: calls.update({name: inputs}))
-        for name, stage in stages.items()
-    ]
-    outputs = folded(*frame)
-    for hook in hooks:
-        hook.remove()
+    with recorded(stages := folded.stages()) as calls:
+        outputs = folded(*frame)
 
     def cost(name: str, owner: nn.Module | None, call: Call) -> StageCost:
         parameters = sum(each.numel() for each in owner.parameters()) if owner is not None else 0
         work, milliseconds = multiply_adds(call) // batch, 1e3 * meters.seconds(call)
         return StageCost(name, parameters, work, milliseconds, meters.peak_bytes(call))
 
-    costs = {n: cost(n, stages[n], partial(stages[n], *inputs)) for n, inputs in calls.items()}
+    costs = {n: cost(n, stages[n], partial(stages[n], *c.arguments)) for n, c in calls.items()}
     costs["decode"] = cost("decode", None, partial(folded.decode, outputs))
     total = cost("total", folded, lambda: folded.decode(folded(*frame)))
 
     folding = None
     if folded.config != model.config and "segmentation" in calls:
-        head, inputs = Model.fold(model).stages()["segmentation"], calls["segmentation"]
+        head, inputs = Model.fold(model).stages()["segmentation"], calls["segmentation"].arguments
         before, after = cost("segmentation", head, partial(head, *inputs)), costs["segmentation"]
         assert isinstance(head, SegmentationHead)
         change = folding_change(head, inputs[0][:1])

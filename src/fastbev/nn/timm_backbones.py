@@ -2,6 +2,7 @@
 
 import math
 import re
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -56,8 +57,11 @@ class TimmBackbone(nn.Module):
             with torch.random.fork_rng([]):
                 return dict(self._created(**source).state_dict())
 
-        source = {"file": str(path), "custom_load": False}
-        fresh, loaded = made(), made(pretrained=True, pretrained_cfg_overlay=source)
+        with tempfile.TemporaryDirectory() as folder:
+            # timm would unpickle a file of any other name.
+            (link := Path(folder, "model.safetensors")).symlink_to(path.absolute())
+            source = {"file": str(link), "custom_load": False}
+            fresh, loaded = made(), made(pretrained=True, pretrained_cfg_overlay=source)
         for name, weight in self.network.named_parameters():
             # Some families pass over what the file lacks, which then keeps its random start.
             if weight.ndim == 4 and fresh[name].std() > 0 and fresh[name].equal(loaded[name]):

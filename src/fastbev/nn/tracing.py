@@ -65,10 +65,9 @@ def program_of(model: Model, cameras: Rig | Calibration) -> Program:
 def results_of(model: Model, frame: ForwardInputs) -> tuple[dict[str, Tensor], Outputs]:
     """What a bundle gives and keeps. Maps that `decode` reads have their channels last."""
     slim = model if isinstance(model, SlimHeads) else None
+    readings = {} if frame.can_bus is None else {"can_bus": frame.can_bus}
     with recorded({"predict": slim and slim.detection.predict}) as calls:
-        outputs: Outputs = model(
-            *frame[:5], **({} if frame.can_bus is None else {"can_bus": frame.can_bus})
-        )
+        outputs: Outputs = model(*frame[:5], **readings)
     heads, results = dict(outputs.heads), {}
     if model.classes:
         if slim is None:
@@ -119,9 +118,8 @@ def given_to(program: Program, model: Model, frame: ForwardInputs) -> dict[str, 
         if "seen" in shapes:
             given |= {"positions": anchors.positions[:, None], "seen": anchors.seen[:, None].int()}
         else:
-            given |= {
-                n: x[None] for n, x in queries.lists_of(anchors, shapes["queries"][1]).items()
-            }
+            lists = queries.lists_of(anchors, shapes["queries"][1])
+            given |= {name: each[None] for name, each in lists.items()}
     if "recalled" not in shapes:
         return given
     if history is None:
@@ -131,24 +129,17 @@ def given_to(program: Program, model: Model, frame: ForwardInputs) -> dict[str, 
         recalled = _as_kept(model, history)
         if keys := program.settings.get("recall"):
             _, rows, columns, width = shapes["recalled"]
-            shape = len(images), width, rows, columns
-            recalled = pixels(
-                aligned(planes(recalled), shape, grid_of(keys["grid"]), motion, has_history)
-            )
+            shape, grid = (len(images), width, rows, columns), grid_of(keys["grid"])
+            recalled = pixels(aligned(planes(recalled), shape, grid, motion, has_history))
         elif has_history is not None:
             recalled = torch.where(has_history.view(-1, *[1] * (recalled.ndim - 1)), recalled, 0)
         recalled = recalled.reshape(-1, *shapes["recalled"])
     if "can_bus" in shapes:
-        readings = (
-            motion_as_can_bus(len(images), motion, like.device) if readings is None else readings
-        )
+        if readings is None:
+            readings = motion_as_can_bus(len(images), motion, like.device)
         given["can_bus"] = readings[:, None].float()
-    motion = torch.eye(4, device=like.device) if motion is None else motion
-    return given | {
-        "recalled": recalled,
-        "has_history": flag[:, None],
-        "motion": motion.reshape(-1, 1, 4, 4),
-    }
+    motion = (torch.eye(4, device=like.device) if motion is None else motion).reshape(-1, 1, 4, 4)
+    return given | {"recalled": recalled, "has_history": flag[:, None], "motion": motion}
 
 
 def as_history(model: Model, kept: Tensor) -> Tensor:
@@ -172,12 +163,10 @@ def _blank_images(calibration: Calibration) -> Tensor:
 
 
 def _history_shape(model: Model, calibration: Calibration) -> tuple[int, ...]:
-    if (shape := getattr(model, "history_shape", None)) is not None:
-        return tuple(_as_kept(model, torch.empty(shape, device="meta")).shape)
-    with tracing(), FakeTensorMode(allow_non_fake_inputs=True):
-        return tuple(
-            _as_kept(model, model.history_of(_blank_images(calibration), calibration)).shape
-        )
+    if (shape := getattr(model, "history_shape", None)) is None:
+        with tracing(), FakeTensorMode(allow_non_fake_inputs=True):
+            shape = model.history_of(_blank_images(calibration), calibration).shape
+    return tuple(_as_kept(model, torch.empty(shape, device="meta")).shape)
 
 
 def _traced(
@@ -189,28 +178,22 @@ def _traced(
 ) -> dict[str, Tensor]:
     """One frame, in which the parts that are libfastbev's stages give the Program's inputs."""
     cameras = calibration.matrices.shape[1]
-    arrays = zip(
-        _CALIBRATION,
-        (calibration.matrices, calibration.intrinsics, calibration.optics),
-        strict=True,
-    )
-    live = [
+    arrays = calibration.matrices, calibration.intrinsics, calibration.optics
+    live: list[Any] = [
         None if x is None else tracer.given("calibration", name, (1, *x.shape[1:]))
-        for name, x in arrays
+        for name, x in zip(_CALIBRATION, arrays, strict=True)
     ]
-    calibration = replace(calibration, matrices=live[0], intrinsics=live[1], optics=live[2])  # type: ignore[arg-type]
-    frame = ForwardInputs(_blank_images(calibration), calibration)
+    calibration = replace(calibration, matrices=live[0], intrinsics=live[1], optics=live[2])
+    blanks = _blank_images(calibration)
+    history = motion = has_history = can_bus = None
     if kept is not None:
         history = as_history(model, tracer.given("recall", "output", kept, name="recalled"))
-        frame = frame._replace(
-            history=history, now_from_before=tracer.given("recall", "motion", (1, 4, 4))
-        )
+        motion = tracer.given("recall", "motion", (1, 4, 4))
         if not isinstance(model, ConvModel):  # to which no history is the same as zeros
-            frame = frame._replace(
-                has_history=tracer.given("recall", "flag", (1,), name="has_history") > 0.5
-            )
+            has_history = tracer.given("recall", "flag", (1,), name="has_history") > 0.5
         if model.lidar_position:
-            frame = frame._replace(can_bus=tracer.given("recall", "can_bus", (1, config.LENGTH)))
+            can_bus = tracer.given("recall", "can_bus", (1, config.LENGTH))
+    frame = ForwardInputs(blanks, calibration, history, motion, has_history, can_bus)
 
     def images(_: nn.Module, __: Any, own: Tensor) -> Tensor:
         shape = cameras, *own.shape[-2:], 3

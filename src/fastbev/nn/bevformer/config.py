@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 from fastbev.data import nuscenes
 from fastbev.data.frame import level_lidar
 from fastbev.errors import Error
-from fastbev.geometry import Grid, checks, poses
+from fastbev.geometry import Grid, Rig, checks, poses
 from fastbev.geometry.checks import MAX_CAMERAS, Floats
 from fastbev.nn.preprocessing import Preprocessing
 from fastbev.nn.resnet import ResNetConfig
@@ -89,6 +89,10 @@ class BEVFormerConfig(Settings):
     def ego_from_lidar(self) -> Floats:
         """A level lidar at `lidar_position`."""
         return level_lidar(self.lidar_position)
+
+    def require_cameras(self, rig: Rig) -> None:
+        if len(rig) != self.cameras:
+            raise Error(f"the rig has {len(rig)} cameras, but the model takes {self.cameras}")
 
     def on_grid(self, grid: Grid, z: tuple[float, float] = (-3.0, 5.0)) -> "BEVFormerConfig":
         """These settings over the cells of a Grid, for training afresh. `z` is in the ego frame.

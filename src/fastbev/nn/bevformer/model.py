@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
@@ -22,8 +21,8 @@ from fastbev.nn.backbones import FPN
 from fastbev.nn.bevformer.config import VARIANTS, BEVFormerConfig, CanData, Revision, can_bus_vector
 from fastbev.nn.bevformer.queries import Anchors, lidar_mount
 from fastbev.nn.bevformer.transformer import Decoder, Encoder, best_boxes
-from fastbev.nn.layers import expect_shape
-from fastbev.nn.preprocessing import ChannelOrder
+from fastbev.nn.layers import expect_shape, expect_type
+from fastbev.nn.preprocessing import ChannelOrder, require_image
 from fastbev.nn.resnet import ResNet
 from fastbev.nn.weights import read_pth, with_weights
 
@@ -104,8 +103,7 @@ class BEVFormer(nn.Module):
         history: the last frame's `bev`, or None on a first frame.
         has_history: (B,) bool, for a batch in which only some samples have a history.
         """
-        if not isinstance(anchors, Anchors):
-            raise Error(f"anchors is of type {type(anchors).__name__}, expected Anchors")
+        expect_type("anchors", anchors, Anchors, "Anchors")
         expect_shape("images", images, "B", self.config.cameras, 3, *anchors.input_shape)
         bev = self.encoder(self.features(images), anchors, can_bus, history, has_history)
         return Prediction(bev, *self.decoder(bev))
@@ -148,10 +146,8 @@ class Detector:
     """
 
     def __init__(self, model: BEVFormer, rig: Rig, ego_from_lidar: ArrayLike | None = None) -> None:
-        if not isinstance(model, BEVFormer):
-            raise Error(f"model is of type {type(model).__name__}, expected a BEVFormer")
-        if not isinstance(rig, Rig):
-            raise Error(f"rig is of type {type(rig).__name__}, expected a Rig")
+        expect_type("model", model, BEVFormer, "a BEVFormer")
+        expect_type("rig", rig, Rig, "a Rig")
         self.model, self.rig = model, rig
         self._mount = lidar_mount(model.config, ego_from_lidar)
         self._device = model.encoder.queries.device
@@ -174,8 +170,7 @@ class Detector:
         config = self.model.config
         if self.model.training:
             raise Error("the model is in training mode: call model.eval()")
-        if not isinstance(state, State | None):
-            raise Error(f"state is of type {type(state).__name__}, expected a State or None")
+        expect_type("state", state, State | None, "a State or None")
         pose = checks.read_only(poses.rigid("world_from_ego", world_from_ego))
         reach = math.hypot(config.x[1] - config.x[0], config.y[1] - config.y[0])
         if state and math.dist(pose[:3, 3], state.world_from_ego[:3, 3]) > reach:
@@ -200,13 +195,7 @@ class Detector:
             raise Error(f"got {len(images)} images, but the rig has {len(self.rig)} cameras")
         tensors = []
         for camera, image in zip(self.rig, images, strict=True):
-            subject = f"the image of camera {camera.name!r}"
-            shape = (camera.height, camera.width, 3)
-            if not isinstance(image, np.ndarray | Tensor):
-                raise Error(f"{subject} is {checks.shown(image)}, expected an array")
-            if tuple(image.shape) != shape or image.dtype not in (np.uint8, torch.uint8):
-                found = f"{image.dtype} {tuple(image.shape)}"
-                raise Error(f"{subject} is {found}, expected uint8 {shape}")
+            require_image(camera, image)
             # The copy admits read-only arrays and reversed channels, which torch cannot view.
             tensor = image if isinstance(image, Tensor) else torch.from_numpy(image.copy())
             tensors.append(tensor[None].to(self._device))

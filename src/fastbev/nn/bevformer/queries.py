@@ -17,7 +17,7 @@ from fastbev.errors import Error
 from fastbev.geometry import Camera, Grid, Rig, poses
 from fastbev.geometry.checks import Bools, Floats
 from fastbev.nn import detection
-from fastbev.nn.backends import Listed, Rebatch
+from fastbev.nn.backends import Rebatch
 from fastbev.nn.bevformer.config import BEVFormerConfig
 from fastbev.nn.interface import Targets, check_targets
 from fastbev.nn.layers import constant, expect_shape
@@ -35,8 +35,6 @@ STEP = 0.05  # the least bid; a finished auction costs at most this much too muc
 # The original's weights.
 _ALPHA, _CLASS_WEIGHT, _BOX_WEIGHT, _VELOCITY_WEIGHT = 0.25, 2.0, 0.25, 0.2
 
-LISTS = ("queries", "positions", "slots", "counts")
-
 _SKEW_METRES = 1.0  # nuScenes's cameras fire up to 50 ms from their frame's time; at 20 m/s
 _CORNERS = 8  # of the polygon that stands for a cone
 _MULTIPLE = 8
@@ -53,7 +51,7 @@ class Anchors(NamedTuple):
     seen: Tensor  # (B, N, Q): whether the camera sees any anchor of the cell
     input_shape: tuple[int, int]
     rebatch: Rebatch | None = None
-    listed: Listed | None = None  # in a bundle, which reads these in place of all the rest
+    listed: Tensor | None = None  # (B, N, K, A, 2) in `rebatch`'s lists; all that a bundle has
 
     @staticmethod
     def from_matrices(
@@ -81,8 +79,7 @@ class Anchors(NamedTuple):
         if not (isinstance(rigs, Sequence) and rigs and all(isinstance(r, Rig) for r in rigs)):
             raise Error("rigs must be a list that holds one Rig for each sample")
         for rig in rigs:
-            if len(rig) != config.cameras:
-                raise Error(f"the rig has {len(rig)} cameras, but the model takes {config.cameras}")
+            config.require_cameras(rig)
         mount = lidar_mount(config, ego_from_lidar)
         points = anchor_points(config, torch.device("cpu")).numpy() @ mount[:3, :3].T + mount[:3, 3]
         cameras = [camera for rig in rigs for camera in rig]
@@ -169,8 +166,8 @@ def assign(costs: Tensor, wanted: Tensor) -> Tensor:
     """
     batch, rows, columns = costs.shape
     row = torch.arange(rows, device=costs.device).expand(batch, -1)
-    values, prices = -costs.float().nan_to_num(1e4, 1e4, -1e4), costs.new_zeros(batch, columns)
-    prices = prices.float()
+    values = -costs.float().nan_to_num(1e4, 1e4, -1e4)
+    prices = values.new_zeros(batch, columns)
     owners, chosen = torch.full_like(prices, -1, dtype=torch.long), torch.zeros_like(row)
     for _ in range(ROUNDS):
         bidding = wanted & (owners.gather(1, chosen) != row)
@@ -233,16 +230,14 @@ def in_model_layout(bev: Tensor) -> Tensor:
 
 def query_losses(logits: Tensor, codes: Tensor, grid: Grid, targets: Targets) -> dict[str, Tensor]:
     """Focal and L1 losses, summed over the layers of (L, B, Q, ...), each matched by itself."""
-    layers, batch, queries, kinds = logits.shape
+    layers, batch, _, kinds = logits.shape
     check_targets(targets, batch)
     wanted, known, learned = detection.encode_targets(targets, grid, kinds)
     classes = torch.where(learned, targets.classes, 0).long().expand(layers, -1, -1)
     if_object = _ALPHA * functional.softplus(-logits) * (-logits).sigmoid().square()
     if_nothing = (1 - _ALPHA) * functional.softplus(logits) * logits.sigmoid().square()
     # (L, B, K, Q): what it adds to the class loss that the query answers for the object.
-    class_costs = (if_object - if_nothing).mT.gather(
-        2, classes[..., None].expand(-1, -1, -1, queries)
-    )
+    class_costs = (if_object - if_nothing).mT.take_along_dim(classes[..., None], dim=2)
     with torch.no_grad():
         distances = (codes[:, :, None, :, :8] - wanted[:, :, None, :8]).abs().sum(-1)
         costs = _CLASS_WEIGHT * class_costs + _BOX_WEIGHT * distances
@@ -258,13 +253,18 @@ def query_losses(logits: Tensor, codes: Tensor, grid: Grid, targets: Targets) ->
     }
 
 
+def best_codes(logits: Tensor, codes: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """One layer's best codes, scores and classes. A query can appear once for each class."""
+    _, queries, kinds = logits.shape
+    best, index = logits.flatten(1).topk(min(count, queries * kinds))
+    return codes.take_along_dim((index // kinds)[..., None], dim=1), best.sigmoid(), index % kinds
+
+
 @torch.no_grad()
 def best_queries(logits: Tensor, codes: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     """The last layer's best boxes, scores and classes. Nothing is suppressed."""
-    _, _, queries, kinds = logits.shape
-    best, index = logits[-1].flatten(1).topk(min(count, queries * kinds))
-    boxes = detection.decode_codes(codes[-1].take_along_dim((index // kinds)[..., None], dim=1))
-    return boxes, best.sigmoid(), index % kinds
+    codes, scores, classes = best_codes(logits[-1], codes[-1], count)
+    return detection.decode_codes(codes), scores, classes
 
 
 def capacity(rig: Rig, points: Floats, per_pixel: tuple[float, float]) -> int:
@@ -304,16 +304,13 @@ def lists_of(anchors: Anchors, length: int) -> dict[str, Tensor]:
     seen = anchors.seen[0]
     queries = (~seen).byte().argsort(dim=1, stable=True)[:, :length]
     positions = anchors.positions[0].take_along_dim(queries[..., None, None], dim=1)
-    slots = torch.where(seen, seen.cumsum(1) - 1, length)
-    return dict(
-        zip(LISTS, (queries.int(), positions, slots.int(), seen.sum(0).float()), strict=True)
-    )
+    slots, counts = torch.where(seen, seen.cumsum(1) - 1, length).int(), seen.sum(0).float()
+    return {"queries": queries.int(), "positions": positions, "slots": slots, "counts": counts}
 
 
 def stage_keys(config: BEVFormerConfig, rig: Rig) -> tuple[dict[str, Any], int]:
     """The `anchors` stage's settings for cameras at the input's size, and its lists' length."""
-    if len(rig) != config.cameras:
-        raise Error(f"the rig has {len(rig)} cameras, but the model takes {config.cameras}")
+    config.require_cameras(rig)
     height, width = config.preprocessing.input_shape([(rig[0].height, rig[0].width)])
     per_pixel = config.preprocessing.scale / width, config.preprocessing.scale / height
     points = points_in_ego(config, torch.device("cpu")).numpy()
@@ -329,7 +326,5 @@ def given_anchors(tracer: Tracer, length: int | None, own: Anchors) -> Anchors:
         return own._replace(positions=given("positions", own.positions.shape), seen=seen)
     queries = given("queries", (cameras, length), torch.int32)
     positions = given("positions", (cameras, length, *pillar))
-    rebatch = Rebatch.of_slots(
-        queries, given("slots", (cameras, cells), torch.int32), given("counts", (cells,))
-    )
-    return own._replace(rebatch=rebatch, listed=Listed(positions[None], rebatch))
+    slots, counts = given("slots", (cameras, cells), torch.int32), given("counts", (cells,))
+    return own._replace(rebatch=Rebatch.of_slots(queries, slots, counts), listed=positions[None])

@@ -14,7 +14,7 @@ from fastbev.errors import Error
 from fastbev.nn import backends
 from fastbev.nn.backends import LevelShapes, SamplingModule, rows_at
 from fastbev.nn.bevformer.config import HEADING, LENGTH, MOVE, TURN, BEVFormerConfig
-from fastbev.nn.bevformer.queries import Anchors, cell_centres
+from fastbev.nn.bevformer.queries import Anchors, best_codes, cell_centres
 from fastbev.nn.detection import CODE_VALUES, MAX_LOG_SIZE
 from fastbev.nn.layers import constant, expect_shape
 
@@ -62,7 +62,8 @@ class _Attention(SamplingModule):
         cell = constant([1 / size for size in self.grid_shape[::-1]], queries.device)
         locations = torch.addcmul(reference[:, :, None, :, None], self._offsets(queries), cell)
         weights = self._weights(queries, points)
-        sampled = self.deform(self._values(maps), [self.grid_shape] * count, locations, weights)
+        deform = backends.deform if self.backend == "grid_sample" else ops.deform
+        sampled = deform(self._values(maps), [self.grid_shape] * count, locations, weights)
         result: Tensor = self.output_proj(sampled if count == 1 else sampled / count)
         return result
 
@@ -94,12 +95,10 @@ class SpatialAttention(_Attention):
         """queries (B, Q, C), features (B, N, the pixels of every level, C)."""
         values, offsets = self._values(features), self._offsets(queries)
         weights = self._weights(queries, self.taps[1] * self.taps[2])
-        if (listed := anchors.listed) is not None:
-            sampled = backends.deform_listed(values, level_shapes, listed, offsets, weights)
-        elif self.backend == "grid_sample":
+        if self.backend == "grid_sample":
             rebatch = anchors.rebatch or backends.Rebatch.of(anchors.seen)
             sampled = backends.deform_cameras(
-                values, level_shapes, anchors.positions, rebatch, offsets, weights
+                values, level_shapes, anchors.positions, rebatch, offsets, weights, anchors.listed
             )
         else:
             sampled = ops.deform_cameras(
@@ -329,8 +328,8 @@ class Decoder(nn.Module):
         self.classifiers = nn.ModuleList(_classifier(config) for _ in layers)
         self.regressors = nn.ModuleList(_regressor(config.width) for _ in layers)
 
-    def forward(self, bev: Tensor, last_only: bool = False) -> tuple[Tensor, Tensor]:
-        """(B, C, rows, columns) to the `logits` and `codes` of a Prediction, or of its answer."""
+    def forward(self, bev: Tensor) -> tuple[Tensor, Tensor]:
+        """(B, C, rows, columns) to the `logits` and `codes` of a Prediction."""
         config = self.config
         expect_shape("bev", bev, "B", config.width, config.rows, config.columns)
         bev = bev.flatten(2).transpose(1, 2)
@@ -346,8 +345,6 @@ class Decoder(nn.Module):
             centre = (reference.logit(_EPSILON) + step).sigmoid()
             # As in the original, a layer's loss does not move the centres of the layers before.
             reference = centre.detach()
-            if last_only and layer is not self.layers[-1]:
-                continue
             logits.append(classifier(objects))
             codes.append(code)
             centres.append(centre)
@@ -360,16 +357,13 @@ class Decoder(nn.Module):
 def best_boxes(logits: Tensor, codes: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     """One layer's (B, queries, ...) to the best rows (B, count, 9), scores and labels.
 
-    The rows are the original's: old mmdet3d boxes in the lidar frame, here at most 1 km long. A
-    query can appear once for each class.
+    The rows are the original's: old mmdet3d boxes in the lidar frame, here at most 1 km long.
     """
-    classes = logits.shape[2]
-    best, index = logits.float().flatten(1).topk(min(count, logits.shape[1] * classes))
-    code = codes.float().take_along_dim((index // classes)[..., None], dim=1)
+    code, scores, labels = best_codes(logits.float(), codes.float(), count)
     x, y, _, _, z, _, sin, cos, vx, vy = code.unbind(-1)
     width, length, _, height = code[..., 2:6].clamp(max=MAX_LOG_SIZE).exp().unbind(-1)
     columns = [x, y, z - height / 2, width, length, height, sin.atan2(cos), vx, vy]
-    return torch.stack(columns, dim=-1), best.sigmoid(), index % classes
+    return torch.stack(columns, dim=-1), scores, labels
 
 
 def _classifier(config: BEVFormerConfig) -> nn.Sequential:

@@ -1,7 +1,7 @@
 """BEVFormer behind the interface of every model: as published, on any backbone, and slimmed."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from fastbev.errors import Error
 from fastbev.geometry import Grid, Rig, builtin_rig
 from fastbev.nn.backbones import FPN, Normalise, make_backbone
 from fastbev.nn.bev_encoder import aligned
-from fastbev.nn.bevformer import config, queries
+from fastbev.nn.bevformer import queries
 from fastbev.nn.bevformer.config import LENGTH, MOVE, TURN, BEVFormerConfig
 from fastbev.nn.bevformer.model import BEVFormer
 from fastbev.nn.bevformer.transformer import Decoder, Encoder
@@ -33,7 +33,26 @@ _HEIGHTS = (-0.5, 3.0)  # of box centres; the anchors keep half a metre inside
 _MAP_WIDTH = 64
 
 
-class ImportedBEVFormer(Model):
+class QueryHeads(Model):
+    """The losses and decoding of BEVFormer's decoder, and of any map head beside it."""
+
+    def loss(self, outputs: Outputs, targets: Targets) -> dict[str, Tensor]:
+        heads = outputs.heads
+        losses = queries.query_losses(heads["logits"], heads["codes"], self.grid, targets)
+        if self.map_classes:
+            # Detection is counted once for each layer, and would drown the map.
+            loss = segmentation_loss(heads["segmentation"], targets.segmentation)
+            losses["segmentation"] = len(heads["logits"]) * loss
+        return losses | {"total": torch.stack(list(losses.values())).sum()}
+
+    def decode(self, outputs: Outputs) -> Decoded:
+        heads = outputs.heads
+        found = queries.best_queries(heads["logits"], heads["codes"], self.config.detections)
+        nothing = outputs.bev.new_zeros(len(outputs.bev), 0, *self.grid.shape[1:])
+        return Decoded(*found, heads.get("segmentation", nothing).detach().float().sigmoid())
+
+
+class ImportedBEVFormer(QueryHeads):
     """A published BEVFormer behind the interface of every model.
 
     It takes whole images, and resizes them on the device. It predicts no map.
@@ -55,9 +74,6 @@ class ImportedBEVFormer(Model):
         self.preprocess = Normaliser(config.preprocessing)
         self.anchors = queries.LiveAnchors(config)
         self.network = network
-
-    def forward(self, *frame: Any, **named: Any) -> Outputs:
-        return self.predict(self.encode(*frame, **named))
 
     def encode(
         self,
@@ -86,16 +102,6 @@ class ImportedBEVFormer(Model):
         heads = {"logits": logits, "codes": queries.codes_in_ego(self.config, codes)}
         return encoded._replace(heads=heads)
 
-    def loss(self, outputs: Outputs, targets: Targets) -> dict[str, Tensor]:
-        heads = outputs.heads
-        losses = queries.query_losses(heads["logits"], heads["codes"], self.grid, targets)
-        return losses | {"total": torch.stack(list(losses.values())).sum()}
-
-    def decode(self, outputs: Outputs) -> Decoded:
-        heads = outputs.heads
-        found = queries.best_queries(heads["logits"], heads["codes"], self.config.detections)
-        return Decoded(*found, outputs.bev[:, :0].detach().float())
-
     def stages(self) -> dict[str, nn.Module]:
         first = {"preprocess": self.preprocess, "anchors": self.anchors}
         return first | dict(self.network.named_children())
@@ -113,16 +119,10 @@ class ImportedBEVFormer(Model):
         whole = len(rig) == len(self.rig) or not self._every_camera
         if whole and len(self.rig) == self.config.cameras and set(self.rig.names) <= set(named):
             rig = Rig(named[name] for name in self.rig.names)
-        if len(rig) != self.config.cameras:
-            raise Error(
-                f"the rig has {len(rig)} cameras, but the model takes {self.config.cameras}"
-            )
+        self.config.require_cameras(rig)
         if len({(camera.width, camera.height) for camera in rig}) > 1:
             raise Error("the cameras' images differ in size: pad them, or use bevformer.Detector")
         return rig
-
-    def _first_history(self, images: Tensor, calibration: Calibration, **can_bus: Tensor) -> Tensor:
-        return self.encode(images, calibration, **can_bus).history
 
 
 def motion_as_can_bus(batch: int, now_from_before: Tensor | None, device: torch.device) -> Tensor:
@@ -151,7 +151,7 @@ class MapHead(nn.Module):
         return logits
 
 
-class ReducedBEVFormer(TrainableModel):
+class ReducedBEVFormer(QueryHeads, TrainableModel):
     """BEVFormer's encoder and decoder on any backbone, with a map head, to be trained afresh.
 
     Its history is aligned by `warp` and it takes no CAN data, so any BEV augmentation works.
@@ -194,10 +194,14 @@ class ReducedBEVFormer(TrainableModel):
             shape = len(images), self.layout.width, *self.query_grid.shape[1:]
             history = aligned(history, shape, self.query_grid, now_from_before, has_history)
             history = queries.in_model_layout(history)
-            encoded = self._encoded(images, calibration, history, has_history)
         else:
-            encoded = self._encoded(images, calibration)
-        bev = queries.in_grid_layout(encoded)
+            history = has_history = None
+        check_frame(images, calibration, (self.config.input.height, self.config.input.width))
+        maps = self.backbone(self.preprocess(images, self.encoder.queries))
+        levels = [level.unflatten(0, images.shape[:2]) for level in self.neck(maps[1:])]
+        anchors = self.anchors(calibration, images.device)
+        still = torch.zeros(len(images), LENGTH, device=images.device)
+        bev = queries.in_grid_layout(self.encoder(levels, anchors, still, history, has_history))
         return Outputs(bev, bev, {})
 
     def predict(self, encoded: Outputs) -> Outputs:
@@ -206,39 +210,6 @@ class ReducedBEVFormer(TrainableModel):
         if self.segmentation is not None:
             heads["segmentation"] = self.segmentation(encoded.bev)
         return encoded._replace(heads=heads)
-
-    def loss(self, outputs: Outputs, targets: Targets) -> dict[str, Tensor]:
-        heads = outputs.heads
-        losses = queries.query_losses(heads["logits"], heads["codes"], self.grid, targets)
-        if self.map_classes:
-            # Detection is counted once for each layer, and would drown the map.
-            loss = segmentation_loss(heads["segmentation"], targets.segmentation)
-            losses["segmentation"] = len(heads["logits"]) * loss
-        return losses | {"total": torch.stack(list(losses.values())).sum()}
-
-    def decode(self, outputs: Outputs) -> Decoded:
-        heads = outputs.heads
-        found = queries.best_queries(heads["logits"], heads["codes"], self.config.detections)
-        nothing = outputs.bev.new_zeros(len(outputs.bev), 0, *self.grid.shape[1:])
-        return Decoded(*found, heads.get("segmentation", nothing).detach().float().sigmoid())
-
-    def _first_history(self, images: Tensor, calibration: Calibration) -> Tensor:
-        return queries.in_grid_layout(self._encoded(images, calibration))
-
-    def _encoded(
-        self,
-        images: Tensor,
-        calibration: Calibration,
-        history: Tensor | None = None,
-        has_history: Tensor | None = None,
-    ) -> Tensor:
-        check_frame(images, calibration, (self.config.input.height, self.config.input.width))
-        maps = self.backbone(self.preprocess(images, self.encoder.queries))
-        levels = [level.unflatten(0, images.shape[:2]) for level in self.neck(maps[1:])]
-        anchors = self.anchors(calibration, images.device)
-        still = torch.zeros(len(images), config.LENGTH, device=images.device)
-        bev: Tensor = self.encoder(levels, anchors, still, history, has_history)
-        return bev
 
 
 class SlimReducedConfig(ReducedBEVFormerConfig):
