@@ -11,6 +11,7 @@ from fastbev.export.dla import as_cached, dla_form
 from fastbev.export.lint import Report, Target, lint
 from fastbev.export.references import GRAPH, MOST_ALLOWED, Entries
 from fastbev.files import PathLike, protect_inputs, write_atomically
+from fastbev.geometry import checks
 from fastbev.runtime import Bundle, Verification
 
 _MARGIN = 1.5  # for a DLA, which also rounds the weights again
@@ -90,11 +91,8 @@ def _widen_allowances(manifest: dict[str, Any], forms: list[Entries]) -> None:
     """
     found = [Bundle.from_bytes(form.zipped(manifest)).verify() for form in forms]
     decode: Any = next((stage for stage in manifest["stages"] if stage["kind"] == "decode"), {})
-    results = {
-        decode.get("maps"),
-        decode.get("segmentation"),
-        *manifest.get("outputs", {}).values(),
-    }
+    results = {decode.get("maps"), decode.get("segmentation")}
+    results.update(manifest.get("outputs", {}).values())
     for stage in manifest["stages"]:
         needed = _MARGIN * max((each.errors[stage["name"]] or 0) / each.tolerance for each in found)
         if not needed > 1 or stage["kind"] == "preprocess":
@@ -108,15 +106,26 @@ def _widen_allowances(manifest: dict[str, Any], forms: list[Entries]) -> None:
 
 def convert_bundle(source: PathLike, path: PathLike, target: str) -> Verification:
     """Writes an existing bundle, with any reuse, in the target's form, if that still verifies."""
-    if Path(path).suffix.lower() != ".bev":
-        raise Error(f"cannot write {path}: a bundle's name ends in .bev")
+    require_suffix(path, "a bundle", ".bev")
     protect_inputs(path, [source])
     Bundle.open(source)  # whose errors name the file
     data = bundle_for(Path(source).read_bytes(), target)
-    if not (found := Bundle.from_bytes(data).verify()).ok:
-        raise Error(f"{path} was not written: {found.message}")
+    with checks.about(f"{path} was not written"):
+        found = verified(Bundle.from_bytes(data))
     write_atomically(path, data)
     return found
+
+
+def verified(bundle: Bundle) -> Verification:
+    if not (found := bundle.verify()).ok:
+        raise Error(found.message)
+    return found
+
+
+def require_suffix(path: PathLike, kind: str, suffix: str) -> None:
+    """This also keeps a checkpoint from being replaced."""
+    if Path(path).suffix.lower() != suffix:
+        raise Error(f"cannot write {path}: {kind}'s name ends in {suffix}")
 
 
 def _opened(data: bytes) -> tuple[dict[str, Any], Entries]:

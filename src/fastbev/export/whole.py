@@ -21,6 +21,7 @@ from fastbev.errors import Error
 from fastbev.export.bundle import TOLERANCES
 from fastbev.export.lint import Target, lint
 from fastbev.export.references import raw_image
+from fastbev.export.targeted import require_suffix
 from fastbev.files import PathLike, write_atomically
 from fastbev.geometry import Grid, Rig, pose
 from fastbev.nn.checkpoint import mark
@@ -32,7 +33,7 @@ from fastbev.nn.tracing import ForwardInputs, given_to
 from fastbev.ops import Calibration, LivePlan, LiveSplatPlan, SplatPlan, project, standard
 from fastbev.ops.native import grid_numbers
 from fastbev.ops.splatting import ANY_HEIGHT
-from fastbev.ops.twins.sampling import Taps, camera_taps
+from fastbev.ops.twins.sampling import Taps, taps_of
 
 _INPUTS = ("images", "earlier_history", "has_history", "now_from_before", "can_bus")
 
@@ -61,10 +62,8 @@ def whole_graph(deployment: Deployment) -> Subgraph:
     def recalled(node: Node) -> Tensor:
         history = taken("earlier_history", *node.shape, key="output")
         if keys := program.settings.get("recall"):
-            motion, grid = (
-                taken("now_from_before", 4, 4)[None, :3],
-                grid_numbers(grid_of(keys["grid"])),
-            )
+            motion = taken("now_from_before", 4, 4)[None, :3]
+            grid = grid_numbers(grid_of(keys["grid"]))
             history = pixels(standard.warp_bev(planes(history), motion, grid, 0))
         return torch.where(taken("has_history", 1) > 0.5, history, 0)
 
@@ -79,11 +78,9 @@ def whole_graph(deployment: Deployment) -> Subgraph:
             return fixed[node.name][0] if node.name in fixed else again(node)
         if node.name == "recalled":
             return recalled(node)
-        return (
-            taken("has_history", 1)
-            if node.op.key == "flag"
-            else taken("now_from_before", 4, 4)[None]
-        )
+        if node.op.key == "flag":
+            return taken("has_history", 1)
+        return taken("now_from_before", 4, 4)[None]
 
     joined = rebuilt(program, rule)
     outputs = {
@@ -111,17 +108,12 @@ def _standard(node: Node, cameras: Calibration, maps: Tensor, *others: Tensor) -
 def _taps(calibration: Calibration, grid: Grid, h: int, w: int) -> Taps:
     """Found by projecting ramps, so that a cell on an image's edge is seen as the model sees it."""
     cameras = calibration.matrices.shape[1]
-    ramps = np.stack([np.ones((h, w)), *np.mgrid[:h, :w]])
-    parts = []
-    for camera in range(cameras):
-        features = np.zeros((1, cameras, 3, h, w), np.float32)
-        features[0, camera] = ramps
-        view = project(features, LivePlan(calibration, grid)).astype(float)
-        weight, y, x = view.reshape(len(grid.heights), 3, -1).swapaxes(0, 1)
-        y, x = ((at / weight.clip(1e-9)).clip(0, side - 1) for at, side in ((y, h), (x, w)))
-        cell, pixel, share = camera_taps(x, y, weight, w)
-        parts.append((cell, pixel + camera * h * w, share))
-    return Taps(*map(np.concatenate, zip(*parts, strict=True)))
+    ramps = np.zeros((cameras, cameras, 3, h, w), np.float32)  # a sample for each camera alone
+    ramps[np.diag_indices(cameras)] = np.stack([np.ones((h, w)), *np.mgrid[:h, :w]])
+    view = project(ramps, LivePlan(calibration, grid)).astype(float)
+    weight, y, x = np.moveaxis(view.reshape(cameras, len(grid.heights), 3, -1), 2, 0)
+    y, x = ((at / weight.clip(1e-9)).clip(0, side - 1) for at, side in ((y, h), (x, w)))
+    return taps_of(x, y, weight, h, w)
 
 
 def export_onnx(
@@ -138,8 +130,7 @@ def export_onnx(
     `rig` is of the raw images, and by default the model's own. It is built into the graph.
     With a `target`, a graph that breaks one of its rules raises Unfit.
     """
-    if Path(path).suffix.lower() != ".onnx":  # which also keeps a checkpoint from being replaced
-        raise Error(f"cannot write {path}: a graph's name ends in .onnx")
+    require_suffix(path, "a graph", ".onnx")
     if target is not None and Target.named(target).dla:
         raise Error(
             "the single graph gathers between its convolutions: for the DLA, write a bundle"
@@ -212,9 +203,7 @@ def _frames(deployment: Deployment) -> Iterator[dict[str, Tensor]]:
 
 def _error(found: Tensor, expected: Tensor) -> float:
     """The relative error of the worst channel."""
-    misses, sizes = (
-        each.flatten(0, -2).square().sum(0)
-        for each in (found.double() - expected, expected.double())
-    )
+    misses = (found.double() - expected).flatten(0, -2).square().sum(0)
+    sizes = expected.double().flatten(0, -2).square().sum(0)
     floor = (_QUIET_CHANNEL**2 * sizes.mean()).clamp(min=1e-30)
     return float((misses / sizes.maximum(floor)).max().sqrt())

@@ -98,19 +98,13 @@ def device_index(device: object) -> int:
     return HOST if named[0] == "cpu" else int(named[1] or 0)
 
 
-def copy_kernel(destination: Array, source: Array) -> None:
+def copy_kernel(destination: Any, source: Any) -> None:
     """A streaming copy of contiguous arrays, whose rate is the floor in benchmarks."""
-    _native.copy_kernel(
-        describe("source", _flat_view(source)),
-        describe("destination", _flat_view(destination), writable=True),
-        stream_of(source),
-    )
-
-
-def _flat_view(array: Array) -> Array:
-    if not (array.flags.c_contiguous if isinstance(array, np.ndarray) else array.is_contiguous()):
-        raise Error("the copy kernel needs contiguous arrays")
-    return array.reshape(-1)
+    for array in source, destination:
+        if not (array.is_contiguous() if is_tensor(array) else array.flags.c_contiguous):
+            raise Error("the copy kernel needs contiguous arrays")
+    into = describe("destination", destination.reshape(-1), writable=True)
+    _native.copy_kernel(describe("source", source.reshape(-1)), into, stream_of(source))
 
 
 def optional(name: str, array: Any) -> _native.Tensor | None:

@@ -90,9 +90,8 @@ class Plan:
         sides += [*checks.finite("grid_shape", grid_shape, (3,))]
         count, h, w, *grid = (checks.whole("a size", side, 1, MAX_SIDE) for side in sides)
         samples = np.empty(checks.floats("cells", cells).size, _SAMPLE)
-        for name, given in zip(
-            _SAMPLE.names or (), (cells, cameras, positions, weights), strict=True
-        ):
+        columns = {"cells": cells, "cameras": cameras, "positions": positions, "weights": weights}
+        for name, given in columns.items():
             values = checks.finite(name, given, samples[name].shape, 2**31 - 1)
             samples[name] = values
             if (samples[name] != values).any():

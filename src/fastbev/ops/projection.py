@@ -113,18 +113,23 @@ def project(features: Array, plan: Plan | LivePlan, out: Array | None = None) ->
         bev: Array | None = plan.handle.project_eagerly(features)
         if bev is not None:
             return bev
+    require_array("features", features, FEATURE_AXES)
+    if out is not None:
+        require_array("out", out, BEV_AXES, like=features)
     if isinstance(plan, LivePlan):
-        require_array("features", features, FEATURE_AXES)
-        if out is not None:
-            require_array("out", out, BEV_AXES, like=features)
         return cast(Array, dispatch(live_project, features, *plan.arguments(features), out=out))
-    _require_arguments("features", features, FEATURE_AXES, plan, out, BEV_AXES)
+    if not isinstance(plan, Plan):
+        raise Error(f"plan is a {type(plan).__name__}, expected a Plan or a LivePlan")
     return cast(Array, dispatch(_forward, features, plan.key, out=out))
 
 
 def project_backward(bev_gradient: Array, plan: Plan, out: Array | None = None) -> Array:
     """The gradient of the features, given that of `project`'s result. It repeats bit for bit."""
-    _require_arguments("bev_gradient", bev_gradient, BEV_AXES, plan, out, FEATURE_AXES)
+    require_array("bev_gradient", bev_gradient, BEV_AXES)
+    if not isinstance(plan, Plan):
+        raise Error(f"plan is a {type(plan).__name__}, expected a Plan")
+    if out is not None:
+        require_array("out", out, FEATURE_AXES, like=bev_gradient)
     layout = [has_unit_stride(bev_gradient, 1)] if out is None else []
     return cast(Array, dispatch(_backward, bev_gradient, plan.key, *layout, out=out))
 
@@ -161,19 +166,3 @@ def _backward(bev: Any, key: str, out: Any, dry: bool = False) -> Any:
     if not dry:
         plan.project_backward(bev, out)
     return out
-
-
-def _require_arguments(
-    name: str,
-    array: object,
-    axes: tuple[str, ...],
-    plan: object,
-    out: object,
-    out_axes: tuple[str, ...],
-) -> None:
-    require_array(name, array, axes)
-    if not isinstance(plan, Plan):
-        others = " or a LivePlan" if axes == FEATURE_AXES else ""
-        raise Error(f"plan is a {type(plan).__name__}, expected a Plan{others}")
-    if out is not None:
-        require_array("out", out, out_axes, like=array)

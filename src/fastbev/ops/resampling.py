@@ -74,12 +74,10 @@ def resample_maps(maps: Any, xy: Any, rule: list[int], dry: bool = False) -> Any
 
 
 @operator(f"{native.FOR_SHAPE}, {_POSITIONS}")
-def resample_backward(
-    gradient: Any, shape: list[int], xy: Any, rule: list[int], dry: bool = False
-) -> Any:
+def resample_backward(gradient: Any, shape: list[int], *positions: Any, dry: bool = False) -> Any:
     out = empty(gradient, shape, 1)
     if not dry:
-        _native.resample_backward((xy, rule), gradient, out)
+        _native.resample_backward(positions, gradient, out)
     return out
 
 
@@ -121,25 +119,20 @@ def warp(
 
 def newly_in_view(grid: Grid, now_from_before: Any) -> Any:
     """(Y, X) or (B, Y, X) bool, where the motion is: cells that were off the grid before."""
+    if not is_tensor(now_from_before):
+        now_from_before = checks.floats("now_from_before", now_from_before)
     motion = _motion(now_from_before)
     motion = motion[None] if motion.ndim == 2 else motion
     new = dispatch(warp_seen, motion, native.grid_numbers(grid))[:, 0] == 0
-    single = (now_from_before if is_tensor(now_from_before) else _floats(now_from_before)).ndim == 2
-    return new[0] if single else new
-
-
-def _floats(value: Any) -> Any:
-    return checks.floats("now_from_before", value)
+    return new[0] if now_from_before.ndim == 2 else new
 
 
 def _motion(value: Any) -> Any:
     """Whole float32 matrices, or in a graph the (B, 3, 4) that its standard form takes."""
-    matrix: Any = value if is_tensor(value) else _floats(value)
+    matrix: Any = value if is_tensor(value) else checks.floats("now_from_before", value)
     shape = matrix.shape
     if len(shape) not in (2, 3) or shape[-1] != 4 or shape[-2] != 4:
-        raise Error(
-            f"now_from_before has shape {tuple(matrix.shape)}, expected (4, 4) or (B, 4, 4)"
-        )
+        raise Error(f"now_from_before has shape {tuple(shape)}, expected (4, 4) or (B, 4, 4)")
     native.require_last_row("now_from_before", matrix)
     if is_recording():
         return native.converted(matrix.reshape(-1, 4, 4), "float32")[:, :3]
@@ -166,12 +159,10 @@ def warp_seen(motion: Any, grid: list[float], dry: bool = False) -> Any:
 
 
 @operator(f"Tensor gradient, {_MOTION}")
-def warp_backward(
-    gradient: Any, motion: Any, grid: list[float], sampling: int, dry: bool = False
-) -> Any:
+def warp_backward(gradient: Any, *motion: Any, dry: bool = False) -> Any:
     out = empty(gradient, gradient.shape, 1)
     if not dry:
-        _native.warp_backward((motion, grid, sampling), gradient, out)
+        _native.warp_backward(motion, gradient, out)
     return out
 
 
@@ -222,11 +213,8 @@ def _points(
     shape = values.shape[0], weights.shape[1], values.shape[-2], len(levels) // 2, weights.shape[4]
     native.require_shape("weights", weights, POINT_AXES, shape)
     native.require_shape(name, locations, (*POINT_AXES, "2"), (*shape, 2))
-    return (
-        native.weighing(name, locations, values),
-        native.weighing("weights", weights, values),
-        levels,
-    )
+    locations = native.weighing(name, locations, values)
+    return locations, native.weighing("weights", weights, values), levels
 
 
 def _levels(shapes: Any) -> list[int]:
@@ -253,13 +241,8 @@ def _described(points: tuple[Any, ...]) -> tuple[Any, ...]:
         start += height * width
     if seen is not None:
         seen = seen.view(native.dtype_of(seen, "uint8"))
-    return (
-        levels,
-        describe("locations", locations),
-        describe("weights", weights),
-        native.optional("anchors", anchors),
-        native.optional("seen", seen),
-    )
+    cameras = native.optional("anchors", anchors), native.optional("seen", seen)
+    return levels, describe("locations", locations), describe("weights", weights), *cameras
 
 
 def _by_head(merged: Any, shape: Sequence[int]) -> Any:

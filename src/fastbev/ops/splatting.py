@@ -284,22 +284,12 @@ def splat_points(
 
 
 @operator(f"Tensor gradient, {_SPLAT}", native.PAIR)
-def splat_backward(
-    gradient: Any,
-    features: Any,
-    depth: Any,
-    cells: Any,
-    key: str,
-    grid: list[int],
-    dry: bool = False,
-) -> tuple[Any, Any]:
-    results = (
-        empty(features, features.shape, 2),
-        empty(depth, depth.shape, 2 if has_unit_stride(depth, 2) else -1),
-    )
+def splat_backward(gradient: Any, features: Any, depth: Any, *plan: Any, dry: bool = False) -> Any:
+    by_features = empty(features, features.shape, 2)
+    by_depth = empty(depth, depth.shape, 2 if has_unit_stride(depth, 2) else -1)
     if not dry:
-        _native.splat_backward(_described(cells, key, grid), features, depth, gradient, *results)
-    return results
+        _native.splat_backward(_described(*plan), features, depth, gradient, by_features, by_depth)
+    return by_features, by_depth
 
 
 def pool(
@@ -321,10 +311,8 @@ def pool(
     """
     require_array("rows", rows, ("R", "C"))
     require_count(count)
-    sums, sources, places = (
-        _indices(name, array, rows)
-        for name, array in (("sum_of", sum_of), ("row_of", row_of), ("weight_of", weight_of))
-    )
+    sums, sources = _indices("sum_of", sum_of, rows), _indices("row_of", row_of, rows)
+    places = _indices("weight_of", weight_of, rows)
     if sums is None and sources is None:
         raise Error("give sum_of, row_of or both")
     terms = (sources if sums is None else sums).shape[0]
@@ -364,9 +352,8 @@ def pool_rows(rows: Any, *arguments: Any, dry: bool = False) -> Any:
     faults = native.new(rows, (1,), "int32") if check and not is_capturing(rows) else None
     _native.pool(tuple(terms), ordered, rows, out, native.optional("faults", faults))
     if faults is not None and (found := faults.item()):
-        raise Error(
-            native.fault_text(found, len(rows), None if terms[0] is None else len(terms[0]), count)
-        )
+        weights = None if terms[0] is None else len(terms[0])
+        raise Error(native.fault_text(found, len(rows), weights, count))
     return out
 
 

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from fastbev import _native
 from fastbev.errors import Error
 from fastbev.geometry import Grid, checks
+from fastbev.geometry.checks import MAX_SIDE
 from fastbev.ops import native
 from fastbev.ops.native import Array, describe, empty, is_recording, require_array, stream_of
 from fastbev.ops.plan import choice
@@ -32,7 +33,6 @@ IMAGENET_STD = (58.395, 57.12, 57.375)
 CODE_VALUES, BOX_VALUES = 10, 9
 LOST = 255
 MAX_BOXES = 4096
-_MAX_SIDE = 32768
 
 
 class Described(NamedTuple):
@@ -170,10 +170,8 @@ def preprocess(
     is given. None is all padding. Without `fits`, each image is placed by `Fit.to_width`.
     """
     _refuse_recording("preprocess")
-    width, height = (
-        checks.whole("width", width, 1, _MAX_SIDE),
-        checks.whole("height", height, 1, _MAX_SIDE),
-    )
+    width = checks.whole("width", width, 1, MAX_SIDE)
+    height = checks.whole("height", height, 1, MAX_SIDE)
     if not hasattr(images, "__len__") or hasattr(images, "keys"):
         raise Error(f"images is a {type(images).__name__}, expected a list of images")
     frames = [each if each is None or isinstance(each, Image) else Image(each) for each in images]
@@ -262,4 +260,4 @@ def _fit(fit: Fit) -> list[int]:
     if not isinstance(fit, Fit):
         raise Error(f"a fit is {checks.shown(fit)}, expected a Fit")
     fields = fit._asdict().items()
-    return [checks.whole(f"a fit's {name}", value, -_MAX_SIDE, _MAX_SIDE) for name, value in fields]
+    return [checks.whole(f"a fit's {name}", value, -MAX_SIDE, MAX_SIDE) for name, value in fields]

@@ -162,9 +162,8 @@ def splat_points(
 ) -> Tensor:
     rows, count = _pixel_rows(features), math.prod(grid)
     weights = depth.permute(0, 1, 3, 4, 2).float()
-    cameras, depths, h, w = map(
-        int, registry.cells(plan).shape if cells is None else cells.shape[1:]
-    )
+    shape = registry.cells(plan).shape if cells is None else cells.shape[1:]
+    cameras, depths, h, w = map(int, shape)
     _require_maps("features", features, cameras, h, w)
     _require_maps("depth", depth.transpose(1, 2), depths, h, w)
     if cells is None:
@@ -255,11 +254,8 @@ def live_cells(*arguments: Any) -> Tensor:
     origins, steps, shown = cameras.exact_rays(shape)
     along = constant(np.array(depths), origins)[:, None, None, None]
     x, y, z = (origins[:, :, None] + along * steps[:, :, None] + ON_EDGE_METRES).unbind(-1)
-    column, row, (_, rows, columns) = (
-        (x - grid[0]) / grid[2],
-        (y - grid[1]) / grid[2],
-        grid_shape(grid),
-    )
+    _, rows, columns = grid_shape(grid)
+    column, row = (x - grid[0]) / grid[2], (y - grid[1]) / grid[2]
     kept = shown[:, :, None] & (column >= 0) & (column < columns) & (row >= 0) & (row < rows)
     kept = kept & (z >= low) & (z < high) & cameras.in_the_open(x, y)
     kept = kept & cameras.in_the_open(x - 2 * ON_EDGE_METRES, y - 2 * ON_EDGE_METRES)

@@ -97,11 +97,8 @@ def _register(operator: registry.Operator, gradient: Gradient) -> None:
     passes = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(f"fastbev_{name}", (torch.autograd.Function,), passes)
     # Function.apply itself only adds support for functorch, which never comes this way.
-    _DIRECT[name] = (
-        run if keys else kernel,
-        run_into,
-        super(torch.autograd.Function, function).apply,
-    )
+    learned = super(torch.autograd.Function, function).apply
+    _DIRECT[name] = run if keys else kernel, run_into, learned
     _define(name, f"({arguments}) -> {returns}", run, fake)
     torch.library.register_autograd(
         f"fastbev::{name}", backward, setup_context=remember, lib=_library
@@ -170,17 +167,12 @@ def _deform(result: Tensor, inputs: Any, needs: Any) -> tuple[Tensor | None, ...
     return by_values, *(_run("deform_points_backward", result, *inputs) if any(needs[1:3]) else ())
 
 
-def _splat(bev: Tensor, inputs: Any, needs: Any) -> tuple[Tensor | None, ...]:
-    return tuple(_run("splat_backward", bev, *inputs))
-
-
 def _pool(sums: Tensor, inputs: Any, needs: Any) -> tuple[Tensor | None, ...]:
     rows, weights, sum_of, row_of, weight_of = inputs[:5]
     by_rows = by_weights = None
     if needs[0]:
-        by_rows = _run(
-            "pool_rows", sums, weights, row_of, sum_of, weight_of, rows.shape[0], False, False
-        )
+        transposed = weights, row_of, sum_of, weight_of, rows.shape[0]
+        by_rows = _run("pool_rows", sums, *transposed, False, False)
     if needs[1]:
         dots = _run("pool_dots", sums, *inputs[:5])
         if weight_of is not None:
@@ -202,6 +194,10 @@ def _bev_pool_v2(bev: Tensor, inputs: Any, needs: Any) -> tuple[Tensor | None, .
     return by_feat if needs[0] else None, by_depth if needs[1] else None
 
 
+def _keep_for_bev_pool(feats: Tensor, coords: Tensor, shape: list[int], check: bool) -> Any:
+    return feats.shape, _run("coords_cells", coords, shape), shape, check
+
+
 def _keep_for_lift(features: Tensor, points: Tensor, projection: Tensor, rule: int) -> Any:
     data = features if rule == peer_kernels.SIMPLE_BEV else features.shape
     return data, points.clone(), projection.clone(), rule
@@ -220,15 +216,7 @@ def _lift_backward(maps: Tensor, inputs: Any, _: Any) -> tuple[Tensor | None, ..
 
 # What a gradient takes in place of the inputs. The originals keep nothing of the caller's geometry,
 # which may therefore change before the backward pass, or come from inference mode.
-_KEPT: dict[str, Callable[..., Any]] = {
-    "bev_pool": lambda feats, coords, shape, check: (
-        feats.shape,
-        _run("coords_cells", coords, shape),
-        shape,
-        check,
-    ),
-    "lift": _keep_for_lift,
-}
+_KEPT: dict[str, Callable[..., Any]] = {"bev_pool": _keep_for_bev_pool, "lift": _keep_for_lift}
 _GRADIENTS: dict[str, Gradient] = {
     "project": lambda bev, inputs, _: (_run("project_backward", bev, inputs[1], inputs[0]),),
     "project_backward": lambda features, inputs, _: (_run("project", features, inputs[1]),),
@@ -236,7 +224,7 @@ _GRADIENTS: dict[str, Gradient] = {
     "warp_bev": _warp,
     "resample_maps": _resample,
     "deform_values": _deform,
-    "splat_points": _splat,
+    "splat_points": lambda bev, inputs, _: _run("splat_backward", bev, *inputs),
     "splat_depth": _splat_depth,
     "pool_rows": _pool,
     "bev_pool": lambda bev, inputs, _: (_run("bev_pool_backward", bev, inputs[1]),),

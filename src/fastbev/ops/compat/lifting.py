@@ -135,10 +135,8 @@ def grid_sample(
 ) -> Tensor:
     """`torch.nn.functional.grid_sample` in two dimensions, bilinear or nearest, with zero or border
     padding. A position that is not finite gives 0, and channels-last input stays channels-last."""
-    sampling, outside = (
-        choice("mode", mode, Sampling),
-        choice("padding_mode", padding_mode, Outside),
-    )
+    sampling = choice("mode", mode, Sampling)
+    outside = choice("padding_mode", padding_mode, Outside)
     rule = [sampling, outside, 1 if align_corners else 0]
     if is_eager() and (sampled := _native.grid_sample_eagerly(input, grid, rule)) is not None:
         return sampled
@@ -168,14 +166,14 @@ def grid_sample_plan(
     """
     require_tensor("grid", grid, "N", "Y", "X", 2)
     sampling = get_args(Sampling)[choice("mode", mode, Sampling)]
-    outside = get_args(Outside)[choice("padding_mode", padding_mode, Outside)]
+    choice("padding_mode", padding_mode, Outside)
     height, width = map_shape(input_shape, "input_shape")
     size, corners = np.array([width, height], np.float32), np.float32(bool(align_corners))
     xy = grid.detach().to("cpu", torch.float32).numpy().reshape(-1, 2)
     with np.errstate(over="ignore", invalid="ignore"):
         # In float32 and in the kernel's order, so that ties fall the same way.
         pixels = (xy + 1) * ((size - corners) / 2) - (1 - corners) / 2
-    if outside == "border":
+    if padding_mode == "border":
         pixels = pixels.clip(0, size - 1)
     if sampling == "nearest":
         pixels = np.rint(pixels)
@@ -183,15 +181,8 @@ def grid_sample_plan(
     weights = np.minimum(1 + pixels, size - pixels).clip(0, 1).prod(axis=1)
     cells = np.flatnonzero((weights > 0) & np.isfinite(xy).all(axis=1))
     maps, rows, columns, _ = grid.shape
-    return Plan.from_samples(
-        (maps, height, width),
-        (maps, rows, columns),
-        cells,
-        cells // max(rows * columns, 1),
-        pixels[cells],
-        weights[cells],
-        sampling,
-    )
+    samples = cells, cells // max(rows * columns, 1), pixels[cells], weights[cells]
+    return Plan.from_samples((maps, height, width), (maps, rows, columns), *samples, sampling)
 
 
 def ms_deform_attn(

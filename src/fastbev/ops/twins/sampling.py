@@ -12,6 +12,7 @@ from fastbev.errors import Error
 from fastbev.geometry import Camera, Grid, Rig
 from fastbev.geometry.camera import nearest
 from fastbev.geometry.checks import Bools, Floats, Integers
+from fastbev.ops.plan import Overlap, Sampling, choice
 
 RESOLUTION_POWER = 4
 OFF_AXIS_FALLOFF = 6.0
@@ -22,8 +23,6 @@ LEAST_MARGIN = 1e-3
 BODYWORK_FALLOFF = 60  # for each width of the vehicle
 LEAST_LOG_CLEARANCE = -14
 
-SAMPLINGS = ("bilinear", "nearest")
-OVERLAPS = ("mean", "first", "last", "blend")
 AMBIGUOUS_PIXELS = 1e-3
 AMBIGUOUS_METRES = 1e-9  # from the footprint's edge, where pixels mean nothing
 
@@ -38,9 +37,11 @@ def blend_weight(camera: Camera, points_in_ego: Floats, pixels: Floats) -> Float
     u, v = pixels.T
     left, top, right, bottom = camera.window
     clearance = np.min([u - left, v - top, right - u, bottom - v], axis=0)
-    if camera.mask is not None:
+    if camera.mask is not None and not camera.mask.all():
+        from scipy.ndimage import distance_transform_cdt  # slow to import
+
         at = nearest(v, camera.height), nearest(u, camera.width)
-        clearance = np.minimum(clearance, _distance_to_hidden(camera.mask)[at])
+        clearance = np.minimum(clearance, distance_transform_cdt(camera.mask, "taxicab")[at])
     feather = FEATHER_FRACTION * min(camera.width, camera.height)
     margin = np.minimum(clearance / feather, (camera.lens.max_angle - angle) / FEATHER_ANGLE)
 
@@ -59,15 +60,6 @@ def _clear_of_bodywork(camera: Camera, points_in_ego: Floats) -> Floats | float:
     depth = camera.rays_to(points_in_ego * (1, 1, 0))[:, 2] - reach
     width = min(np.ptp(footprint.x), np.ptp(footprint.y))
     return np.asarray(np.exp((BODYWORK_FALLOFF * depth / width).clip(LEAST_LOG_CLEARANCE, 0)))
-
-
-def _distance_to_hidden(mask: Bools) -> Floats:
-    """The L1 distance from each pixel to a hidden one: a sweep each way along each axis."""
-    distance = np.where(mask, np.inf, 0.0)
-    for _ in range(4):
-        steps = np.arange(distance.shape[1])
-        distance = np.rot90(np.minimum.accumulate(distance - steps, axis=1) + steps)
-    return distance
 
 
 class Samples(NamedTuple):
@@ -94,10 +86,8 @@ def samples(
     overlap: str = "mean",
 ) -> Samples:
     """Where each camera's map, of its (h, w) in `map_shapes`, is read for each cell."""
-    if sampling not in SAMPLINGS:
-        raise Error(f"sampling is {sampling!r}, expected one of {', '.join(SAMPLINGS)}")
-    if overlap not in OVERLAPS:
-        raise Error(f"overlap is {overlap!r}, expected one of {', '.join(OVERLAPS)}")
+    choice("sampling", sampling, Sampling)
+    choice("overlap", overlap, Overlap)
     if len(map_shapes) != len(rig):
         raise Error(f"got {len(map_shapes)} map shapes for {len(rig)} cameras")
     points = grid.points()
@@ -131,6 +121,15 @@ def camera_taps(x: Floats, y: Floats, weight: Floats, w: int) -> Taps:
     return Taps(*map(np.concatenate, zip(*parts, strict=True)))
 
 
+def taps_of(x: Floats, y: Floats, weight: Floats, h: int, w: int) -> Taps:
+    """The taps of every camera's samples (N, ...), camera by camera."""
+    parts = []
+    for n in range(len(weight)):
+        cell, pixel, share = camera_taps(x[n], y[n], weight[n], w)
+        parts.append((cell, pixel + n * h * w, share))
+    return Taps(*map(np.concatenate, zip(*parts, strict=True)))
+
+
 def taps(
     rig: Rig,
     grid: Grid,
@@ -141,11 +140,9 @@ def taps(
     """Every tap of non-zero weight, sorted by cell and then by pixel."""
     h, w = feature_shape
     x, y, weight = samples(rig, grid, [(h, w)] * len(rig), sampling, overlap)
-    parts = [camera_taps(x[n], y[n], weight[n], w) for n in range(len(rig))]
-    cell = np.concatenate([part.cell for part in parts])
-    pixel = np.concatenate([part.pixel + n * h * w for n, part in enumerate(parts)])
+    cell, pixel, share = taps_of(x, y, weight, h, w)
     order = np.lexsort((pixel, cell))
-    return Taps(cell[order], pixel[order], np.concatenate([part.weight for part in parts])[order])
+    return Taps(cell[order], pixel[order], share[order])
 
 
 def ambiguous(
