@@ -7,7 +7,6 @@ Verification must allow for flipped roundings, and a wrong scale in one layer ca
 
 import math
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +14,7 @@ from onnx import NodeProto
 from torch import Tensor, nn
 
 from fastbev.compiler import write_layers
-from fastbev.compiler.program import Layer, Quantiser
+from fastbev.compiler.program import Layer
 from fastbev.compiler.stages import format_of, grid_keys, specs, stages_of, tensors_of
 from fastbev.compiler.write_layers import no_layers
 from fastbev.compiler.write_onnx import onnx_bytes
@@ -23,16 +22,17 @@ from fastbev.errors import Error
 from fastbev.export.lint.graph import OnnxGraph, label, operand, read_model
 from fastbev.export.references import Entries, decoded_noise, reference_frames, rig_keys
 from fastbev.export.samples import Data, in_int8
-from fastbev.export.targeted import bundle_for
+from fastbev.export.targeted import bundle_for, require_suffix, verified
 from fastbev.files import PathLike, write_atomically
 from fastbev.geometry import Rig, checks
 from fastbev.nn.checkpoint import mark
 from fastbev.nn.deploy import Deployment, deploy, float32_copy, raw_rig, weights_digest
 from fastbev.nn.engine import TorchEngine
 from fastbev.nn.interface import Model
+from fastbev.nn.layers import expect_type
 from fastbev.nn.quant import Int8Model
 from fastbev.nn.reuse import Reuse
-from fastbev.ops.install import backends
+from fastbev.ops.install import version
 from fastbev.runtime import Bundle, NativeEngine, Verification
 
 # Sound exports of the demo reach 2.6e-5 in float32, and 1.6e-2 in float16.
@@ -40,8 +40,6 @@ TOLERANCES = {"float32": 5e-4, "float16": 5e-2, "int8": 5e-2}
 
 _DEQUANTISE = "DequantizeLinear"
 Pair = tuple[bytes, ...]  # the scales of a QuantizeLinear and of its DequantizeLinear
-
-SUFFIX = ".bev"
 
 
 def bundle_bytes(
@@ -63,9 +61,9 @@ def bundle_bytes(
 
 
 def bytes_of(deployment: Deployment, references: bool = True, reuse: Reuse | None = None) -> bytes:
-    if reuse is not None and not isinstance(reuse, Reuse):
-        raise Error(f"adapt is of type {type(reuse).__name__}, expected a Reuse")
-    deployment = deployment if reuse is None else reuse.probed(deployment)
+    if reuse is not None:
+        expect_type("adapt", reuse, Reuse, "a Reuse")
+        deployment = reuse.probed(deployment)
     program, entries = deployment.typed(deployment.program), Entries()
     stages = stages_of(program, entries.add)
     tensors = list(tensors_of(program).values())
@@ -80,10 +78,8 @@ def bytes_of(deployment: Deployment, references: bool = True, reuse: Reuse | Non
         stages.append({"name": "decode", "kind": "decode", **decoding})
     if deployment.model.history_seconds:
         stages.append({"name": "remember", "kind": "remember"})
-    manifest: dict[str, Any] = _manifest(deployment, entries) | {
-        "tensors": specs(tensors),
-        "stages": stages,
-    }
+    manifest = _manifest(deployment, entries)
+    manifest |= {"tensors": specs(tensors), "stages": stages}
     if references:
         tolerance = TOLERANCES[deployment.precision]
         frames = reference_frames(deployment, entries, tolerance)
@@ -125,7 +121,7 @@ def _manifest(deployment: Deployment, entries: Entries) -> dict[str, Any]:
         "history_seconds": model.history_seconds,
         **({"outputs": deployment.named_outputs} if deployment.named_outputs else {}),
         "about": {
-            "fastbev": backends().version,
+            "fastbev": version(),
             "torch": str(torch.__version__),
             "kind": model.config.kind,
             "weights": weights_digest(model),
@@ -156,13 +152,9 @@ def require_same_layers(model: nn.Module, graphs: Mapping[str, bytes]) -> None:
 
 
 def _of_unit(unit: Layer) -> _Layer:
-    def pair(quantiser: Quantiser) -> Pair:
-        return (_bytes(quantiser.scale),) * 2
-
-    weights, bias = _bytes(unit.rounded_weight()), _bytes(unit.bias)
-    return _Layer(
-        weights, bias, pair(unit.source), pair(unit.shortcut) if unit.rounds_residual else ()
-    )
+    source = (_bytes(unit.source.scale),) * 2
+    shortcut = (_bytes(unit.shortcut.scale),) * 2 if unit.rounds_residual else ()
+    return _Layer(_bytes(unit.rounded_weight()), _bytes(unit.bias), source, shortcut)
 
 
 def _bytes(tensor: Tensor | None) -> bytes:
@@ -205,8 +197,7 @@ def export_bundle(
     With `target`, the graphs must pass its lint, and take the form that it needs.
     With `data` and the precision int8, a float model is calibrated on that first.
     """
-    if Path(path).suffix.lower() != SUFFIX:  # which also keeps a checkpoint from being replaced
-        raise Error(f"cannot write {path}: a bundle's name ends in {SUFFIX}")
+    require_suffix(path, "a bundle", ".bev")
     with checks.about(f"{path} was not written"):
         if data is not None:
             model = _calibrated(model, precision, data, rig, any_rig)
@@ -218,12 +209,11 @@ def export_bundle(
         written = bundle_for(written, target)
     with checks.about(f"{path} was not written"):
         bundle = Bundle.from_bytes(written)
-        if bundle.precision != "float32":
-            # ONNX Runtime's CPU provider works in float32, so it would miss an overflow.
-            _require_fits_float16(bundle.verify(TorchEngine()), bundle.precision)
-        found = bundle.verify()
-        if not found.ok:
-            raise Error(found.message)
+        # ONNX Runtime's CPU provider works in float32, so it would miss an overflow.
+        if bundle.precision != "float32" and not (half := bundle.verify(TorchEngine())).ok:
+            # INT8 has no float32 form to fall back on.
+            raise Error(half.message if bundle.precision == "int8" else _float16_problem(half))
+        found = verified(bundle)
         if bundle.native_graphs and not (own := bundle.verify(NativeEngine())).ok:
             written = _without_layers(written, bundle, own)
     write_atomically(path, written)
@@ -249,18 +239,12 @@ def _calibrated(
         model.take_every_camera()
     int8 = in_int8(model, data, raw_rig(model, rig, any_rig), any_rig)
     # INT8's references are the Program's, so only this holds the compiler to the model itself.
-    found = Bundle.from_bytes(bytes_of(deploy(model, rig, "float32", any_rig))).verify()
-    if not found.ok:
-        raise Error(found.message)
+    verified(Bundle.from_bytes(bytes_of(deploy(model, rig, "float32", any_rig))))
     return int8
 
 
-def _require_fits_float16(found: Verification, precision: str) -> None:
-    if found.ok:
-        return
-    if precision == "int8":  # it has no float32 form to fall back on
-        raise Error(found.message)
+def _float16_problem(found: Verification) -> str:
     for stage, error in found.errors.items():
         if error is not None and not math.isfinite(error):
-            raise Error(f"stage {stage} overflows float16: export in float32")
-    raise Error(f"{found.message}; if float16 is too coarse for this model, export in float32")
+            return f"stage {stage} overflows float16: export in float32"
+    return f"{found.message}; if float16 is too coarse for this model, export in float32"

@@ -3,6 +3,7 @@
 But for float16's rounding, each rewrite into the DLA's layers keeps the function.
 """
 
+import copy
 import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
@@ -30,9 +31,7 @@ from fastbev.export.lint.graph import (
     read_model,
 )
 
-# Gives the nodes that take a node's place and write its outputs, or None to keep it.
-Rewrite = Callable[["ScaledGraph", NodeProto], Sequence[NodeProto] | None]
-
+# What takes a node's place and writes its outputs, or None to keep it.
 Nodes = Sequence[NodeProto] | None
 _HALF, _SINGLE = TensorProto.FLOAT16, TensorProto.FLOAT
 
@@ -49,8 +48,7 @@ class ScaledGraph:
     """
 
     def __init__(self, model: onnx.ModelProto) -> None:
-        self.model = onnx.ModelProto()
-        self.model.CopyFrom(model)
+        self.model = copy.deepcopy(model)
         self.graph = OnnxGraph.of(self.model)
         if len(list(self.graph.with_inner())) > 1:
             raise Error("the graph has a loop or a branch, which the DLA cannot run: unroll it")
@@ -81,7 +79,7 @@ class ScaledGraph:
         """A cache has one scale for a tensor. The largest clips nothing that another kept."""
         self.scales[name] = max(scale, self.scales.get(name, 0))
 
-    def apply(self, rewrite: Rewrite) -> None:
+    def apply(self, rewrite: Callable[["ScaledGraph", NodeProto], Nodes]) -> None:
         graph = self.graph
         nodes = [new for node in graph.live for new in rewrite(self, node) or [node]]
         needed, kept = set(graph.outputs), []
@@ -129,10 +127,9 @@ class ScaledGraph:
 
 def changed(node: NodeProto, inputs: Sequence[str], outputs: Sequence[str] = ()) -> NodeProto:
     """A copy that reads, and perhaps writes, other tensors."""
-    copy = NodeProto()
-    copy.CopyFrom(node)
-    copy.input[:], copy.output[:] = inputs, outputs or node.output
-    return copy
+    result = copy.deepcopy(node)
+    result.input[:], result.output[:] = inputs, outputs or node.output
+    return result
 
 
 def fit_layers(draft: ScaledGraph) -> None:
@@ -198,9 +195,7 @@ def _spread_channels(
         if step.op_type == "DepthToSpace":
             (batch, _, rows, columns), size = moved.shape, attribute(step, "blocksize")
             if attribute(step, "mode", "DCR") == "DCR":
-                moved = moved.reshape(batch, size, size, -1, rows, columns).transpose(
-                    0, 3, 1, 2, 4, 5
-                )
+                moved = np.moveaxis(moved.reshape(batch, size, size, -1, rows, columns), 3, 1)
             moved = moved.reshape(batch, -1, size, size, rows, columns).transpose(0, 1, 4, 2, 5, 3)
         elif step.op_type == "Transpose":
             moved = moved.transpose(attribute(step, "perm"))
@@ -290,7 +285,7 @@ def _needless_cast(draft: ScaledGraph, node: NodeProto) -> Nodes:
     return [draft.node("Identity", [source], node.output[0])]
 
 
-def take_scales(draft: ScaledGraph, node: NodeProto) -> Sequence[NodeProto] | None:
+def take_scales(draft: ScaledGraph, node: NodeProto) -> Nodes:
     """A rewrite. The weights' own Q/DQ are constants, which fold into rounded weights."""
     if node.op_type not in QDQ:
         return None
@@ -311,10 +306,6 @@ def take_scales(draft: ScaledGraph, node: NodeProto) -> Sequence[NodeProto] | No
 def complete_scales(draft: ScaledGraph) -> None:
     """A layer runs in INT8 only if all its tensors have scales, so those that follow are added."""
     graph, scales = draft.graph, draft.scales
-
-    def keeps_range(node: NodeProto) -> bool:
-        return node.op_type in _KEEP_RANGE or node.op_type == "Resize"
-
     count = -1
     while count != (count := len(scales)):
         for node in reversed(graph.live):
@@ -326,8 +317,8 @@ def complete_scales(draft: ScaledGraph) -> None:
                 scales |= dict.fromkeys(missing, scale)
             elif node.op_type == "Add" and len(missing) == 1:
                 scales[missing[0]] = _term_scale(draft, node, missing[0])
-        for node in filter(keeps_range, graph.live):
-            if node.input[0] in scales:
+        for node in graph.live:
+            if node.op_type in (*_KEEP_RANGE, "Resize") and node.input[0] in scales:
                 scales.setdefault(node.output[0], scales[node.input[0]])
 
 
@@ -374,10 +365,8 @@ def as_cached(model: onnx.ModelProto, cache: str) -> onnx.ModelProto:
     def rewrite(draft: ScaledGraph, node: NodeProto) -> list[NodeProto]:
         given = {n: draft.fresh(n) for n in node.input if n in scales and n in draft.graph.inputs}
         made = {name: draft.fresh(name) for name in node.output if name in scales}
-        inputs, outputs = (
-            [given.get(n, n) for n in node.input],
-            [made.get(n, n) for n in node.output],
-        )
+        inputs = [given.get(name, name) for name in node.input]
+        outputs = [made.get(name, name) for name in node.output]
         return [
             *(each for name in given for each in rounded(name, name, given[name])),
             changed(node, inputs, outputs),
@@ -412,7 +401,13 @@ def dla_form(graph: Source, *, name: str = "graph") -> DlaForm:
     Raises Unfit for Q/DQ nodes that a cache cannot express.
     """
     draft = ScaledGraph(read_model(graph))
-    _require_symmetric(draft.graph, name)
+    findings = (
+        Finding(name, label(node), node.op_type, *fault)
+        for node in draft.graph.proto.node
+        if node.op_type in QDQ
+        for fault in quantisation_faults(draft.graph, node, None)
+    )
+    Report("dla", tuple(findings)).require_ok()
     quantised = {
         node.name
         for node in draft.graph.live
@@ -426,13 +421,3 @@ def dla_form(graph: Source, *, name: str = "graph") -> DlaForm:
     int8 = tuple(node.name for node in layers if node.name in quantised & scaled)
     others = tuple(node.name for node in layers if node.name not in int8)
     return DlaForm(draft.model, draft.scales, int8, others)
-
-
-def _require_symmetric(graph: OnnxGraph, name: str) -> None:
-    findings = (
-        Finding(name, label(node), node.op_type, *fault)
-        for node in graph.proto.node
-        if node.op_type in QDQ
-        for fault in quantisation_faults(graph, node, None)
-    )
-    Report("dla", tuple(findings)).require_ok()

@@ -16,7 +16,7 @@ from fastbev.export.samples import Data
 from fastbev.files import PathLike
 from fastbev.geometry import Grid, Rig, checks
 from fastbev.nn.interface import Model, Outputs
-from fastbev.nn.layers import copied
+from fastbev.nn.layers import copied, expect_type
 from fastbev.nn.preprocessing import ChannelOrder, Normaliser, Preprocessing
 from fastbev.nn.rigs import Cropping, Window
 from fastbev.nn.settings import Settings
@@ -71,43 +71,25 @@ class Wrapped(Model):
     ) -> None:
         super().__init__()
         module = getattr(module, "_orig_mod", module)  # torch.compile's wrapper
-        if not isinstance(module, nn.Module) or isinstance(module, Model):
-            remedy = (
-                "call export_bundle" if isinstance(module, Model) else "expected a torch module"
-            )
-            raise Error(f"module is of type {type(module).__name__}: {remedy}")
-        self.config, self.cropping, self.rig = (
-            _Config(preprocessing=settings),
-            cropping,
-            cropping.trained,
-        )
+        expect_type("module", module, nn.Module, "a torch module")
+        if isinstance(module, Model):
+            raise Error(f"module is of type {type(module).__name__}: call export_bundle")
+        self.config = _Config(preprocessing=settings)
+        self.cropping, self.rig = cropping, cropping.trained
         self.classes, self.map_classes, self.grid = (), (), Grid((0, 1), (0, 1), 1)
         self.preprocess = Normaliser(settings)
         with tracing():
             self.module = copied(module).to("cpu", torch.float32).eval().requires_grad_(False)
-        others = list(inspect.signature(module.forward).parameters.values())[1:]
-        for each in others:
-            if (
-                each.name not in _OFFERED
-                and each.default is each.empty
-                and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-            ):
-                raise Error(
-                    f"the module needs `{each.name}`, but a pipeline gives only the images, "
-                    + ", ".join(_OFFERED)
-                )
-        self._takes = {each.name for each in others} & {*_OFFERED}
-        self.history_seconds = (
-            checks.positive("history_seconds", seconds) if HISTORY in self._takes else 0
-        )
+        self._takes = _arguments_of(module)
+        remembers = HISTORY in self._takes
+        self.history_seconds = checks.positive("history_seconds", seconds) if remembers else 0
         self.history_shape: tuple[int, ...] | None = None
         self._first: Tensor | None = None  # what stands for no history
         self._starts_otherwise = False  # than with a history of zeros
         calibration = Calibration.of(self.rig).to("cpu")
         shape = 2, 1, len(self.rig), *calibration.image_shape, 3
-        images = torch.randint(
-            256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0)
-        )
+        generator = torch.Generator().manual_seed(0)
+        images = torch.randint(256, shape, dtype=torch.uint8, generator=generator)
         before = _state(module)
         with torch.no_grad(), tracing():
             if self.history_seconds:
@@ -152,9 +134,8 @@ class Wrapped(Model):
                 f"the module gives a {type(outputs).__name__}, expected a dict of tensors by name"
             )
         for name, each in outputs.items():
-            if not (
-                isinstance(name, str) and name.isprintable() and name and isinstance(each, Tensor)
-            ):
+            printable = isinstance(name, str) and name and name.isprintable()
+            if not (printable and isinstance(each, Tensor)):
                 raise Error(
                     f"the output {checks.shown(name)} is a {type(each).__name__}, "
                     "expected a tensor under a printable name"
@@ -189,16 +170,25 @@ class Wrapped(Model):
         self.history_shape = tuple(first.history.shape)
         zeros = torch.zeros_like(first.history), None, torch.tensor([False])
         second = self(images, calibration, *zeros)
-        pairs = zip(
-            (first.history, *first.heads.values()),
-            (second.history, *second.heads.values()),
-            strict=True,
-        )
         self._starts_otherwise = not all(
-            a.shape == b.shape and torch.allclose(a, b, 1e-6, 1e-7) for a, b in pairs
+            a.shape == b.shape and torch.allclose(a, b, 1e-6, 1e-7)
+            for a, b in zip(tree_leaves(first), tree_leaves(second), strict=True)
         )
         if second.history.shape != self.history_shape or not first.history.is_floating_point():
             raise Error("`history` must be floating point, and keep its shape from frame to frame")
+
+
+def _arguments_of(module: nn.Module) -> set[str]:
+    """Those that it takes after the images, of what a pipeline offers."""
+    others = list(inspect.signature(module.forward).parameters.values())[1:]
+    for each in others:
+        variadic = each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+        if each.name not in _OFFERED and each.default is each.empty and not variadic:
+            raise Error(
+                f"the module needs `{each.name}`, but a pipeline gives only the images, "
+                + ", ".join(_OFFERED)
+            )
+    return {each.name for each in others} & {*_OFFERED}
 
 
 def _state(module: nn.Module) -> dict[str, list[Any]]:
@@ -216,8 +206,7 @@ def _changed(before: dict[str, list[Any]], after: dict[str, list[Any]]) -> list[
 
 
 def _cropping(rig: Rig, size: Sequence[int], tops: Sequence[int] | None) -> Cropping:
-    if not isinstance(rig, Rig):
-        raise Error(f"rig is of type {type(rig).__name__}, expected a Rig")
+    expect_type("rig", rig, Rig, "a Rig")
     if not isinstance(size, Sequence) or len(size) != 2:
         raise Error(f"input_size is {checks.shown(size)}, expected (width, height)")
     window = Window(*(checks.whole("input_size", side, 1, MAX_SIDE) for side in size))
@@ -226,9 +215,8 @@ def _cropping(rig: Rig, size: Sequence[int], tops: Sequence[int] | None) -> Crop
         try:
             window.require_sight(rig, tops := lowest)
         except Error as error:
-            raise Error(
-                f"{str(error).partition('. Train')[0]}. Give the rows of its training as `tops`"
-            ) from None
+            problem = str(error).partition(". Train")[0]
+            raise Error(f"{problem}. Give the rows of its training as `tops`") from None
     if len(tops) != len(rig):
         raise Error(f"tops has {len(tops)} rows for {len(rig)} cameras")
     tops = [

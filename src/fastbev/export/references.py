@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fastbev.compiler.program import GEOMETRY
+from fastbev.compiler.program import GEOMETRY, Node
 from fastbev.compiler.stages import tensors_of
 from fastbev.compiler.write_onnx import node_checksums
 from fastbev.errors import Error
@@ -193,15 +193,18 @@ def _pictures(deployment: Deployment, entries: Entries) -> tuple[list[Any], list
     """For two times: the manifest's `images`, and what the model takes."""
     model, rig = deployment.model, deployment.rig
     device = next(model.parameters(), torch.empty(0)).device
+    small = rig.map(lambda camera: _shrunk(camera, _PIXELS / len(rig)))
+    clips = Simulator(small).clips([_SEED], [list(_SECONDS)])
     images, prepared = [], []
-    for number, pictures in enumerate(_small_pictures(rig)):
-        images.append([_image(entries, f"picture_{number}_{n}", p) for n, p in enumerate(pictures)])
-        raw = {
-            camera.name: raw_image(pictures[index], index, camera.height, camera.width)
-            for index, camera in enumerate(rig)
-        }
-        prepared.append(torch.from_numpy(_prepared(model, deployment, raw))[None].to(device))
-
+    for number, pictures in enumerate(clips.images[0].numpy()):
+        keys, raw = [], {}
+        for index, (camera, shrunk) in enumerate(zip(rig, small, strict=True)):
+            picture = pictures[index, : shrunk.height, : shrunk.width]
+            entry = entries.add(f"picture_{number}_{index}", picture)
+            keys.append({"entry": entry, "width": shrunk.width, "height": shrunk.height})
+            raw[camera.name] = raw_image(picture, index, camera.height, camera.width)
+        images.append(keys)
+        prepared.append(torch.from_numpy(_prepared(model, rig, raw))[None].to(device))
     return images, prepared
 
 
@@ -210,18 +213,7 @@ def _replayed(
 ) -> tuple[list[dict[str, Any]], _Heads]:
     (images, prepared), model = pictures, deployment.model
     fitted, device = model.input_rig(deployment.rig, any_rig=True), prepared[0].device
-    # Which side of a border a point falls on is decided by the last bit, so geometry is left out.
-    sketched = [
-        name
-        for name, node in tensors_of(deployment.program).items()
-        if node.kind == "Stage"
-        or (
-            node.op.graph != GEOMETRY
-            if node.kind == "Port"
-            else node.op.kind not in ("anchors", "calibration")
-        )
-        if node.dtype.is_floating_point or node.kind == "Port"
-    ]
+    sketched = [name for name, node in tensors_of(deployment.program).items() if _is_sketched(node)]
     described: list[dict[str, Any]] = []
     heads: dict[str, list[Any]] = {
         name: [] for name in ("maps", "segmentation") if name in (deployment.decoding or ())
@@ -231,10 +223,9 @@ def _replayed(
         cameras = _perturbed(fitted) if frame.other_poses else fitted
         calibration = Calibration.of(cameras).to(device)
         now = prepared[frame.pictures], calibration, frame.world_from_ego, _CAN
-        with torch.no_grad(), true_float32():
-            reference = deployment.reference(
-                ReferenceFrame(*now, *(before if frame.follows else ()))
-            )
+        moment = ReferenceFrame(*now, *(before if frame.follows else ()))
+        with true_float32():
+            reference = deployment.reference(moment)
         before = reference.history, frame.world_from_ego
         for name, each in heads.items():
             each.append(reference.tensors[name].flatten(0, -2).float().cpu().numpy())
@@ -252,6 +243,14 @@ def _replayed(
             keys["ego_from_camera"] = [pose_numbers(c.ego_from_camera) for c in cameras]
         described.append(keys)
     return described, {name: np.stack(each) for name, each in heads.items()}
+
+
+def _is_sketched(node: Node) -> bool:
+    # Which side of a border a point falls on is decided by the last bit, so geometry is left out.
+    if node.kind == "Port":
+        return bool(node.op.graph != GEOMETRY)
+    geometry = node.kind != "Stage" and node.op.kind in ("anchors", "calibration")
+    return node.dtype.is_floating_point and not geometry
 
 
 def _allowances(
@@ -279,19 +278,17 @@ def decoded_noise(deployment: Deployment, entries: Entries) -> dict[str, str]:
     return keys
 
 
-def _prepared(
-    model: Model, deployment: Deployment, raw: dict[str, NDArray[np.uint8]]
-) -> NDArray[np.uint8]:
+def _prepared(model: Model, rig: Rig, raw: dict[str, NDArray[np.uint8]]) -> NDArray[np.uint8]:
     """`prepare`'s images, rounded as libfastbev rounds wherever the two are one level apart.
 
     OpenCV settles ties by its own rounding errors, and enlarges in fixed point. That alone would
     exceed float32's tolerance. Any larger difference stays, for verification to find.
     """
-    images = model.prepare(raw, deployment.rig)
+    images = model.prepare(raw, rig)
     if model.lidar_position:
         return images
     _, height, width, _ = images.shape
-    tops = zip(deployment.rig, model.cropping.tops(deployment.rig), strict=True)
+    tops = zip(rig, model.cropping.tops(rig), strict=True)
     fits = [Fit(width, scaled_height(camera, width), 0, -top) for camera, top in tops]
     ours = preprocess(list(raw.values()), width, height, fits=fits, mean=(0, 0, 0), std=(1, 1, 1))
     ours = np.moveaxis(ours, 1, -1)
@@ -322,28 +319,12 @@ def _perturbed(rig: Rig) -> Rig:
     return Rig(replace(c, ego_from_camera=mount) for c, mount in zip(rig, mounts, strict=True))
 
 
-def _small_pictures(rig: Rig) -> list[list[NDArray[np.uint8]]]:
-    """For two times and each camera."""
-    small = rig.map(lambda camera: _shrunk(camera, _PIXELS / len(rig)))
-    clips = Simulator(small).clips([_SEED], [list(_SECONDS)])
-    return [
-        [image[: camera.height, : camera.width] for image, camera in zip(each, small, strict=True)]
-        for each in clips.images[0].numpy()
-    ]
-
-
 def _shrunk(camera: Camera, area: float) -> Camera:
     assert camera.ego_from_camera is not None
     scale = min(math.sqrt(area / (camera.width * camera.height)), 1)
     width, height = (max(int(side * scale), 1) for side in (camera.width, camera.height))
     lift = max(_LOWEST_CAMERA - camera.ego_from_camera[2, 3], 0)
-    raised = np.eye(4) + lift * np.outer((0, 0, 1, 0), (0, 0, 0, 1))
-    return camera.resize(width, height).moved(raised)
-
-
-def _image(entries: Entries, name: str, picture: NDArray[np.uint8]) -> dict[str, Any]:
-    height, width, _ = picture.shape
-    return {"entry": entries.add(name, picture), "width": width, "height": height}
+    return camera.resize(width, height).moved(pose((0, 0, lift)))
 
 
 def _sketch(name: str, tensor: torch.Tensor) -> NDArray[np.float32]:

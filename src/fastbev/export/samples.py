@@ -1,9 +1,9 @@
 """Calibrating INT8 on some frames of whatever data is at hand, with no labels and no training."""
 
-import itertools
 import os
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,7 +43,7 @@ def in_int8(model: Model, data: Data, rig: Rig, any_rig: bool) -> quant.Int8Mode
     """The model is on the CPU. `rig` is of the raw images, for data that has none of its own."""
     int8 = quant.quantise(model)
     with checks.about("data"):
-        samples = list(itertools.islice(_samples(model, data, rig, any_rig), FRAMES))
+        samples = list(islice(_samples(model, data, rig, any_rig), FRAMES))
         if not samples:
             raise Error("it has no frame with an image from every camera")
     quant.calibrate(int8, samples)
@@ -55,16 +55,13 @@ def in_int8(model: Model, data: Data, rig: Rig, any_rig: bool) -> quant.Int8Mode
 @torch.no_grad()
 def _errors(int8: Model, model: Model, samples: list[Sample]) -> dict[str, float]:
     """Each output's relative error against the float model's."""
-    sums: dict[str, Any] = {}
+    misses, sizes = defaultdict[str, float](float), defaultdict[str, float](float)
     for sample in samples:
         found, wanted = (outputs_on(each, sample).heads for each in (int8, model))
         for name, own in found.items():
-            pair = (own.double() - wanted[name].double()), wanted[name].double()
-            sums[name] = torch.stack([each.square().sum() for each in pair]) + sums.get(name, 0)
-    return {
-        name: round(float(miss / size.clamp(min=1e-30)) ** 0.5, 5)
-        for name, (miss, size) in sums.items()
-    }
+            misses[name] += float((own.double() - wanted[name].double()).square().sum())
+            sizes[name] += float(wanted[name].double().square().sum())
+    return {name: round((misses[name] / max(sizes[name], 1e-30)) ** 0.5, 5) for name in sizes}
 
 
 def _samples(model: Model, data: Any, rig: Rig, any_rig: bool) -> Iterator[Sample]:
@@ -80,23 +77,17 @@ def _samples(model: Model, data: Any, rig: Rig, any_rig: bool) -> Iterator[Sampl
         data = [drive_of(data)] if isinstance(data, Recording) else drives_of(data)
     if not isinstance(data, Iterable):
         raise Error(f"it is {checks.shown(data)}, expected a path, a data set or frames")
-    items: list[Any] = list(
-        itertools.islice([data] if isinstance(data, Mapping) else data, _MOST_READ)
-    )
+    items: list[Any] = [data] if isinstance(data, Mapping) else [*islice(data, _MOST_READ)]
+    stride = max(len(items) // FRAMES, 1)
     if all(isinstance(each, Drive) for each in items):
         stride = max(sum(min(drive.count, _MOST_READ) for drive in items) // FRAMES, 1)
         frames = (each for drive in items for each in drive.frames(_MOST_READ))
         yield from _along(model, frames, stride, any_rig)
     elif all(isinstance(each, Frame) for each in items):
-        yield from _along(
-            model, ((each, True) for each in items), max(len(items) // FRAMES, 1), any_rig
-        )
+        yield from _along(model, ((each, True) for each in items), stride, any_rig)
     else:
         cameras = Calibration.of(model.input_rig(rig, any_rig)).to("cpu")
-        shots = [
-            (_prepared(model, each, rig), cameras)
-            for each in items[:: max(len(items) // FRAMES, 1)]
-        ]
+        shots = [(_prepared(model, each, rig), cameras) for each in items[::stride]]
         yield from map(Sample, shots, [None, *shots])
 
 
@@ -107,21 +98,16 @@ def _along(
         cameras = Calibration.of(model.input_rig(frame.mounted_rig, any_rig)).to("cpu")
         return _prepared(model, frame.images, frame.mounted_rig), cameras
 
+    def is_whole(frame: Frame) -> bool:
+        return set(frame.images) >= set(model.input_rig(frame.mounted_rig, any_rig).names)
+
     recent, seconds = deque[Frame](maxlen=64), model.history_seconds
-    whole = (
-        (f, posed)
-        for f, posed in frames
-        if set(f.images) >= set(model.input_rig(f.mounted_rig, any_rig).names)
-    )
-    for index, (frame, posed) in enumerate(whole):
+    for index, (frame, posed) in enumerate(each for each in frames if is_whole(each[0])):
         if index % stride == stride // 2:
-            misses = [
-                (abs((frame.stamp_ns - f.stamp_ns) / 1e9 - seconds), f)
-                for f in recent
-                if f.drive == frame.drive
-            ]
-            miss, before = min(misses, key=lambda pair: pair[0], default=(np.inf, frame))
-            if posed and miss <= _AGE_TOLERANCE * seconds:
+            earlier = [each for each in recent if each.drive == frame.drive]
+            misses = [abs((frame.stamp_ns - each.stamp_ns) / 1e9 - seconds) for each in earlier]
+            if posed and min(misses, default=np.inf) <= _AGE_TOLERANCE * seconds:
+                before = earlier[np.argmin(misses)]
                 motion = poses.inverse(frame.world_from_ego) @ before.world_from_ego
                 yield Sample(shot(frame), shot(before), torch.tensor(motion[None]).float())
             else:
@@ -133,27 +119,22 @@ def _prepared(model: Model, images: Any, rig: Rig) -> Tensor:
     """From raw images by camera name, or from what the module itself takes."""
     if isinstance(images, Mapping):
         return torch.from_numpy(model.prepare(images, rig))[None]
-    shape = len(rig), 3, model.rig[0].height, model.rig[0].width
-    if not isinstance(images, Tensor | np.ndarray) or tuple(images.shape) not in (
-        shape,
-        (1, *shape),
-    ):
+    shape = 1, len(rig), 3, model.rig[0].height, model.rig[0].width
+    if not isinstance(images, Tensor | np.ndarray) or images.shape not in (shape, shape[1:]):
         raise Error(
             f"a frame is {checks.shown(getattr(images, 'shape', images))}, "
-            f"expected images by camera name, or a tensor {(1, *shape)}"
+            f"expected images by camera name, or a tensor {shape}"
         )
     settings: Any = model.get_submodule("preprocess").preprocessing
-    levels = torch.as_tensor(images).cpu().reshape(1, *shape).movedim(2, -1) * torch.tensor(
-        settings.std
-    ) + torch.tensor(settings.mean)
+    normalised = torch.as_tensor(images).cpu().reshape(shape).movedim(2, -1)
+    levels = normalised * torch.tensor(settings.std) + torch.tensor(settings.mean)
     return (levels if settings.order == "rgb" else levels.flip(-1)).round().clamp(0, 255).byte()
 
 
 def _simulated(model: Model, cameras: Rig) -> Iterator[Sample]:
     simulator, calibration = Simulator(cameras), Calibration.of(cameras).to("cpu")
+    times = [4.0, 4.0 + model.history_seconds] if model.history_seconds else [4.0]
     for seed in range(_SIMULATED_FRAMES):
-        clips = simulator.clips(
-            [seed], [[4.0, 4.0 + model.history_seconds][: 1 + bool(model.history_seconds)]]
-        )
+        clips = simulator.clips([seed], [times])
         motion = (clips.world_from_ego[:, -1].inverse() @ clips.world_from_ego[:, 0]).float()
         yield Sample((clips.images[:, -1], calibration), (clips.images[:, 0], calibration), motion)

@@ -9,7 +9,6 @@ from onnx import NodeProto, TensorProto
 from fastbev.compiler.write_onnx import OPSET
 from fastbev.errors import Error
 from fastbev.export.lint import dla
-from fastbev.export.lint.dla import dla_faults
 from fastbev.export.lint.graph import (
     CONVOLUTIONS,
     FLOATS,
@@ -96,9 +95,7 @@ def quantisation_faults(
     elif operator in ("Add", "Sum", "Concat"):
         sources = (graph.written_by(name, _DEQUANTISE) for name in graph.variables(node))
         scales = (graph.values.get(each.input[1]) for each in sources if each is not None)
-        found = sorted(
-            {float(each.item()) for each in scales if each is not None and each.size == 1}
-        )
+        found = sorted({float(s.item()) for s in scales if s is not None and s.size == 1})
         if len(found) > 1:
             problem = f"its inputs have the scales {', '.join(f'{each:.6g}' for each in found)}"
             yield Fault("shared-scale", problem, "give them one quantiser")
@@ -151,7 +148,7 @@ def _layer_faults(graph: OnnxGraph, node: NodeProto, precision: str | None) -> I
             yield Fault("precision", problem, "cast it to float16 or quantise it, in the graph")
 
 
-def boundary_faults(graph: OnnxGraph, name: str, target: Target) -> Iterator[Fault]:
+def _boundary_faults(graph: OnnxGraph, name: str, role: str, target: Target) -> Iterator[Fault]:
     """Of an input or output."""
     kind = graph.kind(name)
     if kind == TensorProto.DOUBLE or (kind == TensorProto.INT64 and target.tensorrt < (10, 0)):
@@ -159,6 +156,8 @@ def boundary_faults(graph: OnnxGraph, name: str, target: Target) -> Iterator[Fau
         yield Fault("type", problem, "use float32 or int32")
     else:
         yield from _type_faults(kind, target)
+    if target.dla and role == "input" and graph.fixed_shape(name) is None:
+        yield Fault("dla-static", "its shape is open", "export with fixed shapes")
 
 
 def tensorrt_faults(graph: OnnxGraph, node: NodeProto, target: Target) -> Iterator[Fault]:
@@ -193,9 +192,10 @@ def _attribute_faults(graph: OnnxGraph, node: NodeProto, target: Target) -> Iter
     match node.op_type:
         case "Gelu":
             yield Fault("gelu", "opset 17 has no Gelu", "write it with Erf")
-        case "DequantizeLinear" if old and _stores_int8(graph, node):
-            remedy = "store float weights, and put QuantizeLinear before DequantizeLinear"
-            yield Fault("int8-weights", f"{target.version} may refuse stored INT8", remedy)
+        case "DequantizeLinear" if old and node.input[0] in graph.values:
+            if not graph.written_by(node.input[0], *QDQ):
+                remedy = "store float weights, and put QuantizeLinear before DequantizeLinear"
+                yield Fault("int8-weights", f"{target.version} may refuse stored INT8", remedy)
         case "GridSample":
             yield from _grid_sample_faults(graph, node)
         case "TopK" if len(node.input) > 1:
@@ -220,10 +220,6 @@ def _attribute_faults(graph: OnnxGraph, node: NodeProto, target: Target) -> Iter
         case "MatMul" | "Gemm" | "Einsum" if _moves_points(graph, node):
             problem = "a float32 product with a matrix of a pose's size is rounded by TF32"
             yield Fault("geometry", problem, "write it with Mul and Add")
-
-
-def _stores_int8(graph: OnnxGraph, node: NodeProto) -> bool:
-    return node.input[0] in graph.values and not graph.written_by(node.input[0], *QDQ)
 
 
 def _grid_sample_faults(graph: OnnxGraph, node: NodeProto) -> Iterator[Fault]:
@@ -272,9 +268,14 @@ def lint(
     if precision not in (None, "float32", "float16", "int8"):
         raise Error(f"precision is {checks.shown(precision)}, expected float32, float16 or int8")
     whole = OnnxGraph.of(read_model(graph))
-    findings = [
-        Finding(name, at, role, *fault) for at, role, fault in _outline_faults(whole, wanted)
-    ]
+    findings = []
+    if whole.opset != OPSET:
+        problem, remedy = f"the opset is {whole.opset}", f"export in opset {OPSET}"
+        findings.append(Finding(name, "", "", "opset", problem, remedy))
+    for role, tensors in ("input", whole.inputs), ("output", whole.outputs):
+        for tensor in tensors:
+            found = _boundary_faults(whole, tensor, role, wanted)
+            findings += (Finding(name, tensor, role, *fault) for fault in found)
     faults: list[tuple[NodeProto, Fault]] = []
     for part in whole.with_inner():
         for node in part.proto.node:
@@ -285,20 +286,6 @@ def lint(
     findings += (Finding(name, label(node), node.op_type, *fault) for node, fault in faults)
     fallbacks = tuple(Fallback(name, reason, nodes) for reason, nodes in on_gpu.items())
     return Report(wanted.name, tuple(dict.fromkeys(findings)), fallbacks)
-
-
-def _outline_faults(graph: OnnxGraph, target: Target) -> Iterator[tuple[str, str, Fault]]:
-    if graph.opset != OPSET:
-        yield "", "", Fault("opset", f"the opset is {graph.opset}", f"export in opset {OPSET}")
-    for role, names in ("input", graph.inputs), ("output", graph.outputs):
-        for name in names:
-            yield from ((name, role, fault) for fault in boundary_faults(graph, name, target))
-            if target.dla and role == "input" and graph.fixed_shape(name) is None:
-                yield (
-                    name,
-                    role,
-                    Fault("dla-static", "its shape is open", "export with fixed shapes"),
-                )
 
 
 def _node_faults(
@@ -320,7 +307,7 @@ def _placed(
     for node in graph.live:
         if node.op_type in QDQ:
             continue
-        faults = list(dla_faults(graph, node))
+        faults = list(dla.dla_faults(graph, node))
         if gpu_fallback and not body:
             reason = "the whole graph, which has no convolution"
         elif boundary.intersection(node.output):

@@ -1,6 +1,6 @@
 """The layers that an Orin's DLA runs through TensorRT, their limits, and which belong on it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from onnx import NodeProto, TensorProto
 
@@ -13,8 +13,6 @@ from fastbev.export.lint.graph import (
     operand,
     type_name,
 )
-
-_LAYOUT = ("Transpose", "Cast")
 
 ELEMENTWISE = ("Add", "Sub", "Mul", "Max", "Min", "Sum")
 ACTIVATIONS = ("Relu", "LeakyRelu", "PRelu", "Sigmoid", "Tanh", "Clip")
@@ -60,19 +58,15 @@ def body(graph: OnnxGraph) -> set[str]:
 
 def boundary(graph: OnnxGraph) -> set[str]:
     """The outputs of the transposes and casts that follow an input, or lead only to an output."""
-    entering = set(graph.inputs)
-    for node in _layout(graph.live):
+    layout = [node for node in graph.live if node.op_type in ("Transpose", "Cast")]
+    entering, leaving = set(graph.inputs), set[str]()
+    for node in layout:
         if node.input[0] in entering:
             entering.add(node.output[0])
-    leaving: set[str] = set()
-    for node in _layout(reversed(graph.live)):
+    for node in reversed(layout):
         if all(reader.output[0] in leaving for reader in graph.readers[node.output[0]]):
             leaving.add(node.output[0])
     return entering - set(graph.inputs) | leaving
-
-
-def _layout(nodes: Iterable[NodeProto]) -> Iterable[NodeProto]:
-    return (node for node in nodes if node.op_type in _LAYOUT)
 
 
 def dla_faults(graph: OnnxGraph, node: NodeProto) -> Iterator[Fault]:
@@ -148,9 +142,8 @@ def _convolution_faults(graph: OnnxGraph, node: NodeProto) -> Iterator[Fault]:
         return
     yield from _past(node, "dla-stride", {"strides": 8}, "stride in several steps")
     yield from _past(node, "dla-kernel", {"dilations": 32}, "stack smaller dilations")
-    reaches = [
-        (k - 1) * d + 1 for k, d in zip(kernel, attribute(node, "dilations", (1, 1)), strict=True)
-    ]
+    dilations = attribute(node, "dilations", (1, 1))
+    reaches = [(k - 1) * d + 1 for k, d in zip(kernel, dilations, strict=True)]
     if any(pad >= min(reach, 32) for pad, reach in zip(pads, reaches * 2, strict=True)):
         remedy = "pad by less than the kernel's reach, and by at most 31"
         yield Fault("dla-padding", f"the padding is {pads}", remedy)
