@@ -81,7 +81,14 @@ _IGNORED_NAMES = ["numpy.dtype", "numpy.ndarray", "torch.torch_version.TorchVers
 
 def read_pth(path: PathLike) -> tuple[dict[str, torch.Tensor], dict[Any, Any]]:
     """The weights by name, with no `module.` prefix, and the checkpoint's `meta` entry."""
-    contents = _unpickle(path)
+    # Before 2.6, a crafted file could run code in spite of weights_only (CVE-2025-32434).
+    if torch.__version__ < "2.6":
+        raise Error(f"reading a .pth safely needs PyTorch 2.6 or later, not {torch.__version__}")
+    try:
+        with open(path, "rb") as file:
+            contents = _load(file, path)
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}") from None
     if not isinstance(contents, dict):
         raise Error(f"{path} holds a {type(contents).__name__}, expected a dictionary of weights")
     weights, meta = contents.get("state_dict", contents), contents.get("meta")
@@ -93,17 +100,6 @@ def read_pth(path: PathLike) -> tuple[dict[str, torch.Tensor], dict[Any, Any]]:
             raise Error(f"{path} holds no state_dict of plain tensors: it has an entry {name!r}")
     named = {name.removeprefix("module."): value for name, value in weights.items()}
     return named, meta if isinstance(meta, dict) else {}
-
-
-def _unpickle(path: PathLike) -> object:
-    # Before 2.6, a crafted file could run code in spite of weights_only (CVE-2025-32434).
-    if torch.__version__ < "2.6":
-        raise Error(f"reading a .pth safely needs PyTorch 2.6 or later, not {torch.__version__}")
-    try:
-        with open(path, "rb") as file:
-            return _load(file, path)
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}") from None
 
 
 def _load(file: BinaryIO, path: PathLike) -> object:
