@@ -62,7 +62,7 @@ def test_energy_is_power_times_time(monkeypatch):
     case = projection.planar_case(projection.single(), machine.device)
     meter = Meter("made up", lambda seconds: next(readings))
     case = replace(case, baselines=case.baselines[:1])
-    ours, theirs = runner.compare_energy(case, machine, meter, runner.measure).methods
+    ours, theirs = runner.compare_energy(case, machine, meter).methods
     assert ours.millijoules == pytest.approx(0.2 * ours.microseconds)
     assert theirs.millijoules_above_idle == pytest.approx(0.35 * theirs.microseconds)
     assert min(ours.microseconds, theirs.microseconds) > 1

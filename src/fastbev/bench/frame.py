@@ -16,7 +16,7 @@ from torch.nn import functional
 from fastbev import ops
 from fastbev.bench import bevformer
 from fastbev.bench.families.stages import input_maker, plain_class_map, plain_decode, warper
-from fastbev.bench.projection import Projection, embedding_bag_forms, grid_sample_forms
+from fastbev.bench.projection import EMBEDDING_BAG, Projection, grid_sample_forms, sparse_forms
 from fastbev.bench.results import PipelineReport, PlainTime, StageTime
 from fastbev.bench.workload import Call, Reference, as_is, channels_last, noise, planar, usual_dtype
 from fastbev.geometry import Rig, builtin_rig, inverse, pose
@@ -35,6 +35,7 @@ from fastbev.runtime import Bundle, Pipeline, Result
 
 LAYOUTS = channels_last, planar
 _TENSORS = "images", "features", "projected", "history", "recalled", "maps", "segmentation"
+_BY_ENGINE = "graph", "reuse"  # kinds of stage
 # A call, and what arranges its result like the pipeline's.
 Forms = Mapping[str, tuple[Call, Callable[[Any], Tensor]]]
 
@@ -89,10 +90,9 @@ def plain_times(
 
 
 def _projections(projection: Projection, features: Tensor) -> Forms:
-    forms = [
-        *grid_sample_forms(projection, features.dtype, LAYOUTS),
-        embedding_bag_forms(projection, features.dtype, features.device)[0],
-    ]
+    sparse = sparse_forms(projection, features.dtype, features.device)
+    forms = grid_sample_forms(projection, features.dtype, LAYOUTS)
+    forms += [form for form in sparse if form.method == EMBEDDING_BAG]
     return {
         f"{form.method}, {form.label}": (form.bind(features), form.arrange)
         for form in forms
@@ -149,14 +149,9 @@ class SteadyDrive:
         seconds = laps(partial(hand_over, frame) for frame in frames[1:])[1:]
         self._keep(self._pipeline.collect())
         kinds = self._pipeline.bundle.stage_kinds
-        return statistics.median(seconds) * 1e3, [
-            StageTime(
-                name,
-                kinds[name] in ("graph", "reuse"),
-                statistics.median(t[name] for t in times) * 1e3,
-            )
-            for name in times[0]
-        ]
+        medians = {name: statistics.median(each[name] for each in times) for name in times[0]}
+        stages = [StageTime(n, kinds[n] in _BY_ENGINE, ms * 1e3) for n, ms in medians.items()]
+        return statistics.median(seconds) * 1e3, stages
 
     def _step(self, frame: Any) -> None:
         self._keep(self._pipeline.step(*frame))
@@ -220,22 +215,20 @@ def run_preset(
         frame_ms, (period_ms, _) = drive.latency_ms(), drive.in_flight()
     with opened(timers=True) as pipeline:
         _, stages = SteadyDrive(pipeline, images).in_flight()
-    plain, baselines = {}, {}
-    if peer:
-        with opened(engine=TorchEngine(model)) as pipeline:
-            drive = SteadyDrive(pipeline, images)
-            baselines["frame, PyTorch engine"] = drive.latency_ms() * 1e3
-            motion = inverse(world_from_ego(drive.latest.history_age))
-            plain = plain_times(pipeline, drive.latest, model, frames ^ drive.flipped, motion)
-    stages = [replace(stage, plain=plain.get(stage.name)) for stage in stages]
     totals = {
         "frame": frame_ms * 1e3,
         "frame, two in flight": period_ms * 1e3,
         "libfastbev's stages": _own_total(stages),
     }
     if peer:
+        with opened(engine=TorchEngine(model)) as pipeline:
+            drive = SteadyDrive(pipeline, images)
+            torch_ms = drive.latency_ms()
+            motion = inverse(world_from_ego(drive.latest.history_age))
+            plain = plain_times(pipeline, drive.latest, model, frames ^ drive.flipped, motion)
+        stages = [replace(stage, plain=plain.get(stage.name)) for stage in stages]
         totals["the same in PyTorch"] = sum(each.microseconds for each in plain.values())
-        totals |= baselines
+        totals["frame, PyTorch engine"] = torch_ms * 1e3
         for form, peer_ms in bevformer.plain_milliseconds(device, peer).items():
             totals[f"BEVFormer-tiny, {form}"] = peer_ms * 1e3
     size = f"{len(rig)} x {rig[0].width}x{rig[0].height}"

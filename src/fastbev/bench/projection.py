@@ -5,7 +5,7 @@ The baselines are for a batch of 1, and all that they can do ahead is not timed.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, cached_property, partial
 
 import numpy as np
@@ -21,7 +21,6 @@ from fastbev.bench.workload import (
     Form,
     Layout,
     Reference,
-    Tolerance,
     channels_last,
     compiled,
     csr,
@@ -87,7 +86,7 @@ class Projection:
         return twins.taps(self.rig, self.grid, self.feature_shape, self.sampling, self.overlap)
 
     @cached_property
-    def ambiguous(self) -> torch.Tensor:
+    def ambiguous(self) -> Tensor:
         """(Z * C, Y, X), like one BEV."""
         cells = twins.ambiguous(self.rig, self.grid, self.feature_shape, self.sampling)
         return torch.from_numpy(cells).repeat_interleave(self.channels, dim=0)
@@ -102,9 +101,7 @@ class Projection:
         read = int(np.count_nonzero(np.bincount(self.taps.cell)))
         return read * self.channels + math.prod(self.features_shape(1))
 
-    def matrix(
-        self, dtype: torch.dtype, device: torch.device, transposed: bool = False
-    ) -> torch.Tensor:
+    def matrix(self, dtype: torch.dtype, device: torch.device, transposed: bool = False) -> Tensor:
         """The twin's taps as a CSR matrix, cells by pixels, with 32-bit indices."""
         heights, rows, columns = self.grid.shape
         cell, pixel, weight = (torch.from_numpy(part).to(device) for part in self.taps)
@@ -115,22 +112,26 @@ class Projection:
         order = torch.argsort(row * shape[1] + column)
         return csr(row[order], column[order], weight[order].to(dtype), shape)
 
-    def pixel_rows(self, features: torch.Tensor) -> torch.Tensor:
+    def pixel_rows(self, features: Tensor) -> Tensor:
         """One frame's features (N, C, h, w) as a (pixels, C) matrix."""
         return features.movedim(1, -1).reshape(-1, self.channels).contiguous()
 
-    def bev_from_rows(self, cell_rows: torch.Tensor) -> torch.Tensor:
+    def bev_from_rows(self, cell_rows: Tensor) -> Tensor:
         """(B * cells, C) as (B, Z * C, Y, X)."""
         _, depth, rows, columns = self.bev_shape(1)
         return cell_rows.reshape(-1, rows, columns, depth).movedim(-1, 1)
 
-    def forward_reference(self, features: torch.Tensor) -> Reference:
+    def bev_from_strips(self, strips: Tensor) -> Tensor:
+        """(C, Z * Y, X) as (1, Z * C, Y, X)."""
+        return strips.reshape(-1, *self.grid.shape).transpose(0, 1).reshape(self.bev_shape(1))
+
+    def forward_reference(self, features: Tensor) -> Reference:
         """What `twins.project` gives, computed on the device so that every channel is checked."""
         matrix = self.matrix(torch.float64, features.device)
         frames = [matrix @ self.pixel_rows(frame).double() for frame in features]
         return Reference(self.bev_from_rows(torch.cat(frames)), self.ambiguous.to(features.device))
 
-    def backward_reference(self, gradient: torch.Tensor) -> Reference:
+    def backward_reference(self, gradient: Tensor) -> Reference:
         """What `twins.project_backward` gives. The gradient must be 0 in ambiguous cells."""
         matrix = self.matrix(torch.float64, gradient.device, transposed=True)
         cell_rows = gradient.movedim(1, -1).reshape(len(gradient), -1, self.channels)
@@ -138,90 +139,69 @@ class Projection:
         return Reference(torch.unflatten(frames, 1, (-1, *self.feature_shape)).movedim(-1, 2))
 
 
-def bags(
-    rows: torch.Tensor, indices: torch.Tensor, starts: torch.Tensor, weights: torch.Tensor
-) -> torch.Tensor:
+def bags(rows: Tensor, indices: Tensor, starts: Tensor, weights: Tensor) -> Tensor:
     """Sum i takes the weighted rows that `indices[starts[i] : starts[i + 1]]` name."""
     return functional.embedding_bag(
         indices, rows, starts, mode="sum", per_sample_weights=weights, include_last_offset=True
     )
 
 
-def csr_forms(projection: Projection, dtype: torch.dtype, device: torch.device) -> list[Form]:
+def sparse_forms(projection: Projection, dtype: torch.dtype, device: torch.device) -> list[Form]:
+    """Products with the twin's matrix: as a CSR tensor, and by `embedding_bag`."""
     matrix = cache(partial(projection.matrix, dtype, device))
 
-    def bind_in_place(features: torch.Tensor) -> Call:
+    def bind_in_place(features: Tensor) -> Call:
         out = features.new_zeros(len(matrix()), projection.channels)
         pixels = projection.pixel_rows(features[0])
         # Unlike mm(out=), this does not clear the output first.
         return partial(torch.addmm, out, matrix(), pixels, beta=0, out=out)
 
-    def bind_allocating(features: torch.Tensor) -> Call:
+    def bind_allocating(features: Tensor) -> Call:
         return partial(torch.mm, matrix(), projection.pixel_rows(features[0]))
 
-    method = CUSPARSE if device.type == "cuda" else "CSR product"
-    return [
-        Form(method, label, bind, projection.bev_from_rows, sparse_tolerance(dtype))
-        for label, bind in [("addmm, in place", bind_in_place), ("mm", bind_allocating)]
-    ]
-
-
-def embedding_bag_forms(
-    projection: Projection, dtype: torch.dtype, device: torch.device
-) -> list[Form]:
-    matrix = cache(partial(projection.matrix, dtype, device))
-
-    def bind(features: torch.Tensor) -> Call:
+    def bind_bags(features: Tensor) -> Call:
         entries = matrix().col_indices(), matrix().crow_indices(), matrix().values()
         return partial(bags, projection.pixel_rows(features[0]), *entries)
 
-    best = Form(
-        EMBEDDING_BAG, "32-bit indices", bind, projection.bev_from_rows, sparse_tolerance(dtype)
-    )
-    return [best, replace(best, method=f"{EMBEDDING_BAG}, glibc malloc", default_malloc=True)]
-
-
-def sparse_tolerance(dtype: torch.dtype) -> Tolerance:
-    # Its weights are rounded to the data's type as well.
-    return Tolerance(error=2 * MAX_ERROR[dtype])
+    # The weights are rounded to the data's type as well.
+    form = partial(Form, max_error=2 * MAX_ERROR[dtype], arrange=projection.bev_from_rows)
+    product = CUSPARSE if device.type == "cuda" else "CSR product"
+    return [
+        form(product, "addmm, in place", bind_in_place),
+        form(product, "mm", bind_allocating),
+        form(EMBEDDING_BAG, "32-bit indices", bind_bags),
+        form(f"{EMBEDDING_BAG}, glibc malloc", "32-bit indices", bind_bags, default_malloc=True),
+    ]
 
 
 def grid_sample_forms(
     projection: Projection, dtype: torch.dtype, layouts: Sequence[Layout]
 ) -> list[Form]:
     """The result stays in (C, Z * Y, X) order: the baseline does not pay to rearrange it."""
-    arrange = partial(as_bev, projection)
+    max_error, arrange = _sampling_error(dtype), projection.bev_from_strips
 
     def form(layout: Layout, compile_it: bool, align_corners: bool) -> Form:
-        def lift(maps: torch.Tensor, grid: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+        def lift(maps: Tensor, grid: Tensor, scale: Tensor) -> Tensor:
             sampled = functional.grid_sample(
                 maps, grid, projection.sampling, "zeros", align_corners
             )
             return sampled[0] if len(maps) == 1 else sampled.sum(0) * scale
 
         @cache
-        def ready(device: torch.device) -> Callable[[torch.Tensor], object]:
+        def ready(device: torch.device) -> Callable[[Tensor], object]:
             grid, scale = _tables(projection, align_corners, dtype, device)
             function = compiled(lift) if compile_it else lift
             return lambda maps: function(maps, grid, scale)
 
-        def bind(features: torch.Tensor) -> Call:
+        def bind(features: Tensor) -> Call:
             return partial(ready(features.device), layout(features)[0])
 
         how = "compiled" if compile_it else "eager, align_corners" if align_corners else "eager"
-        return Form(
-            GRID_SAMPLE, f"{how}, {layout.__name__}", bind, arrange, grid_sample_tolerance(dtype)
-        )
+        return Form(GRID_SAMPLE, f"{how}, {layout.__name__}", bind, max_error, arrange)
 
     # With align_corners, PyTorch hands bilinear sampling to cuDNN.
     variants = [(False, False), (False, True), (True, False)]
     return [form(layout, *variant) for layout in layouts for variant in variants]
-
-
-def as_bev(projection: Projection, result: torch.Tensor) -> torch.Tensor:
-    """(C, Z * Y, X) as (1, Z * C, Y, X)."""
-    by_height = result.reshape(-1, *projection.grid.shape).transpose(0, 1)
-    return by_height.reshape(projection.bev_shape(1))
 
 
 def backward_forms(projection: Projection, dtype: torch.dtype) -> list[Form]:
@@ -229,7 +209,7 @@ def backward_forms(projection: Projection, dtype: torch.dtype) -> list[Form]:
     heights, rows, columns = projection.grid.shape
 
     def form(layout: Layout) -> Form:
-        def bind(gradient: torch.Tensor) -> Call:
+        def bind(gradient: Tensor) -> Call:
             grid, scale = _tables(projection, False, dtype, gradient.device)
             by_channel = gradient.reshape(heights, -1, rows, columns).transpose(0, 1).flatten(1, 2)
             incoming = layout(by_channel * scale).expand(len(grid), -1, -1, -1)
@@ -241,16 +221,14 @@ def backward_forms(projection: Projection, dtype: torch.dtype) -> list[Form]:
             return partial(kernel, incoming, maps, grid, mode, zeros_padding, False, wanted)
 
         label = f"eager, {layout.__name__}"
-        return Form(
-            GRID_SAMPLE, label, bind, lambda both: both[0][None], grid_sample_tolerance(dtype)
-        )
+        return Form(GRID_SAMPLE, label, bind, _sampling_error(dtype), lambda both: both[0][None])
 
     return [form(planar), form(channels_last)]
 
 
 def _tables(
     projection: Projection, align_corners: bool, dtype: torch.dtype, device: torch.device
-) -> tuple[torch.Tensor, torch.Tensor]:
+) -> tuple[Tensor, Tensor]:
     """Coordinates (N, Z * Y, X, 2), and one over the number of cameras of each cell (Z * Y, X)."""
     x, y, weight = projection.samples
     pixels, size = np.stack([x, y], axis=-1), np.array(projection.feature_shape[::-1])
@@ -260,9 +238,9 @@ def _tables(
     return grid.flatten(1, 2).to(device, dtype), scale.flatten(0, 1).to(device, dtype)
 
 
-def grid_sample_tolerance(dtype: torch.dtype) -> Tolerance:
-    """Its coordinates are rounded to the data's type. Wrong geometry gives an error near 1."""
-    return Tolerance(error=1e-4 if dtype == torch.float32 else 0.1)
+def _sampling_error(dtype: torch.dtype) -> float:
+    """grid_sample's coordinates have the data's type. Wrong geometry gives an error near 1."""
+    return 1e-4 if dtype == torch.float32 else 0.1
 
 
 def live_forms(projection: Projection, dtype: torch.dtype, device: torch.device) -> list[Form]:
@@ -318,15 +296,15 @@ def live_forms(projection: Projection, dtype: torch.dtype, device: torch.device)
             PLAIN,
             f"grid_sample, {how}, {layout.__name__}",
             lambda features: partial(function, layout(features)[0]),
-            partial(as_bev, projection),
-            grid_sample_tolerance(dtype),
+            _sampling_error(dtype),
+            projection.bev_from_strips,
         )
 
     def bind_bags(features: Tensor) -> Call:
         return partial(bag, projection.pixel_rows(features[0]))
 
-    tolerance = Tolerance(2 * MAX_LIVE_ERROR[dtype])
-    bag_form = Form(PLAIN, EMBEDDING_BAG, bind_bags, projection.bev_from_rows, tolerance)
+    max_error = 2 * MAX_LIVE_ERROR[dtype]
+    bag_form = Form(PLAIN, EMBEDDING_BAG, bind_bags, max_error, projection.bev_from_rows)
     eager = [sampling_form("eager", sample, layout) for layout in (planar, channels_last)]
     if device.type == "cuda":
         return [*eager, waiting(bag_form)]

@@ -36,7 +36,6 @@ from fastbev.bench.results import (
 from fastbev.bench.workload import Call, Case, Form, Inputs, Reference, References, Workload
 from fastbev.errors import Error
 from fastbev.nn import timing
-from fastbev.nn.timing import seconds_per_call
 from fastbev.ops.install import backends
 from fastbev.ops.native import copy_kernel
 
@@ -92,7 +91,7 @@ def _copy_rate(device: torch.device, size: int) -> float:
         raise RuntimeError("the copy kernel gave a wrong result")
     # A captured copy_() would go through the slower copy engine; a product is a kernel.
     kernels = [lambda: copy_kernel(copy, source), lambda: torch.mul(source, 1, out=copy)]
-    seconds = min(seconds_per_call([kernel], device, synchronous=False) for kernel in kernels)
+    seconds = min(timing.seconds_per_call([each], device, synchronous=False) for each in kernels)
     return 2 * source.nbytes / seconds
 
 
@@ -115,11 +114,6 @@ def _cpu_cache_bytes() -> int:
 class Meter:
     name: str
     watts: Callable[[float], float]  # the mean over the next so many seconds
-
-
-def meter_of(device: torch.device) -> Meter:
-    """A Jetson has no energy counter."""
-    return rail_meter(MONITORS) or counter_meter(_nvml_joules(device))
 
 
 def rail_meter(monitors: Path) -> Meter | None:
@@ -183,19 +177,19 @@ def _nvml_joules(device: torch.device) -> Callable[[], float]:
     return joules
 
 
-Measure = Callable[[str, Case, Machine], Row]
-
 Outcome = Row | bevformer.FrameReport | PipelineReport | EnergyReport | Failure
 
 
-def energy_report(machine: Machine, baselines: bool, measure: Measure) -> EnergyReport:
+def energy_report(machine: Machine, baselines: bool) -> EnergyReport:
     case = projection.standard_case(projection.ground(), machine.device)
     theirs = [form for form in case.baselines if baselines and form.method == GRID_SAMPLE]
     case = replace(case, description=f"ground, {case.description}", baselines=theirs)
-    return compare_energy(case, machine, meter_of(machine.device), measure)
+    # A Jetson has no energy counter.
+    meter = rail_meter(MONITORS) or counter_meter(_nvml_joules(machine.device))
+    return compare_energy(case, machine, meter)
 
 
-def compare_energy(case: Case, machine: Machine, meter: Meter, measure: Measure) -> EnergyReport:
+def compare_energy(case: Case, machine: Machine, meter: Meter) -> EnergyReport:
     time.sleep(SETTLING_SECONDS)
     idle = meter.watts(METERED_SECONDS)
     row = measure(ENERGY, case, machine)
@@ -307,7 +301,7 @@ def _run_one(name: str, machine: Machine, baselines: bool) -> Outcome:
     if name == frame.NAME:
         return frame.run(machine.device, baselines)
     if name == ENERGY:
-        return energy_report(machine, baselines, measure)
+        return energy_report(machine, baselines)
     case = all_workloads()[name].prepare(machine.device)
     return measure(name, case if baselines else replace(case, baselines=()), machine)
 
@@ -342,16 +336,14 @@ def _check_and_time(
 ) -> Timing:
     calls = [form.bind(values) for values in inputs]
     score = reference.score(form.arrange(calls[0]()))
-    checked = Timing(form.method, form.label, "ok", error=score.error, psnr_db=score.psnr_db)
-    if not form.tolerance.admits(score):
-        return replace(
-            checked, status="wrong", problem=f"differs from the twin by {score.error:.2g}"
-        )
+    checked = partial(Timing, form.method, form.label, error=score.error, psnr_db=score.psnr_db)
+    if not (score.error <= form.max_error and score.psnr_db > form.min_psnr_db):
+        return checked("wrong", problem=f"differs from the twin by {score.error:.2g}")
     microseconds = timing.seconds_per_call(calls, device, form.synchronous) * 1e6
     calls.clear()
     passes = form.both_passes
     scratch = timing.scratch_bytes(partial(passes, inputs[0]), device) if passes else None
-    return replace(checked, microseconds=microseconds, scratch_bytes=scratch)
+    return checked("ok", microseconds, scratch_bytes=scratch)
 
 
 def _first_line(failure: Exception) -> str:

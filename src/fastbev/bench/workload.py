@@ -23,7 +23,7 @@ MAX_LIVE_ERROR = MAX_ERROR | {torch.float32: 1e-4}
 
 Call = Callable[[], Any]
 Inputs = Any  # what a Case draws: one tensor, or a tuple of them
-Layout = Callable[[torch.Tensor], torch.Tensor]
+Layout = Callable[[Tensor], Tensor]
 
 Forward = Callable[..., Tensor]
 
@@ -35,20 +35,11 @@ class Score:
 
 
 @dataclass(frozen=True)
-class Tolerance:
-    error: float = math.inf
-    psnr_db: float = -math.inf
-
-    def admits(self, score: Score) -> bool:
-        return score.error <= self.error and score.psnr_db > self.psnr_db
-
-
-@dataclass(frozen=True)
 class Reference:
-    values: torch.Tensor  # float64
-    ambiguous: torch.Tensor | None = None  # broadcasts to values; left out of the score
+    values: Tensor  # float64
+    ambiguous: Tensor | None = None  # broadcasts to values; left out of the score
 
-    def score(self, result: torch.Tensor) -> Score:
+    def score(self, result: Tensor) -> Score:
         if result.shape != self.values.shape:
             return Score(math.nan, math.nan)
         difference = result.to(self.values.device) - self.values
@@ -69,9 +60,13 @@ class References:
 
     parts: Sequence[Reference]
 
-    def score(self, results: Sequence[torch.Tensor]) -> Score:
+    def score(self, results: Sequence[Tensor]) -> Score:
         scores = [part.score(result) for part, result in zip(self.parts, results, strict=True)]
         return max(scores, key=lambda score: math.inf if math.isnan(score.error) else score.error)
+
+
+def as_is(result: Any) -> Any:
+    return result
 
 
 @dataclass(frozen=True)
@@ -82,15 +77,16 @@ class Form:
     label: str
     # Given an input, does all that can be done ahead and returns the call to time.
     bind: Callable[[Inputs], Call]
-    # Arranges that call's result like the reference. Not timed.
-    arrange: Callable[[Any], Any]
-    tolerance: Tolerance
+    max_error: float = math.inf
+    # Arranges the call's result like the reference. Not timed.
+    arrange: Callable[[Any], Any] = as_is
+    min_psnr_db: float = -math.inf
     # A call that waits for the device cannot be captured, so the host's clock times it.
     synchronous: bool = False
     # A baseline gets its best allocator, unless it is to show what users see without one.
     default_malloc: bool = False
     # Both passes of a backward form, for its scratch memory. Gives the output and the gradients.
-    both_passes: Callable[[Inputs], Sequence[torch.Tensor]] | None = None
+    both_passes: Callable[[Inputs], Sequence[Tensor]] | None = None
 
 
 @dataclass(frozen=True)
@@ -102,7 +98,7 @@ class Case:
     reference: Callable[[Inputs], Reference | References]
     floor_bytes: int
     ours: Sequence[Form]
-    baselines: Sequence[Form]
+    baselines: Sequence[Form] = ()
     build_ms: float | None = None
 
 
@@ -114,13 +110,9 @@ class Workload:
     default_on: tuple[str, ...] = ("cpu", "cuda")
 
 
-def plain_call(method: str, label: str, function: Callable[..., Any], tolerance: Tolerance) -> Form:
+def plain_call(method: str, label: str, function: Callable[..., Any], max_error: float) -> Form:
     """The form of a function that takes the drawn tuple and gives the reference's shape."""
-    return Form(method, label, lambda inputs: partial(function, *inputs), as_is, tolerance)
-
-
-def as_is(result: Any) -> Any:
-    return result
+    return Form(method, label, lambda inputs: partial(function, *inputs), max_error)
 
 
 def waiting(form: Form) -> Form:
@@ -161,7 +153,7 @@ def describe(shape: Sequence[int], dtype: torch.dtype, layout: Layout | None = N
     return text if layout is None else f"{text} {layout.__name__}"
 
 
-def noise(shape: Sequence[int], dtype: torch.dtype, generator: torch.Generator) -> torch.Tensor:
+def noise(shape: Sequence[int], dtype: torch.dtype, generator: torch.Generator) -> Tensor:
     """Uniform over [-1, 1), or over all bytes."""
     values = torch.empty(tuple(shape), dtype=dtype, device=generator.device)
     if dtype == torch.uint8:
@@ -169,35 +161,33 @@ def noise(shape: Sequence[int], dtype: torch.dtype, generator: torch.Generator) 
     return values.uniform_(-1, 1, generator=generator)
 
 
-def planar(tensor: torch.Tensor) -> torch.Tensor:
+def planar(tensor: Tensor) -> Tensor:
     return tensor.contiguous()
 
 
-def channels_last(tensor: torch.Tensor) -> torch.Tensor:
+def channels_last(tensor: Tensor) -> Tensor:
     """The same (..., C, H, W) values, stored with C innermost."""
     return tensor.movedim(-3, -1).contiguous().movedim(-1, -3)
 
 
-def poisoned(shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
+def poisoned(shape: Sequence[int], like: Tensor) -> Tensor:
     """An output in which any element left unwritten fails the check."""
     return like.new_full(tuple(shape), torch.nan if like.is_floating_point() else 255)
 
 
-def csr(
-    rows: torch.Tensor, columns: torch.Tensor, values: torch.Tensor, shape: tuple[int, int]
-) -> torch.Tensor:
+def csr(rows: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, int]) -> Tensor:
     """A sparse matrix with 32-bit indices, from entries in order of row."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # that CSR tensors are in beta
         return torch.sparse_csr_tensor(row_starts(rows, shape[0]), columns.int(), values, shape)
 
 
-def row_starts(rows: torch.Tensor, count: int) -> torch.Tensor:
+def row_starts(rows: Tensor, count: int) -> Tensor:
     """Where each of `count` rows starts among sorted entries, and then their number."""
     return torch.searchsorted(rows, torch.arange(count + 1, device=rows.device), out_int32=True)
 
 
-def backward_form(method: str, label: str, forward: Forward, tolerance: Tolerance) -> Form:
+def backward_form(method: str, label: str, forward: Forward, max_error: float) -> Form:
     """Times autograd's pass alone, for the gradients of all inputs."""
 
     def bind(inputs: Sequence[Tensor]) -> Call:
@@ -206,7 +196,7 @@ def backward_form(method: str, label: str, forward: Forward, tolerance: Toleranc
             output = forward(*leaves)
         return partial(torch.autograd.grad, output, leaves, inputs[-1], retain_graph=True)
 
-    return Form(method, label, bind, as_is, tolerance, both_passes=partial(both_passes, forward))
+    return Form(method, label, bind, max_error, both_passes=partial(both_passes, forward))
 
 
 def both_passes(forward: Forward, inputs: Sequence[Tensor]) -> list[Tensor]:

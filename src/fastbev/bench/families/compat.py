@@ -24,7 +24,6 @@ from fastbev.bench.workload import (
     Form,
     Reference,
     References,
-    Tolerance,
     Workload,
     both_passes,
     describe,
@@ -143,7 +142,7 @@ def _case(
         return (lambda *drawn: both_passes(forward, drawn)[1:]) if backward else forward
 
     def form(method: str, label: str, forward: Function) -> Form:
-        return waiting(plain_call(method, label, passes(forward), Tolerance(MAX_LIVE_ERROR[FLOAT])))
+        return waiting(plain_call(method, label, passes(forward), MAX_LIVE_ERROR[FLOAT]))
 
     inputs = [torch.zeros(tuple(shape), device=device) for shape in shapes]
     output = ours(*inputs)
@@ -175,22 +174,21 @@ def grid_sample_case(
 
 
 def attention_case(problem: Deformation, backward: bool = False) -> Case:
-    device = problem.seen.device
+    device = problem.device
     _, locations, weights = problem.draw(FLOAT, torch.Generator(device))
     shapes = torch.tensor(problem.levels, device=device)
     starts = shapes.prod(1).cumsum(0) - shapes.prod(1)
+
+    def exact(value: Tensor, weights: Tensor) -> Tensor:
+        return problem.forward_reference([value, locations, weights]).values
+
     return _case(
         device,
         [problem.values_shape, weights.shape],
         lambda value, weights: compat.ms_deform_attn(value, shapes, starts, locations, weights),
-        {"eager": lambda value, weights: deform.by_grid_sample(problem)(value, locations, weights)},
+        {"eager": lambda value, weights: problem.by_grid_sample(value, locations, weights)},
         backward,
-        lambda value, weights: torch.cat(
-            [
-                problem.by_bags(*(each[None] for each in camera))
-                for camera in zip(value, locations.double(), weights, strict=True)
-            ]
-        ),
+        exact,
     )
 
 
@@ -282,10 +280,8 @@ def simple_bev_case(problem: Projection, device: torch.device, backward: bool = 
 
 def _voxels(problem: Projection, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     """Points (Z, Y, X, 3), matrices (N, 3, 4), and which voxels are near a tie or a border."""
-    grid = problem.grid
-    points, matrices = (
-        torch.from_numpy(part).to(device, FLOAT) for part in (grid.points(), problem.pixel_from_ego)
-    )
+    points = torch.from_numpy(problem.grid.points()).to(device, FLOAT)
+    matrices = torch.from_numpy(problem.pixel_from_ego).to(device, FLOAT)
     return points, matrices, problem.ambiguous[:: problem.channels].to(device)
 
 

@@ -8,16 +8,16 @@ from typing import cast
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from torch import Tensor
 
 from fastbev import ops
 from fastbev.bench.projection import (
+    CUSPARSE,
     Projection,
     backward_forms,
-    csr_forms,
-    embedding_bag_forms,
     grid_sample_forms,
     live_forms,
+    sparse_forms,
 )
 from fastbev.bench.results import FIXED, OURS
 from fastbev.bench.workload import (
@@ -28,9 +28,7 @@ from fastbev.bench.workload import (
     Case,
     Form,
     Layout,
-    Tolerance,
     Workload,
-    as_is,
     bare_rig,
     calibration,
     channels_last,
@@ -64,7 +62,7 @@ def warp_case(grid: Grid, channels: int, device: torch.device) -> Case:
     dtype, projection = usual_dtype(device), as_projection(grid, channels, MOTION)
     shape = projection.bev_shape(1)
 
-    def bind(before: torch.Tensor) -> Call:
+    def bind(before: Tensor) -> Call:
         motion = torch.from_numpy(MOTION).to(device, torch.float32)
         now = channels_last(poisoned(shape, before))
         return partial(ops.warp, before[0], grid, motion, out=now)
@@ -74,7 +72,7 @@ def warp_case(grid: Grid, channels: int, device: torch.device) -> Case:
         draw=lambda generator: channels_last(noise(shape, dtype, generator))[None],
         reference=projection.forward_reference,
         floor_bytes=projection.forward_elements() * dtype.itemsize,
-        ours=[Form(OURS, "out=", bind, as_is, Tolerance(MAX_LIVE_ERROR[dtype]))],
+        ours=[Form(OURS, "out=", bind, MAX_LIVE_ERROR[dtype])],
         baselines=live_forms(projection, dtype, device),
     )
 
@@ -108,74 +106,69 @@ def lookup() -> Projection:
     return Projection(rig, grid, 64, (64, 176), "nearest", "last")
 
 
-def _forward(
+def _ours(
+    operator: Callable[..., Tensor],
+    plan: Callable[[], object],
+    shape: Sequence[int],
+    max_error: float,
+    layout: Layout = channels_last,
+) -> Form:
+    def bind(given: Tensor) -> Call:
+        out = layout(poisoned(shape, given))
+        return partial(operator, given, plan(), out=out)
+
+    return Form(OURS, "out=", bind, max_error)
+
+
+def forward_case(
     projection: Projection,
-    dtype: torch.dtype,
-    layout: Layout,
-    batch: int,
-    baselines: Sequence[Form],
+    device: torch.device,
+    dtype: torch.dtype | None = None,
+    layout: Layout = channels_last,
+    batch: int = 1,
 ) -> Case:
+    """With no baselines."""
     plan, build_ms = timed_build(projection.plan)
-    shape = projection.features_shape(batch)
-
-    def bind(features: torch.Tensor) -> Call:
-        bev = layout(poisoned(projection.bev_shape(batch), features))
-        return partial(ops.project, features, plan, out=bev)
-
+    shape, dtype = projection.features_shape(batch), dtype or usual_dtype(device)
+    ours = _ours(ops.project, lambda: plan, projection.bev_shape(batch), MAX_ERROR[dtype], layout)
     return Case(
         description=describe(shape, dtype, layout),
         draw=lambda generator: layout(noise(shape, dtype, generator)),
         reference=projection.forward_reference,
         floor_bytes=batch * projection.forward_elements() * dtype.itemsize,
         build_ms=build_ms,
-        ours=[Form(OURS, "out=", bind, as_is, Tolerance(MAX_ERROR[dtype]))],
-        baselines=baselines,
+        ours=[ours],
     )
+
+
+batch8_case = partial(forward_case, batch=8)
+bfloat16_case = partial(forward_case, dtype=torch.bfloat16)
 
 
 def standard_case(projection: Projection, device: torch.device) -> Case:
     dtype = usual_dtype(device)
-    baselines = [
-        *grid_sample_forms(projection, dtype, [planar, channels_last]),
-        *csr_forms(projection, dtype, device),
-    ]
-    if device.type == "cpu":
-        baselines += embedding_bag_forms(projection, dtype, device)
-    return _forward(projection, dtype, channels_last, 1, baselines)
-
-
-def batch8_case(projection: Projection, device: torch.device) -> Case:
-    return _forward(projection, usual_dtype(device), channels_last, 8, [])
-
-
-def bfloat16_case(projection: Projection, device: torch.device) -> Case:
-    return _forward(projection, torch.bfloat16, channels_last, 1, [])
+    sparse = sparse_forms(projection, dtype, device)
+    baselines = grid_sample_forms(projection, dtype, [planar, channels_last])
+    baselines += [form for form in sparse if device.type == "cpu" or form.method == CUSPARSE]
+    return replace(forward_case(projection, device), baselines=baselines)
 
 
 def planar_case(projection: Projection, device: torch.device) -> Case:
     baselines = grid_sample_forms(projection, torch.float32, [planar])
-    return _forward(projection, torch.float32, planar, 1, baselines)
+    return replace(forward_case(projection, device, torch.float32, planar), baselines=baselines)
 
 
 def live_case(projection: Projection, device: torch.device) -> Case:
     """Each set of buffers has calibration tensors of its own, as each training sample has."""
-    dtype = usual_dtype(device)
-    fixed = _forward(projection, dtype, channels_last, 1, [])
+    dtype, fixed = usual_dtype(device), forward_case(projection, device)
     rule = projection.grid, projection.sampling, cast(LiveOverlap, projection.overlap)
 
-    def bind(features: torch.Tensor) -> Call:
-        bev = channels_last(poisoned(projection.bev_shape(1), features))
-        plan = ops.LivePlan(calibration(projection.rig, device), *rule)
-        return partial(ops.project, features, plan, out=bev)
+    def plan() -> ops.LivePlan:
+        return ops.LivePlan(calibration(projection.rig, device), *rule)
 
-    return replace(
-        fixed,
-        ours=[
-            Form(OURS, "out=", bind, as_is, Tolerance(MAX_LIVE_ERROR[dtype])),
-            replace(fixed.ours[0], method=FIXED),
-        ],
-        baselines=live_forms(projection, dtype, device),
-    )
+    live = _ours(ops.project, plan, projection.bev_shape(1), MAX_LIVE_ERROR[dtype])
+    ours = [live, replace(fixed.ours[0], method=FIXED)]
+    return replace(fixed, ours=ours, baselines=live_forms(projection, dtype, device))
 
 
 def backward_case(projection: Projection, device: torch.device) -> Case:
@@ -183,20 +176,17 @@ def backward_case(projection: Projection, device: torch.device) -> Case:
     plan, build_ms = timed_build(projection.plan)
     shape, ambiguous = projection.bev_shape(1), projection.ambiguous.to(device)
 
-    def draw(generator: torch.Generator) -> torch.Tensor:
+    def draw(generator: torch.Generator) -> Tensor:
         return channels_last(noise(shape, dtype, generator).masked_fill_(ambiguous, 0))
 
-    def bind(gradient: torch.Tensor) -> Call:
-        out = channels_last(poisoned(projection.features_shape(1), gradient))
-        return partial(ops.project_backward, gradient, plan, out=out)
-
+    ours = _ours(ops.project_backward, lambda: plan, projection.features_shape(1), MAX_ERROR[dtype])
     return Case(
         description=f"gradient {describe(shape, dtype, channels_last)}",
         draw=draw,
         reference=projection.backward_reference,
         floor_bytes=projection.backward_elements() * dtype.itemsize,
         build_ms=build_ms,
-        ours=[Form(OURS, "out=", bind, as_is, Tolerance(MAX_ERROR[dtype]))],
+        ours=[ours],
         baselines=backward_forms(projection, dtype),
     )
 
@@ -212,34 +202,28 @@ def _c_call_form(projection: Projection) -> Form:
     library.fastbev_last_error.restype = ctypes.c_char_p
     _, channels, rows, columns = projection.bev_shape(1)
     sizes = (*projection.feature_shape, channels, rows, columns, channels)
-    matrix = (ctypes.c_float * 9)(*_pixel_from_cell(projection).ravel())
+    cell, (x, y, _) = projection.grid.cell, projection.grid.points()[0, 0, 0]
+    ego_from_cell = np.array([[cell, 0, x], [0, cell, y], [0, 0, 0], [0, 0, 1]])
+    matrix = (ctypes.c_float * 9)(*(projection.pixel_from_ego[0] @ ego_from_cell).ravel())
 
     def check(status: int) -> None:
         if status:
             raise RuntimeError(library.fastbev_last_error().decode())
 
-    def bind(features: torch.Tensor) -> Call:
+    def bind(features: Tensor) -> Call:
         check(library.fastbev_init(matrix))
         bev = poisoned(projection.bev_shape(1), features)
         if bev.is_cuda:  # the call does not know torch's stream
             torch.cuda.synchronize()
 
-        def call() -> torch.Tensor:
+        def call() -> Tensor:
             source, target = ctypes.c_void_p(features.data_ptr()), ctypes.c_void_p(bev.data_ptr())
             check(library.fastbev_project(source, target, *sizes))
             return bev
 
         return call
 
-    tolerance = Tolerance(psnr_db=MIN_PSNR_DB)
-    return Form("C call", "fastbev_project", bind, as_is, tolerance, synchronous=True)
-
-
-def _pixel_from_cell(projection: Projection) -> NDArray[np.float64]:
-    grid = projection.grid
-    x, y, _ = grid.points()[0, 0, 0]
-    ego_from_cell = np.array([[grid.cell, 0, x], [0, grid.cell, y], [0, 0, 0], [0, 0, 1]])
-    return np.asarray(projection.pixel_from_ego[0] @ ego_from_cell)
+    return Form("C call", "fastbev_project", bind, min_psnr_db=MIN_PSNR_DB, synchronous=True)
 
 
 def _workload(

@@ -21,9 +21,7 @@ from fastbev.bench.workload import (
     Form,
     Reference,
     References,
-    Tolerance,
     Workload,
-    as_is,
     backward_form,
     both_passes,
     calibration,
@@ -185,30 +183,14 @@ def forward_forms(problem: Splatting, dtype: torch.dtype) -> list[Form]:
         return product
 
     return [
-        plain_call(PLAIN, EMBEDDING_BAG, problem.by_bags, tolerance(dtype)),
-        Form(PLAIN, "CSR product", bind_product, problem.bev_from_rows, tolerance(dtype)),
+        plain_call(PLAIN, EMBEDDING_BAG, problem.by_bags, _plain_error(dtype)),
+        Form(PLAIN, "CSR product", bind_product, _plain_error(dtype), problem.bev_from_rows),
     ]
 
 
-def live_forms(problem: Splatting, dtype: torch.dtype) -> list[Form]:
-    """With the geometry and the sort on every call, as in training."""
-    geometry = [part.float() for part in problem.geometry]
-
-    def splat(features: Tensor, depth: Tensor) -> Tensor:
-        cells = problem.cells_of(problem.points(*geometry))
-        return problem.by_bags(features, depth, problem.ranks_of(cells))
-
-    return [waiting(plain_call(PLAIN, "sort, embedding_bag", splat, tolerance(dtype)))]
-
-
-def backward_forms(problem: Splatting, dtype: torch.dtype) -> list[Form]:
-    """The bags never form the depth-by-feature product, so theirs is the least scratch memory."""
-    return [waiting(backward_form(PLAIN, EMBEDDING_BAG, problem.by_bags, tolerance(dtype)))]
-
-
-def tolerance(dtype: torch.dtype) -> Tolerance:
+def _plain_error(dtype: torch.dtype) -> float:
     """Libraries may sum hundreds of terms in the data's type."""
-    return Tolerance(1e-5 if dtype == torch.float32 else 2e-2)
+    return 1e-5 if dtype == torch.float32 else 2e-2
 
 
 def _peer(reach: float, cell: float, stride: int, step: float, device: torch.device) -> Splatting:
@@ -230,14 +212,12 @@ def large(device: torch.device) -> Splatting:
     return _peer(54, 0.3, 8, 0.5, device)
 
 
-def _form(
-    method: str, problem: Splatting, plan: Callable[[], ops.SplatPlan | ops.LiveSplatPlan]
-) -> Form:
+def _ours(problem: Splatting, plan: Callable[[], ops.SplatPlan | ops.LiveSplatPlan]) -> Form:
     def bind(inputs: tuple[Tensor, Tensor]) -> Call:
         bev = channels_last(poisoned(problem.bev_shape, inputs[0]))
         return partial(ops.splat, *inputs, plan(), out=bev)
 
-    return Form(method, "out=", bind, as_is, Tolerance(MAX_ERROR[usual_dtype(problem.device)]))
+    return Form(OURS, "out=", bind, MAX_ERROR[usual_dtype(problem.device)])
 
 
 def forward_case(problem: Splatting) -> Case:
@@ -250,22 +230,27 @@ def forward_case(problem: Splatting) -> Case:
         reference=problem.forward_reference,
         floor_bytes=(problem.inputs_read() + math.prod(problem.bev_shape)) * dtype.itemsize,
         build_ms=build_ms,
-        ours=[_form(OURS, problem, lambda: plan)],
+        ours=[_ours(problem, lambda: plan)],
         baselines=forward_forms(problem, dtype),
     )
 
 
 def live_case(problem: Splatting) -> Case:
+    """With the geometry and the sort on every call, as in training."""
+    fixed, max_error = forward_case(problem), _plain_error(usual_dtype(problem.device))
+    geometry = [part.float() for part in problem.geometry]
+
     def plan() -> ops.LiveSplatPlan:
         cameras = calibration(problem.rig, problem.device)
         return ops.LiveSplatPlan(cameras, problem.grid, problem.depths, problem.z_range)
 
-    fixed = forward_case(problem)
-    return replace(
-        fixed,
-        ours=[_form(OURS, problem, plan), replace(fixed.ours[0], method=FIXED)],
-        baselines=live_forms(problem, usual_dtype(problem.device)),
-    )
+    def splat(features: Tensor, depth: Tensor) -> Tensor:
+        cells = problem.cells_of(problem.points(*geometry))
+        return problem.by_bags(features, depth, problem.ranks_of(cells))
+
+    plain = plain_call(PLAIN, "sort, embedding_bag", splat, max_error)
+    ours = [_ours(problem, plan), replace(fixed.ours[0], method=FIXED)]
+    return replace(fixed, ours=ours, baselines=[waiting(plain)])
 
 
 def backward_case(problem: Splatting) -> Case:
@@ -275,18 +260,18 @@ def backward_case(problem: Splatting) -> Case:
         gradient = noise(problem.bev_shape, dtype, generator).masked_fill_(problem.ambiguous, 0)
         return *problem.draw(dtype, generator), channels_last(gradient)
 
-    read = (
-        problem.inputs_read() + int(problem.ranks.starts.diff().count_nonzero()) * problem.channels
-    )
+    seen = int(problem.ranks.starts.diff().count_nonzero())
+    read = problem.inputs_read() + seen * problem.channels
     written = math.prod(problem.features_shape) + math.prod(problem.depth_shape)
-    tolerance = Tolerance(MAX_ERROR[dtype])
+    # The bags never form the depth-by-feature product, so theirs is the least scratch memory.
+    plain = backward_form(PLAIN, EMBEDDING_BAG, problem.by_bags, _plain_error(dtype))
     return Case(
         description=f"gradient {describe(problem.bev_shape, dtype, channels_last)}",
         draw=draw,
         reference=problem.backward_reference,
         floor_bytes=(read + written) * dtype.itemsize,
-        ours=[backward_form(OURS, "autograd", partial(ops.splat, plan=plan), tolerance)],
-        baselines=backward_forms(problem, dtype),
+        ours=[backward_form(OURS, "autograd", partial(ops.splat, plan=plan), MAX_ERROR[dtype])],
+        baselines=[waiting(plain)],
     )
 
 

@@ -21,9 +21,7 @@ from fastbev.bench.workload import (
     Layout,
     Reference,
     References,
-    Tolerance,
     Workload,
-    as_is,
     bare_rig,
     channels_last,
     describe,
@@ -44,7 +42,7 @@ from fastbev.runtime import SurroundView
 
 OPENCV = "OpenCV"
 # Its coordinates are in 1/32 pixel, its weights in 1/255, and each step rounds.
-TOLERANCE = Tolerance(psnr_db=40.0)
+OPENCV_PSNR_DB = 40.0
 
 UNBALANCED = "no gains"
 # The twin has no gains. On noise they are near 1, though not exactly.
@@ -65,17 +63,11 @@ class Region(NamedTuple):
     scratch: NDArray[np.uint8]
 
 
-def opencv_forms(samples: twins.Samples) -> list[Form]:
+def opencv_form(samples: twins.Samples, fixed_point: bool, strips: int) -> Form:
     """OpenCV's remap and a weighted sum, each camera over its own part of the picture only.
 
     A camera's wedge fills half of its bounding box at best; strips follow it more closely.
     """
-    return [
-        _form(samples, fixed_point, strips) for fixed_point in (True, False) for strips in (1, 16)
-    ]
-
-
-def _form(samples: twins.Samples, fixed_point: bool, strips: int) -> Form:
     regions = cache(lambda: list(_regions(samples, fixed_point, strips)))
 
     def bind(frames: torch.Tensor) -> Call:
@@ -93,7 +85,7 @@ def _form(samples: twins.Samples, fixed_point: bool, strips: int) -> Form:
         return render
 
     label = f"{'fixed-point' if fixed_point else 'float'} maps, {strips} per camera"
-    return Form(OPENCV, label, bind, torch.from_numpy, TOLERANCE)
+    return Form(OPENCV, label, bind, arrange=torch.from_numpy, min_psnr_db=OPENCV_PSNR_DB)
 
 
 def _regions(samples: twins.Samples, fixed_point: bool, strips: int) -> Iterator[Region]:
@@ -126,12 +118,13 @@ def picture_case(rig: Rig, grid: Grid, device: torch.device) -> Case:
             images = dict(zip(rig.names, frames, strict=True))
             return partial(view, images, out=poisoned((columns, rows, 3), frames))
 
-        return Form(method, "out=", bind, as_is, Tolerance(psnr_db=psnr_db))
+        return Form(method, "out=", bind, min_psnr_db=psnr_db)
 
     def reference(frames: torch.Tensor) -> Reference:
         picture = twins.picture(list(frames.cpu().numpy()), rig, grid)
         return Reference(torch.from_numpy(picture).to(device))
 
+    opencv = [opencv_form(samples, fixed, strips) for fixed in (True, False) for strips in (1, 16)]
     build = partial(SurroundView, rig, grid)
     view, build_ms = timed_build(build)
     return Case(
@@ -144,7 +137,7 @@ def picture_case(rig: Rig, grid: Grid, device: torch.device) -> Case:
             form(OURS, view, BALANCED_PSNR_DB),
             form(UNBALANCED, build(balance=False), MIN_PSNR_DB),
         ],
-        baselines=opencv_forms(samples) if device.type == "cpu" else [],
+        baselines=opencv if device.type == "cpu" else [],
     )
 
 
@@ -256,8 +249,8 @@ def preprocess_case(
         draw=partial(noise, (CAMERAS, *frame_shape), torch.uint8),
         reference=reference,
         floor_bytes=round(CAMERAS * example.data.numel() * share_read) + written,
-        ours=[Form(OURS, "out=", bind, as_is, Tolerance(INPUT_ERROR))],
-        baselines=[Form(PLAIN, "matrix products", bind_plain, as_is, Tolerance(PLAIN_INPUT_ERROR))],
+        ours=[Form(OURS, "out=", bind, INPUT_ERROR)],
+        baselines=[Form(PLAIN, "matrix products", bind_plain, PLAIN_INPUT_ERROR)],
     )
 
 
@@ -272,7 +265,7 @@ def decode_case(grid: Grid, classes: int, count: int, device: torch.device) -> C
         def bind(maps: Tensor) -> Call:
             return partial(plain_decode, layout(maps), grid, count)
 
-        return Form(PLAIN, layout.__name__, bind, _in_any_order, Tolerance(BOX_ERROR))
+        return Form(PLAIN, layout.__name__, bind, BOX_ERROR, _in_any_order)
 
     def bind(maps: Tensor) -> Call:
         return partial(ops.decode, maps, grid, count, upsample=True)
@@ -283,7 +276,7 @@ def decode_case(grid: Grid, classes: int, count: int, device: torch.device) -> C
         reference=reference,
         # The centres lie among the other channels, so the whole map comes from memory.
         floor_bytes=4 * torch.Size(shape).numel(),
-        ours=[Form(OURS, "one call", bind, _in_any_order, Tolerance(BOX_ERROR))],
+        ours=[Form(OURS, "one call", bind, BOX_ERROR, _in_any_order)],
         baselines=[plain_form(channels_last), plain_form(planar)],
     )
 
