@@ -163,10 +163,8 @@ def with_tracks(found: Iterable[Found], history_seconds: float) -> Iterator[Foun
             given = boxes[index, rows], scores[rows], prediction.classes[index, rows]
             with checks.about(truth.subject):
                 tracks = tracker.step(*given, truth.world_from_ego, now)
-            ids[index, rows], boxes[index, rows] = (
-                tracks.ids[: len(rows)],
-                tracks.boxes[: len(rows)],
-            )
+            ids[index, rows] = tracks.ids[: len(rows)]
+            boxes[index, rows] = tracks.boxes[: len(rows)]
             drives[truth.drive] = tracker, now
         yield prediction._replace(tracks=ids, tracked_boxes=boxes), truths
 
@@ -226,9 +224,8 @@ def simulated_scenes(
 
     Whole drives side by side, a history's age between frames. Only the last may be cut short.
     """
-    simulator = simulate.Simulator(
-        model.rig, device, compile=compiled.backend if compiled else False
-    )
+    backend = compiled.backend if compiled else False
+    simulator = simulate.Simulator(model.rig, device, compile=backend)
     calibration = Calibration.of(model.rig).to(device)
     points = {grid: torch.tensor(grid.points()[:1, ..., :2], device=device) for grid in grids}
     interval = model.history_seconds or _FRAME_SECONDS
@@ -237,10 +234,8 @@ def simulated_scenes(
     at_once = max(_PIXELS_AT_ONCE[device.type] // sum(c.width * c.height for c in model.rig), 1)
     parts = np.array_split(np.arange(whole), math.ceil(whole / at_once)) if whole else []
     for numbers, count in [*((part, length) for part in parts), (np.array([whole]), rest)]:
-        seeds, times = (
-            numbers + simulate.FIRST_SCORING_SEED,
-            np.arange(count, dtype=np.float64) * interval,
-        )
+        seeds = numbers + simulate.FIRST_SCORING_SEED
+        times = np.arange(count, dtype=np.float64) * interval
         drives = tuple(f"seed-{seed}" for seed in seeds)
         shape = compiled.shape if compiled else (len(seeds), 1)
         rendered = _rendered(simulator, seeds, times, shape, list(points.values()))

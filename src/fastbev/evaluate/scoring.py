@@ -78,12 +78,28 @@ def on_simulated(
     bundle: Bundle, scenes: Iterable[Scene], engine: Engine | None, device: str, blank: bool
 ) -> Iterator[Found]:
     """Drives are rendered side by side, but a pipeline follows one at a time."""
+    rig = bundle.trained_rig
+
+    def follow(group: Sequence[Scene], drive: int, engine: Engine | None) -> Iterator[Found]:
+        with Pipeline.load(bundle, device, engine=engine, rig=rig) as pipeline:
+            for index, (moment, truths) in enumerate(group):
+                images = moment.images[drive]
+                if blank:
+                    grey = blank_image(rig[0].height, rig[0].width, index % 2 == 1)
+                    images = images.new_tensor(grey).expand_as(images)
+                images = images.to(device).contiguous()
+                result = pipeline.step(
+                    dict(zip(rig.names, images, strict=True)),
+                    moment.world_from_ego[drive],
+                    moment.stamp_ns,
+                    ego_from_camera=np.array(moment.calibration.matrices[drive].tolist()),
+                )
+                if _lacks_more_than_cameras(result):
+                    raise Error(f"{truths[drive].subject}: {result.message}")
+                yield prediction_of(result), [truths[drive]]
+
     groups = (list(group) for _, group in itertools.groupby(scenes, lambda scene: scene[0].drives))
-    jobs = (
-        partial(_follow, bundle, group, drive, device, blank)
-        for group in groups
-        for drive in range(len(group[0][1]))
-    )
+    jobs = (partial(follow, group, drive) for group in groups for drive in range(len(group[0][1])))
     spread = engine is None and device == "cpu"
     return over_the_cores(jobs) if spread else (found for job in jobs for found in job(engine))
 
@@ -101,33 +117,6 @@ def over_the_cores(jobs: Iterable[DriveJob]) -> Iterator[Found]:
             yield from running.popleft().result()
         for future in running:
             yield from future.result()
-
-
-def _follow(
-    bundle: Bundle,
-    scenes: Sequence[Scene],
-    drive: int,
-    device: str,
-    blank: bool,
-    engine: Engine | None,
-) -> Iterator[Found]:
-    rig = bundle.trained_rig
-    with Pipeline.load(bundle, device, engine=engine, rig=rig) as pipeline:
-        for index, (moment, truths) in enumerate(scenes):
-            images = moment.images[drive]
-            if blank:
-                grey = blank_image(rig[0].height, rig[0].width, index % 2 == 1)
-                images = images.new_tensor(grey).expand_as(images)
-            images = images.to(device).contiguous()
-            result = pipeline.step(
-                dict(zip(rig.names, images, strict=True)),
-                moment.world_from_ego[drive],
-                moment.stamp_ns,
-                ego_from_camera=np.array(moment.calibration.matrices[drive].tolist()),
-            )
-            if _lacks_more_than_cameras(result):
-                raise Error(f"{truths[drive].subject}: {result.message}")
-            yield prediction_of(result), [truths[drive]]
 
 
 class Labeller:

@@ -153,14 +153,14 @@ def shade_backdrop(
     x, y = origins[0] + distance * dx, origins[1] + distance * dy
     ego_x, ego_y, yaw = ego[:, :3, None, None].unbind(1)
     wx, wy = turned(x, y, yaw)
-    surface = ground.surface(wx + ego_x, wy + ego_y)
+    wx, wy = wx + ego_x, wy + ego_y
+    surface = ground.surface(wx, wy)
     # Between a pixel's width on the ground and its far greater length.
     blur = 0.5 * distance * pitch * steepness.rsqrt()
 
     # One lookup serves both the ground's blotches and the clouds.
     cloud = 2.5 / (dz.abs() + 0.15)
     cloud_x, cloud_y = turned(dx * cloud, dy * cloud, yaw)
-    wx, wy = wx + ego_x, wy + ego_y
     u = torch.where(is_sky, cloud_x, 0.3 * wx) + 90 * weather.dryness
     v = torch.where(is_sky, cloud_y, 0.3 * wy)
     coarse, fine = _noise(texture, u, v), _noise(texture, 5.1 * u + 3.3 * v, 5.1 * v - 3.3 * u)
@@ -179,9 +179,8 @@ def shade_backdrop(
     colour = [c + (to - c) * yellow for c, to in zip(colour, (0.9, 0.74, 0.2), strict=True)]
 
     points = torch.stack([each / (each.abs() + _SHADOW_KNEE) for each in (x, y)], -1) / _SHADOW_EDGE
-    cast, contact = grid_sample(shadows, points, padding_mode="border", align_corners=False).unbind(
-        1
-    )
+    distances = grid_sample(shadows, points, padding_mode="border", align_corners=False)
+    cast, contact = distances.unbind(1)
     mapped = torch.maximum(x.abs(), y.abs()) < _SHADOW_KNEE * _SHADOW_EDGE / (1 - _SHADOW_EDGE)
     light = 1 - 0.42 * weather.sunshine * _cover(cast + 0.3 * fleck, blur + 0.25) * mapped
     light = light * (1 - 0.55 * _cover(contact + 0.05, blur + 0.5) * mapped)
@@ -217,12 +216,11 @@ def shade_solids(
 
     # Of the surfaces that bound the solid, the point is on the one whose measure is greatest.
     end, side, cap = x.abs() + slope_x * (z + 1), y.abs() + slope_y * (z + 1), z.abs()
-    on_cap = cap > torch.maximum(end, side)
+    upright = torch.maximum(end, side)
+    on_cap = cap > upright
     on_end = ~on_cap & (end > side)
     on_side = ~on_cap & ~on_end
-    rounded = (
-        wx * x * x + wy * y * y + wz * z * z > torch.maximum(cap, torch.maximum(end, side)) ** 2
-    )
+    rounded = wx * x * x + wy * y * y + wz * z * z > torch.maximum(cap, upright) ** 2
     nx = torch.where(rounded, wx * x, x.sign() * on_end) * shape[5]
     ny = torch.where(rounded, wy * y, y.sign() * on_side) * shape[6]
     nz = torch.where(on_cap, z.sign(), torch.where(on_end, slope_x, slope_y))

@@ -273,13 +273,10 @@ class SimulatedDrives:
         seed, moment = self._locate(index)
         clips = self._simulator.clips([seed], [[self._times[moment]]])
         self._last = index, clips
-        images, mounts, pose, boxes, classes, observed, tracks = (
-            each[0, 0].cpu().numpy()
-            for each in (
-                *(clips.images, clips.ego_from_camera, clips.world_from_ego),
-                *(clips.boxes, clips.classes, clips.observed, clips.tracks),
-            )
-        )
+        seen = clips.images, clips.ego_from_camera, clips.world_from_ego
+        labels = clips.boxes, clips.classes, clips.observed, clips.tracks
+        images, mounts, pose = (each[0, 0].cpu().numpy() for each in seen)
+        boxes, classes, observed, tracks = (each[0, 0].cpu().numpy() for each in labels)
         rig, used, drive = self._simulator.rig, classes >= 0, f"{self._prefix}-{seed}"
         swayed = [replace(c, ego_from_camera=m) for c, m in zip(rig, mounts, strict=True)]
         return Frame(
@@ -293,9 +290,7 @@ class SimulatedDrives:
                 for camera, image in zip(rig, images, strict=True)
             },
             Labels(boxes[used], classes[used], observed[used], tracks[used]),
-            ego_from_mounts={
-                c.name: c.ego_from_camera for c in rig if c.ego_from_camera is not None
-            },
+            ego_from_mounts={c.name: np.asarray(c.ego_from_camera) for c in rig},
         )
 
     def segmentation(self, index: int, points_in_ego: ArrayLike) -> Segmentation:

@@ -4,6 +4,7 @@ Every drive has the same list of roles. Each is cast at random and given a path 
 Then any that would leave its proper ground, or touch one earlier in the list, is left out.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -48,6 +49,13 @@ _ROLES = (
     (KERBSIDE, 1, 0, 8),
     (GARDEN, 0, 0, 8),
 )
+_KIND_OF_ROLE = {
+    RIDING: kinds.CYCLIST,
+    WALKING: kinds.PEDESTRIAN,
+    WORKS: kinds.CONE,
+    HOUSE: kinds.BUILDING,
+    GARDEN: kinds.BUSH,
+}
 _MOVERS = 1 + sum(2 * places for role, _, _, places in _ROLES if role < PARKED)
 _STEP = 0.5  # seconds between the moments at which paths are checked
 _TANGENT = 7.0  # metres from the start of a turn to the corner that it cuts
@@ -101,7 +109,7 @@ class Cast(NamedTuple):
     phase: Tensor
 
 
-def _select(role: Tensor, choices: dict[int, Tensor], otherwise: Tensor) -> Tensor:
+def _select(role: Tensor, choices: Mapping[int, Tensor | int], otherwise: Tensor) -> Tensor:
     for wanted, value in choices.items():
         otherwise = torch.where(role == wanted, value, otherwise)
     return otherwise
@@ -133,15 +141,7 @@ def cast_drive(seeds: Tensor, roles: Roles, sizes: Tensor) -> tuple[Streets, Cas
     is_ego, in_lane, on_main = role == EGO, role <= DRIVING, roles.street == 0
 
     vehicle = (pick < torch.where(role == DRIVING, 0.16, 0.07)).long()
-    kind = _select(role, {KERBSIDE: kerbside_kind(pick)}, vehicle)
-    for wanted, fixed in (
-        (RIDING, kinds.CYCLIST),
-        (WALKING, kinds.PEDESTRIAN),
-        (WORKS, kinds.CONE),
-        (HOUSE, kinds.BUILDING),
-        (GARDEN, kinds.BUSH),
-    ):
-        kind = torch.where(role == wanted, fixed, kind)
+    kind = _select(role, {KERBSIDE: kerbside_kind(pick), **_KIND_OF_ROLE}, vehicle)
     length, width, height = sized(sizes, kind, bulk, tuple(proportions))
 
     # A lane moves as one, so that its vehicles keep their distances.

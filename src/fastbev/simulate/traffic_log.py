@@ -121,9 +121,8 @@ class TrafficLog:
             except ValidationError as error:
                 first = error.errors()[0]
                 where = ".".join(map(str, first["loc"]))
-                raise Error(
-                    f"{checks.shown(where) if where else 'the log'}: {first['msg']}"
-                ) from None
+                subject = checks.shown(where) if where else "the log"
+                raise Error(f"{subject}: {first['msg']}") from None
             return _arranged(Path(path).stem, contents)
 
 
@@ -255,13 +254,9 @@ def survey(log: TrafficLog) -> Survey:
     layers = np.full((4, rows, columns), 1000, np.float32)
     for layer, polygons in zip(layers, (log.drivable, log.crossings), strict=False):
         layer[:] = cell * _to_polygons([(each - corner) / cell for each in polygons], layer)
-    strokes = [
-        (3 if "yellow" in kind else 2, LINE, ends)
-        for kind, points in log.marks
-        for ends in _dashes(points, "dashed" in kind, corner, extent)
-    ]
-    for layer_index, radius, ends in strokes:
-        _stroke(layers[layer_index], (ends - corner) / cell, radius, cell)
+    for kind, points in log.marks:
+        for ends in _dashes(points, "dashed" in kind, corner, extent):
+            _stroke(layers[3 if "yellow" in kind else 2], (ends - corner) / cell, cell)
     for polygon in log.crossings:
         _stripe(layers, (polygon - corner) / cell, cell)
     return Survey(torch.from_numpy(layers)[None], (float(corner[0]), float(corner[1])), cell)
@@ -302,22 +297,22 @@ def _window(layer: Raster, points: Floats, cell: float) -> tuple[tuple[slice, sl
     return (slice(top, bottom), slice(left, right)), positions.astype(np.float64)
 
 
-def _stroke(layer: Raster, ends: Floats, radius: float, cell: float) -> None:
+def _stroke(layer: Raster, ends: Floats, cell: float) -> None:
     window, positions = _window(layer, ends, cell)
     way, offset = ends[1] - ends[0], positions - ends[0]
     share = (offset @ way / max(way @ way, 1e-9)).clip(0, 1)
-    distance = cell * np.linalg.norm(offset - share[..., None] * way, axis=-1) - radius
+    distance = cell * np.linalg.norm(offset - share[..., None] * way, axis=-1) - LINE
     layer[window] = np.minimum(layer[window], distance)
 
 
 def _stripe(layers: Raster, polygon: Floats, cell: float) -> None:
     window, positions = _window(layers[2], polygon, cell)
+    if not positions.size:
+        return
     sides = np.roll(polygon, 1, 0) - polygon
     longest = sides[np.hypot(*sides.T).argmax()]
     along = cell * positions @ longest / max(float(np.hypot(*longest)), 1e-9)
-    outline = (
-        _to_polygons([polygon - positions[0, 0]], layers[2][window]) if positions.size else 0.0
-    )
+    outline = _to_polygons([polygon - positions[0, 0]], layers[2][window])
     stripes = np.maximum(np.abs(along - along.round()) - 0.25, cell * outline)
     layers[2][window] = np.minimum(layers[2][window], stripes)
 

@@ -1,8 +1,9 @@
 """Training variants of a convolutional model side by side, on the very same simulated batches."""
 
 import contextlib
+import itertools
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -16,7 +17,7 @@ from fastbev.nn.conv_model import ConvModel
 from fastbev.ops import Calibration
 from fastbev.train.batches import Batch, Objective, Share, Shot, SimulatorBatches, compiled_as_in
 from fastbev.train.loop import Position
-from fastbev.train.optimiser import GraphedStep, Optimiser, Tensors, new_stream
+from fastbev.train.optimiser import GraphedStep, Optimiser, Tensors, new_stream, placed
 from fastbev.train.recipe import Recipe
 
 _IMAGE_STAGES = "backbone", "neck", "project", "splat"
@@ -77,27 +78,22 @@ class Ablation:
         streams: int = 4,
     ) -> None:
         self._recipe, self._device = recipe, device
-        self._bfloat16, on_gpu = recipe.machine.bfloat16(device), device.type == "cuda"
+        self._bfloat16 = recipe.machine.bfloat16(device)
         by_grid = {config.grid.build(): config for config in variants.values()}
         self._grids = list(by_grid)
-        self._views = [_Views(config, trunk) for config in by_grid.values()] if trunk else []
-        for views in self._views:
-            self._place(views)
+        self._views = [placed(_Views(c, trunk), device) for c in by_grid.values()] if trunk else []
         self.runs = []
         for variant, config in variants.items():
             for seed in seeds:
                 torch.manual_seed(seed)
-                model = _FromViews(config) if trunk else ConvModel(config)
-                self._place(model)
+                model = placed(_FromViews(config) if trunk else ConvModel(config), device)
                 objective = Objective(model, self._bfloat16, self._grids.index(model.grid))
-                self.runs.append(
-                    VariantRun(variant, seed, model, objective, Optimiser(model, recipe.optimiser))
-                )
+                optimiser = Optimiser(model, recipe.optimiser)
+                self.runs.append(VariantRun(variant, seed, model, objective, optimiser))
         self._batches = SimulatorBatches(self.runs[0].model, recipe, device, Share(), self._grids)
         # One run's kernels are too small to fill a large GPU.
-        self._streams = [
-            new_stream(device) for _ in range(streams if on_gpu and streams > 1 else 0)
-        ]
+        several = device.type == "cuda" and streams > 1
+        self._streams = [new_stream(device) for _ in range(streams)] if several else []
 
     def train(self, report: Callable[[Position, dict[str, float]], object]) -> Position:
         """Spends the recipe's budget. `report` gets each run's loss every few seconds."""
@@ -128,17 +124,13 @@ class Ablation:
         model, device = self.runs[0].model, self._device
         compiled = compiled_as_in(self._recipe, model, device)
         for moment, truth in simulated_scenes(model, device, frames, self._grids, compiled):
-            seen = [
-                views.of(Shot(moment.images, moment.calibration), False) for views in self._views
-            ]
+            shot = Shot(moment.images, moment.calibration)
+            seen = [views.of(shot, bfloat16=False) for views in self._views]
             for run, follower in zip(self.runs, followers, strict=True):
                 images = seen[run.objective.grid_index].images if seen else moment.images
                 run.predictions.append(follower(moment._replace(images=images)))
             truths.append(truth)
         return truths
-
-    def _place(self, model: nn.Module) -> None:
-        model.to(self._device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def _step(self, draw: Tensors) -> Tensors:
         batch = self._batches.batch(draw)
@@ -146,8 +138,8 @@ class Ablation:
         losses = {}
         for stream in self._streams:
             stream.wait_stream(torch.cuda.current_stream())
-        for index, run in enumerate(self.runs):
-            with self._lane(index):
+        for run, lane in zip(self.runs, itertools.cycle(self._streams or [None])):
+            with contextlib.nullcontext() if lane is None else torch.cuda.stream(lane):
                 loss = run.objective(seen[run.objective.grid_index] if seen else batch)["total"]
                 run.optimiser.step(loss)
                 losses[f"{run.variant}/{run.seed}"] = loss.detach()
@@ -158,13 +150,3 @@ class Ablation:
     def _seen(self, batch: Batch, views: _Views) -> Batch:
         before = batch.before and views.of(batch.before, self._bfloat16)
         return batch._replace(now=views.of(batch.now, self._bfloat16), before=before)
-
-    @contextlib.contextmanager
-    def _lane(self, index: int) -> Iterator[None]:
-        streams = self._streams
-        with (
-            torch.cuda.stream(streams[index % len(streams)])
-            if streams
-            else contextlib.nullcontext()
-        ):
-            yield

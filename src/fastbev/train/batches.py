@@ -5,7 +5,7 @@ The host `draws` a few tensors of fixed shape, and `batch` does the rest on the 
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -18,15 +18,18 @@ from fastbev import data, simulate
 from fastbev.data import Dataset, Frame
 from fastbev.data.layouts import SIMULATOR, Source, is_rendered, renumbering
 from fastbev.errors import Error
-from fastbev.evaluate.models import AGE_TOLERANCE, Compiled, history_choice
+from fastbev.evaluate.models import AGE_TOLERANCE, Compiled, history_choice, is_published
 from fastbev.geometry import Camera, Grid, Rig
 from fastbev.nn.conv_model import ConvModel
-from fastbev.nn.interface import UNKNOWN, Model, Targets
+from fastbev.nn.interface import UNKNOWN, Model, Outputs, Targets
 from fastbev.nn.models import build_model, own_backbone
+from fastbev.nn.quant import readings_of
 from fastbev.ops import Calibration
 from fastbev.train.loading import changed_boxes, draw_new_from_old, flips_images
 from fastbev.train.optimiser import Tensors
 from fastbev.train.recipe import BevAugmentation, DataSettings, Recipe
+
+Draws = Generator[Tensors, None, None]
 
 SIMULATED_DRIVES = Source(SIMULATOR, None, True, simulate.CLASSES, simulate.MAP_CLASSES)
 _MEMBERS = "classes", "map_classes", "__len__", "__getitem__"
@@ -39,15 +42,9 @@ _STAND_INS = {"cyclist": "bicycle", "cone": "traffic_cone"}  # nuScenes' names f
 
 SECOND = "second."  # starts the names of the second source's tensors in a paired draw
 # What stands for a field that one kind of batch leaves out, and for an unused place for an object.
-_ABSENT = {
-    "scores": 1,
-    "known": 1,
-    "cameras": 1,
-    "either_way": 0,
-    "masks": 1,
-    "segmentation": UNKNOWN,
-}
 _NO_OBJECT = {"boxes": 0, "classes": -1, "observed": 0, "scores": 1, "either_way": 0}
+_ABSENT = _NO_OBJECT | {"known": 1, "cameras": 1, "masks": 1, "segmentation": UNKNOWN}
+CALIBRATION_ARRAYS = "matrices", "intrinsics", "optics", "masks"
 
 
 def is_traffic_log(settings: DataSettings) -> bool:
@@ -56,25 +53,18 @@ def is_traffic_log(settings: DataSettings) -> bool:
 
 def open_source(settings: DataSettings, rig: Rig, device: torch.device) -> Source:
     """`rig` and `device` are for replaying a traffic log."""
-    return _opened(settings, rig, device).renamed(settings.rename or {})
-
-
-def _opened(settings: DataSettings, rig: Rig, device: torch.device) -> Source:
     path = settings.path
-    if is_rendered(path):
-        if settings != DataSettings(path=path, rename=settings.rename):
-            raise Error(f"{path} is rendered as it is read, so it takes only a path and rename")
-        return (
-            SIMULATED_DRIVES if path == SIMULATOR else Source.of(path, _replayed(path, rig, device))
-        )
-    dataset = data.open_dataset(
-        path,
-        root=settings.root,
-        version=settings.version,
-        drives=settings.drives,
-        maps=settings.maps,
-    )
-    return Source.of(path, dataset)
+    if not is_rendered(path):
+        source = Source.of(path, data.open_dataset(**settings.model_dump(exclude={"rename"})))
+    elif settings != DataSettings(path=path, rename=settings.rename):
+        raise Error(f"{path} is rendered as it is read, so it takes only a path and rename")
+    elif path == SIMULATOR:
+        source = SIMULATED_DRIVES
+    else:
+        replay = simulate.Simulator(rig, device, traffic=simulate.TrafficLog.load(path))
+        drives = simulate.SimulatedDrives(replay, [simulate.FIRST_SCORING_SEED], rate=_EVERY_FRAME)
+        source = Source.of(path, drives)
+    return source.renamed(settings.rename or {})
 
 
 def given_source(argument: str, dataset: data.Dataset) -> Source:
@@ -84,11 +74,6 @@ def given_source(argument: str, dataset: data.Dataset) -> Source:
     if not len(dataset):
         raise Error(f"{argument} has no frames")
     return Source.of(f"the {argument} set", dataset)
-
-
-def _replayed(path: str, rig: Rig, device: torch.device) -> data.Dataset:
-    simulator = simulate.Simulator(rig, device, traffic=simulate.TrafficLog.load(path))
-    return simulate.SimulatedDrives(simulator, [simulate.FIRST_SCORING_SEED], rate=_EVERY_FRAME)
 
 
 def compiled_as_in(recipe: Recipe, model: Model, device: torch.device) -> Compiled | None:
@@ -134,8 +119,7 @@ class Histories:
 def has_histories(dataset: Dataset, seconds: float) -> bool:
     """Whether enough frames have one for a model to learn its use."""
     histories = Histories(dataset, seconds)
-    tried = np.random.RandomState(0).permutation(len(dataset))
-    indices = tried[:_TRIED].tolist()
+    indices = np.random.RandomState(0).permutation(len(dataset))[:_TRIED].tolist()
     needed = math.ceil(_LEAST_SHARE * len(indices))
     found = (index for index in indices if histories.earlier(index, dataset[index]))
     return len(list(itertools.islice(found, needed))) == needed
@@ -184,8 +168,21 @@ class Batch(NamedTuple):
     ego_from_level: Tensor | None = None  # (B, 4, 4) from the frame that `whole` is posed in
 
 
+def run_on(batch: Batch, model: Model, part: Callable[..., Outputs] | None = None) -> Outputs:
+    """The model, or its `encode`, on the batch's present frames, given their history."""
+    now, before, extras = batch.now, batch.before, readings_of(model, batch)
+    if is_published(model):
+        now, before = batch.whole or (now, before)
+    part = part or model
+    if before is None:
+        return part(*now, **extras)
+    readings = readings_of(model, batch, "earlier_can_bus")
+    history = model.history_of(before.images, before.calibration, **readings)
+    return part(*now, history, batch.now_from_before, batch.has_history, **extras)
+
+
 class Batches(Protocol):
-    def draws(self, first_step: int) -> Iterator[Tensors]: ...
+    def draws(self, first_step: int) -> Draws: ...
 
     def batch(self, draw: Tensors) -> Batch: ...
 
@@ -211,14 +208,11 @@ class SimulatorBatches:
         source: Source = SIMULATED_DRIVES,
     ) -> None:
         self._recipe, self._share, self._age = recipe, share, model.history_seconds
-        compiled = recipe.machine.compiles("simulator", device) and recipe.machine.compile_backend
-        size = [
-            round(recipe.render_scale * side) for side in (model.rig[0].width, model.rig[0].height)
-        ]
-        rig = model.rig if recipe.render_scale == 1 else model.rig.map(lambda c: c.resize(*size))
-        self._simulator = simulate.Simulator(
-            rig, device, compile=compiled, car_parks=recipe.car_parks
-        )
+        scale, first = recipe.render_scale, model.rig[0]
+        size = round(scale * first.width), round(scale * first.height)
+        rig = model.rig if scale == 1 else model.rig.map(lambda c: c.resize(*size))
+        how = recipe.machine.compiles("simulator", device) and recipe.machine.compile_backend
+        self._simulator = simulate.Simulator(rig, device, compile=how, car_parks=recipe.car_parks)
         self._calibration = Calibration.of(model.rig).to(device)
         self._flipped = Calibration.of(model.rig.map(Camera.flip)).to(device)
         classes = renumbering(source.classes, model.classes)
@@ -231,7 +225,7 @@ class SimulatorBatches:
             for grid in grids
         ]
 
-    def draws(self, first_step: int) -> Iterator[Tensors]:
+    def draws(self, first_step: int) -> Draws:
         size, augmentation = self._recipe.batch, self._recipe.augmentation
         for step in itertools.count(first_step):
             random = np.random.default_rng([self._recipe.seed, step, self._share.rank])
@@ -307,7 +301,7 @@ class PairedBatches:
     def __init__(self, first: Batches, second: Batches) -> None:
         self._first, self._second = first, second
 
-    def draws(self, first_step: int) -> Iterator[Tensors]:
+    def draws(self, first_step: int) -> Draws:
         both = self._first.draws(first_step), self._second.draws(first_step)
         for first, second in zip(*both, strict=True):
             yield first | {SECOND + name: tensor for name, tensor in second.items()}
@@ -336,7 +330,7 @@ class MixedBatches(PairedBatches):
 
 def _joined_shot(stored: Shot, simulated: Shot) -> Shot:
     arrays: dict[str, Any] = {}
-    for name in ("matrices", "intrinsics", "optics", "masks"):
+    for name in CALIBRATION_ARRAYS:
         pair = (getattr(shot.calibration, name) for shot in (stored, simulated))
         arrays[name] = _joined(name, *pair, len(stored.images), len(simulated.images))
     return Shot(torch.cat([stored.images, simulated.images]), replace(stored.calibration, **arrays))
@@ -394,11 +388,7 @@ class Objective(nn.Module):
         device = batch.now.images.device.type
         # Lightning's own autocast would also round the poses and boxes that it is given.
         with torch.autocast(device, torch.bfloat16, self.mixed, cache_enabled=False):
-            if batch.before is None:
-                outputs = self.model(*batch.now)
-            else:
-                history = self.model.history_of(*batch.before)
-                outputs = self.model(*batch.now, history, batch.now_from_before, batch.has_history)
+            outputs = run_on(batch, self.model)
         targets = batch.targets[self.grid_index]
         if self._either_way:
             least = torch.full_like(targets.observed, self._either_way, dtype=torch.float32)

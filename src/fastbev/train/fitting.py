@@ -117,14 +117,15 @@ def starting_model(
     recipe: Recipe, source: Source, resuming: bool, backbone: torch.nn.Module | None = None
 ) -> Model:
     """The data gives the rig and classes that the recipe does not."""
+    frame = None if source.dataset is None else source.dataset[0]
     if recipe.start_from:
         model = open_model(recipe.start_from, backbone=backbone)
         if not isinstance(model.config, ModelConfig):
             raise Error(f"{recipe.start_from} is a published BEVFormer, which can only be scored")
-        if source.dataset is None:
+        if frame is None:
             return model
         # It learns the data's rig, so that is the one that it must accept afterwards.
-        config = model.config.updated({"rig": source.dataset[0].mounted_rig})
+        config = model.config.updated({"rig": frame.mounted_rig})
         moved = build_model(config, own_backbone(model), pretrained=False)
         try:
             moved.load_state_dict(model.state_dict())
@@ -133,22 +134,19 @@ def starting_model(
             raise Error(f"{recipe.start_from} has weights for {counts}") from None
         return moved
     settings = {"preset": recipe.model} if isinstance(recipe.model, str) else recipe.model
-    if source.dataset is not None:
+    if frame is not None:
         names = {"classes": tuple(dict.fromkeys(source.classes)), "map_classes": source.map_classes}
-        settings = names | {"rig": source.dataset[0].mounted_rig} | settings
+        settings = names | {"rig": frame.mounted_rig} | settings
     with checks.about("model"):
         config = config_from(settings)
     model = build_model(config, copied(backbone), pretrained=not resuming)
-    if source.dataset is not None:
-        frame = source.dataset[0]
+    if frame is not None:
         try:
             model.input_rig(frame.mounted_rig)
         except Error as error:
             problem = str(error).partition(". Weights")[0]  # whose advice is for a trained model
-            raise Error(
-                f"{source.subject(frame.name)}: {problem}. Leave model.rig out, and the data "
-                "gives the rig"
-            ) from None
+            advice = "Leave model.rig out, and the data gives the rig"
+            raise Error(f"{source.subject(frame.name)}: {problem}. {advice}") from None
     if recipe.borrow and not resuming:
         _borrow(model, recipe.borrow)
     return model
@@ -244,13 +242,12 @@ class _Run(Loop):
     def _validate(self) -> None:
         if not (self.validation and self.fabric.is_global_zero):
             return
-        frames = self.recipe.validation_frames
         # Rigs vary within a data set, and a refusal here would cost the run.
         scored = score(
             self.model.eval(),
             self.validation,
             device=str(self.fabric.device),
-            frames=frames,
+            frames=self.recipe.validation_frames,
             classes=among(self.model.classes, self.validation.classes),
             any_rig=True,
             compiled=compiled_as_in(self.recipe, self.model, self.fabric.device),
@@ -281,16 +278,7 @@ def rehearse(backbone: nn.Module, size: InputConfig) -> None:
         if isinstance(backbone, TimmBackbone):
             own = with_weights(lambda: TimmBackbone(name, *shape[2:]), backbone.state_dict())
         doing = "exported"
-        program = capture(
-            own,
-            lambda tracer: {
-                f"map{n}": x for n, x in enumerate(own(tracer.given("preprocess", "images", shape)))
-            },
-        )
-        _require_same(
-            _run_graph(onnx_bytes(cut(folded(with_stages(program))).graph("image")), images),
-            expected,
-        )
+        _require_same_when_exported(own, images, expected)
         doing = "trained"
         torch.stack([each.mean() for each in own.train()(images)]).sum().backward()  # type: ignore[no-untyped-call]
     except Exception as error:  # a stranger's module may raise anything
@@ -300,16 +288,17 @@ def rehearse(backbone: nn.Module, size: InputConfig) -> None:
         weight.requires_grad_(tried.grad is not None)  # DDP waits for every gradient
 
 
-def _run_graph(graph: bytes, images: Tensor) -> list[Tensor]:
+def _require_same_when_exported(backbone: nn.Module, images: Tensor, maps: list[Tensor]) -> None:
     import onnxruntime  # type: ignore[import-untyped]
 
+    def traced(tracer: Any) -> dict[str, Any]:
+        given = tracer.given("preprocess", "images", tuple(images.shape))
+        return {f"map{n}": each for n, each in enumerate(backbone(given))}
+
+    graph = onnx_bytes(cut(folded(with_stages(capture(backbone, traced)))).graph("image"))
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
     session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
-    return [torch.from_numpy(each) for each in session.run(None, {"images": images.numpy()})]
-
-
-def _require_same(found: list[Tensor], expected: list[Tensor]) -> None:
-    for own, wanted in zip(found, expected, strict=True):
-        if not (own - wanted).abs().max() <= _TOLERANCE * wanted.abs().max():
+    for own, wanted in zip(session.run(None, {"images": images.numpy()}), maps, strict=True):
+        if not (torch.from_numpy(own) - wanted).abs().max() <= _TOLERANCE * wanted.abs().max():
             raise Error("its maps change")

@@ -9,7 +9,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -31,11 +31,12 @@ from fastbev.errors import Error, signal_handler
 from fastbev.geometry import checks
 from fastbev.train.batches import Batches, torch_device
 from fastbev.train.loading import naming_killed_workers
-from fastbev.train.optimiser import GraphedStep, Optimiser, Tensors, rate_at
+from fastbev.train.optimiser import GraphedStep, Optimiser, Tensors, placed, rate_at
 from fastbev.train.recipe import Recipe
 
 STATE_FORMAT = 1
 _METADATA_KEY = "fastbev_training"
+_DAMAGE = safetensors.SafetensorError, KeyError, TypeError, ValueError, RecursionError
 
 _LONGEST_WAIT = timedelta(days=7)  # a process that labels may have far longer drives than another
 
@@ -66,41 +67,13 @@ def save_state(
     files.write_atomically(path, safetensors.torch.save(copies, {_METADATA_KEY: header}))
 
 
-def restore_state(
-    path: Path,
-    tensors: Mapping[str, Tensor],
-    settings: Mapping[str, Any],
-    as_now: Callable[[dict[str, Any]], dict[str, Any]],
-) -> Position:
-    """Copies into `tensors`, if `as_now` makes the file's settings the same as these."""
-    try:
-        with safetensors.safe_open(os.fspath(path), "pt") as file, checks.about(str(path)):
-            header = json.loads((file.metadata() or {})[_METADATA_KEY])
-            if header["format"] != STATE_FORMAT:
-                raise Error(
-                    f"its format is {checks.shown(header['format'])}, expected {STATE_FORMAT}"
-                )
-            now = json.loads(json.dumps(settings))
-            if difference := next(differences(as_now(header["settings"]), now), None):
-                raise Error(f"it is from another run ({difference}): choose another folder")
-            for name, tensor in tensors.items():
-                if (saved := file.get_tensor(name)).shape != tensor.shape:
-                    raise Error(f"{name} is {tuple(saved.shape)}, expected {tuple(tensor.shape)}")
-                tensor.copy_(saved)
-            return Position(int(header["position"]["steps"]), float(header["position"]["seconds"]))
-    except Error:
-        raise
-    except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RecursionError):
-        raise Error(f"{path} is damaged, or not the state of a training run") from None
-
-
 def saved_configuration(path: Path) -> dict[str, Any]:
-    """Of a run's model. Empty if it cannot be read: `restore_state` says what is wrong."""
+    """Of a run's model. Empty if it cannot be read: `Loop` says what is wrong."""
     try:
         with safetensors.safe_open(os.fspath(path), "pt") as file:
             built = json.loads((file.metadata() or {})[_METADATA_KEY])["settings"]["built"]
         return dict(built, input=dict(built["input"]))
-    except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError, RecursionError):
+    except (OSError, *_DAMAGE):
         return {}
 
 
@@ -189,27 +162,20 @@ def _tuning(wanted: bool) -> Iterator[None]:
 @contextlib.contextmanager
 def _stop_on_signal() -> Iterator[threading.Event]:
     """The first SIGINT or SIGTERM only sets the event. A later one acts as usual."""
-    stop = threading.Event()
-    may_handle = threading.current_thread() is threading.main_thread()
-    usual = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM) if may_handle}
-
-    def restore() -> None:
-        for number, handler in usual.items():
-            signal.signal(number, handler)
+    stop, usual = threading.Event(), contextlib.ExitStack()
 
     @signal_handler
     def ask(number: int) -> None:
         if stop.is_set():
-            restore()
+            usual.close()
             signal.raise_signal(number)
         stop.set()
 
-    for number in usual:
-        signal.signal(number, ask)
-    try:
+    with usual:
+        if threading.current_thread() is threading.main_thread():
+            for number in signal.SIGINT, signal.SIGTERM:
+                usual.callback(signal.signal, number, signal.signal(number, ask))
         yield stop
-    finally:
-        restore()
 
 
 class Loop:
@@ -231,7 +197,7 @@ class Loop:
         self.recipe, self.folder, self.fabric = recipe, folder, fabric
         self.batches, self.settings, self._trained = batches, settings, trained
         device, machine = fabric.device, recipe.machine
-        objective.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        placed(objective, device).train()
         self.optimiser = Optimiser(trained, recipe.optimiser)
         self.position = self._restore()
 
@@ -261,12 +227,11 @@ class Loop:
             _tuning(self.recipe.machine.tune_convolutions),
             _stop_on_signal() as stop,
             naming_killed_workers(),
-            contextlib.closing(self._draws()) as draws,  # which ends any workers
+            contextlib.closing(
+                self.batches.draws(self.position.steps)
+            ) as draws,  # which ends any workers
         ):
             return self._train(draws, stop)
-
-    def _draws(self) -> Generator[Tensors, None, None]:
-        yield from self.batches.draws(self.position.steps)
 
     def _as_now(self, saved: dict[str, Any]) -> dict[str, Any]:
         """A saved state's settings, as this release would write them from where the files are."""
@@ -316,8 +281,9 @@ class Loop:
             if not ending and int(self.progress * recipe.validations) > validated:
                 validated = int(self.progress * recipe.validations)
                 self._save()  # so that a fault in the validation data costs no step
-                with self.optimiser.average.applied():
-                    self._validate()
+                self.optimiser.average.exchange()
+                self._validate()
+                self.optimiser.average.exchange()
         self.optimiser.average.exchange()  # the state is saved, and the average is the result
         if self.fabric.is_global_zero and position.steps:
             self._keep()
@@ -351,9 +317,28 @@ class Loop:
         return self._trained.state_dict() | dict(self.optimiser.state())
 
     def _restore(self) -> Position:
-        if not (self.folder / STATE).exists():
+        """Copies any saved state into the weights and the optimiser, if it is of the same run."""
+        if not (path := self.folder / STATE).exists():
             return Position()
-        return restore_state(self.folder / STATE, self._tensors(), self.settings, self._as_now)
+        try:
+            with safetensors.safe_open(os.fspath(path), "pt") as file, checks.about(str(path)):
+                header = json.loads((file.metadata() or {})[_METADATA_KEY])
+                if (found := header["format"]) != STATE_FORMAT:
+                    raise Error(f"its format is {checks.shown(found)}, expected {STATE_FORMAT}")
+                then, now = self._as_now(header["settings"]), json.loads(json.dumps(self.settings))
+                if difference := next(differences(then, now), None):
+                    raise Error(f"it is from another run ({difference}): choose another folder")
+                for name, tensor in self._tensors().items():
+                    saved, shape = file.get_tensor(name), tuple(tensor.shape)
+                    if saved.shape != shape:
+                        raise Error(f"{name} is {tuple(saved.shape)}, expected {shape}")
+                    tensor.copy_(saved)
+                position = header["position"]
+                return Position(int(position["steps"]), float(position["seconds"]))
+        except Error:
+            raise
+        except _DAMAGE:
+            raise Error(f"{path} is damaged, or not the state of a training run") from None
 
     def _save(self) -> None:
         if self.fabric.is_global_zero and self.position.steps:

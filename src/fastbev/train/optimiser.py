@@ -1,9 +1,8 @@
 """A training step that never waits for the device, so that a CUDA graph can hold it."""
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +18,7 @@ _ADAM_UPDATE_SIZE = 0.2  # the root mean square to which Muon's is scaled, so th
 _STATISTICS = "running_mean", "running_var"
 
 Tensors = dict[str, Tensor]
+AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
 # Compiling, tuning and allocating all happen in these, which are real steps.
 _STEPS_BEFORE_CAPTURE = 2
@@ -44,8 +44,7 @@ class Optimiser:
         named = model.named_parameters() if settings.backbone_rate else ()
         tuned = {p for name, p in named if "backbone" in name.split(".") and p.requires_grad}
         layers = (m for m in model.modules() if isinstance(m, nn.Conv2d | nn.Linear))
-        matrices = [layer.weight for layer in layers if layer.weight.requires_grad]
-        matrices = [weight for weight in matrices if weight not in tuned]
+        matrices = [m.weight for m in layers if m.weight.requires_grad and m.weight not in tuned]
         stacks: dict[int, list[Tensor]] = {}
         for weight in matrices:
             side = min(len(weight), weight[0].numel())
@@ -134,14 +133,6 @@ class Average:
             live.copy_(mean)
             mean.copy_(kept)
 
-    @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        self.exchange()
-        try:
-            yield
-        finally:
-            self.exchange()
-
     def state(self) -> dict[str, Tensor]:
         means = {f"average.{index}": mean for index, mean in enumerate(self._means)}
         return means | {"average.steps": self._steps} if self._decay else {}
@@ -151,26 +142,22 @@ class _MuonStack:
     """Matrices padded with zeros to one shape. That changes no result, and saves many kernels."""
 
     def __init__(self, weights: Sequence[Tensor]) -> None:
-        self._weights = weights
-        self._shapes = [_matrix(weight).shape for weight in weights]
-        rows, columns = (-(-max(sides) // 8) * 8 for sides in zip(*self._shapes, strict=True))
+        shapes = [_matrix(weight).shape for weight in weights]
+        self._members = list(zip(weights, shapes, strict=True))
+        rows, columns = (-(-max(sides) // 8) * 8 for sides in zip(*shapes, strict=True))
         self.momentum = weights[0].new_zeros((len(weights), rows, columns))
-        sizes = [_ADAM_UPDATE_SIZE * math.sqrt(shape[1]) for shape in self._shapes]
+        sizes = [_ADAM_UPDATE_SIZE * math.sqrt(shape[1]) for shape in shapes]
         self._sizes = self.momentum.new_tensor(sizes)[:, None, None]
 
     def step(self, rate: Tensor, weight_decay: float) -> None:
         gradients = torch.zeros_like(self.momentum)
-        for place, weight, (rows, columns) in zip(
-            gradients, self._weights, self._shapes, strict=True
-        ):
+        for place, (weight, (rows, columns)) in zip(gradients, self._members, strict=True):
             if weight.grad is not None:
                 place[:rows, :columns] = _matrix(weight.grad)
         self.momentum.lerp_(gradients.nan_to_num_(0, 0, 0), 1 - _MOMENTUM)
         updates = _orthogonal(gradients.lerp_(self.momentum, _MOMENTUM)) * (rate * self._sizes)
         kept = 1 - rate * weight_decay
-        for update, weight, (rows, columns) in zip(
-            updates, self._weights, self._shapes, strict=True
-        ):
+        for update, (weight, (rows, columns)) in zip(updates, self._members, strict=True):
             change = update[:rows, :columns]
             last = weight.movedim(1, -1)
             last.mul_(kept).sub_((change if rows == len(weight) else change.T).reshape(last.shape))
@@ -192,6 +179,12 @@ def _orthogonal(matrices: Tensor) -> Tensor:
         polynomial = torch.baddbmm(gram, gram, gram, beta=third, alpha=fifth)
         result = torch.baddbmm(result, polynomial, result, beta=first)
     return result.float()
+
+
+def placed(module: AnyModule, device: torch.device) -> AnyModule:
+    """Moves it there, with its filters channels-last."""
+    module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return module
 
 
 def new_stream(device: torch.device) -> torch.cuda.Stream:

@@ -22,8 +22,6 @@ from fastbev.nn.layers import copied
 from fastbev.nn.models import DEMO_MODEL, open_model, own_backbone
 from fastbev.train.recipe import Recipe
 
-__all__ = ["SIMULATOR_ONLY", "knows_only_the_simulator", "save_trained"]
-
 # The built configuration stands for `model`, whose paths may change.
 _MAY_CHANGE = {"machine", "max_objects", "model", "validation", "validations", "validation_frames"}
 _FRAMES_IN_DIGEST = 32

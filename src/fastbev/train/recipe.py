@@ -9,7 +9,7 @@ import torch
 from pydantic import Field, PositiveFloat, model_validator
 
 from fastbev import files
-from fastbev.data.layouts import SIMULATOR as SIMULATOR
+from fastbev.data.layouts import SIMULATOR
 from fastbev.errors import Error
 from fastbev.geometry import checks, plain_yaml
 from fastbev.nn.presets import MAX_FILE_BYTES
@@ -97,7 +97,18 @@ class Borrowing(Settings):
     stages: tuple[str, ...] = Field(min_length=1)
 
 
-class Recipe(Settings):
+class Budgeted(Settings):
+    steps: int | None = Field(default=None, ge=1, le=10**9)
+    seconds: PositiveFloat | None = None
+
+    @model_validator(mode="after")
+    def _one_budget(self) -> "Budgeted":
+        if (self.steps is None) == (self.seconds is None):
+            raise Error("give the budget as either steps or seconds")
+        return self
+
+
+class Recipe(Budgeted):
     model: str | dict[str, Any] = "tiny"
     start_from: str | None = None  # a model file, whose configuration then replaces `model`
     borrow: Borrowing | None = None
@@ -105,8 +116,6 @@ class Recipe(Settings):
     validation: DataSettings | None = None
     validations: int = Field(default=1, ge=1, le=1000)  # evenly spread, the last at the end
     validation_frames: int | None = Field(default=None, ge=1)
-    steps: int | None = Field(default=None, ge=1, le=10**9)
-    seconds: PositiveFloat | None = None
     batch: int = Field(default=8, ge=1, le=1024)  # in each process
     simulated: int = Field(default=0, ge=0)  # of those, beside stored ones, from the simulator
     render_scale: float = Field(default=1.0, ge=0.25, le=1)  # of the input, in the simulator
@@ -122,8 +131,6 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _consistent(self) -> "Recipe":
-        if (self.steps is None) == (self.seconds is None):
-            raise Error("give the budget as either steps or seconds")
         if self.simulated > self.batch:
             raise Error(f"simulated is {self.simulated}, but a batch has only {self.batch} frames")
         if self.start_from and self.borrow:

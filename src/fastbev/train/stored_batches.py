@@ -3,7 +3,7 @@
 Model-labelled frames leave some things unsaid, and those are not held against the model.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from fastbev.data import UNKNOWN, Dataset, Frame, Labels
-from fastbev.data.frame import Segmentation, ego_from_level, is_model_labelled, levelled
+from fastbev.data.frame import ego_from_level, is_model_labelled, levelled
 from fastbev.data.images import Image
 from fastbev.data.layouts import Source, renumbering
 from fastbev.draw.boxes import box_corners
@@ -25,14 +25,13 @@ from fastbev.geometry.poses import inverse
 from fastbev.nn.interface import Model, Targets
 from fastbev.ops import Calibration
 from fastbev.train import loading
-from fastbev.train.batches import Batch, Histories, Share, Shot
+from fastbev.train.batches import CALIBRATION_ARRAYS, Batch, Draws, Histories, Share, Shot
 from fastbev.train.loading import FrameOrder, ImageChange, StoredImages, from_workers, shared
 from fastbev.train.optimiser import Tensors
 from fastbev.train.recipe import Recipe
 
 Arrays = dict[str, NDArray[Any]]
 
-_CALIBRATION_ARRAYS = "matrices", "intrinsics", "optics", "masks"
 _NO_OBJECTS = Labels(np.zeros((0, 9)), np.zeros(0, np.int64), np.zeros(0, bool))
 
 _BEARINGS = 720
@@ -67,17 +66,15 @@ class DatasetBatches(torch.utils.data.Dataset[Tensors | Error]):
         self._has_classes = set(range(len(model.classes))) <= set(self._classes.tolist())
         self._layers = renumbering(model.map_classes, source.map_classes)[:-1]
         self._calibration = Calibration.of(self._rig)
-        weights = (
-            loading.repeat_factors(dataset, self._classes, recipe.balance)
-            if recipe.balance
-            else None
-        )
+        weights = None
+        if recipe.balance:
+            weights = loading.repeat_factors(dataset, self._classes, recipe.balance)
         self._histories = Histories(dataset, self._age)
         self._order = FrameOrder(len(dataset), recipe.seed, weights)
         zoom, room = max(recipe.augmentation.image.zoom), recipe.machine.cache_megabytes << 20
         self._images = StoredImages(dataset[0], len(dataset), self._size[0], zoom, room)
 
-    def draws(self, first_step: int) -> Iterator[Tensors]:
+    def draws(self, first_step: int) -> Draws:
         steps, workers = range(first_step, 2**62), self._recipe.machine.workers
         here = nullcontext(map(self.__getitem__, steps))
         with from_workers(self, steps, workers) if workers else here as draws:
@@ -103,7 +100,7 @@ class DatasetBatches(torch.utils.data.Dataset[Tensors | Error]):
 
     def batch(self, draw: Tensors) -> Batch:
         def shot(when: str) -> Shot:
-            arrays: dict[str, Any] = {n: draw.get(f"{when}.{n}") for n in _CALIBRATION_ARRAYS}
+            arrays: dict[str, Any] = {n: draw.get(f"{when}.{n}") for n in CALIBRATION_ARRAYS}
             return Shot(draw[f"{when}.images"], replace(self._calibration, **arrays))
 
         before = shot("before") if self._age else None
@@ -158,25 +155,18 @@ class DatasetBatches(torch.utils.data.Dataset[Tensors | Error]):
         known = (~lost).astype(np.float32)
         if known_ground := getattr(self._dataset, "known_ground", None):
             known *= known_ground(index, points)
-        arrays = self._objects(frame, new_from_old) | {"known": known, "cameras": present}
-        if len(self._layers):
-            arrays["segmentation"] = self._segmentation(index, points)
-            arrays["segmentation"][:, lost] = UNKNOWN
-        if is_model_labelled(self._dataset) and frame.labels is not None:
-            viewpoint = np.mean(
-                [np.asarray(camera.ego_from_camera)[:2, 3] for camera in cameras], 0
-            )
-            in_sight = unhidden(frame.labels, viewpoint, points)
-            if len(self._layers):  # what the map knows was in sight at some time of the drive
-                in_sight[(arrays["segmentation"] != UNKNOWN).any(0)] = 1
-            arrays["known"] = (known * in_sight).astype(np.float32)
-        return arrays
-
-    def _segmentation(self, index: int, points: Floats) -> Segmentation:
         layers = np.full((len(self._layers), *points.shape[:-1]), UNKNOWN, np.uint8)
-        if (known := self._layers >= 0).any():
-            layers[known] = self._dataset.segmentation(index, points)[self._layers[known]]
-        return layers
+        if (mapped := self._layers >= 0).any():
+            layers[mapped] = self._dataset.segmentation(index, points)[self._layers[mapped]]
+        layers[:, lost] = UNKNOWN
+        if is_model_labelled(self._dataset) and frame.labels is not None:
+            viewpoint = np.mean([np.asarray(c.ego_from_camera)[:2, 3] for c in cameras], 0)
+            in_sight = unhidden(frame.labels, viewpoint, points)
+            # What the map knows was in sight at some time of the drive.
+            in_sight[(layers != UNKNOWN).any(0)] = 1
+            known = (known * in_sight).astype(np.float32)
+        arrays = self._objects(frame, new_from_old) | {"known": known, "cameras": present}
+        return arrays | {"segmentation": layers} if len(layers) else arrays
 
     def _objects(self, frame: Frame, new_from_old: Floats) -> Arrays:
         limit, labels = self._recipe.max_objects, frame.labels
@@ -205,7 +195,8 @@ class DatasetBatches(torch.utils.data.Dataset[Tensors | Error]):
             scores[used] = labels.scores[kept]
         if is_model_labelled(self._dataset):
             known["either_way"] = np.zeros(limit, np.float32)
-            known["either_way"][used] = either_way(labels)[kept]
+            # Only motion tells the front of a 2D box's object from its back.
+            known["either_way"][used] = ~(np.hypot(old[:, 7], old[:, 8]) >= _STANDING)
             observed[used], scores[used] = ~lost, confidence(labels)[kept]
         return {"boxes": boxes, "classes": classes, "observed": observed, "scores": scores} | known
 
@@ -246,11 +237,6 @@ class DatasetBatches(torch.utils.data.Dataset[Tensors | Error]):
 def confidence(labels: Labels) -> Floats:
     """The scores, with 0 for an object that is known to be there but was not seen in this frame."""
     return np.asarray(labels.observed * (1.0 if labels.scores is None else labels.scores))
-
-
-def either_way(labels: Labels) -> Bools:
-    """Which may face backwards: only motion tells the front of a 2D box's object from its back."""
-    return ~(np.hypot(labels.boxes[:, 7], labels.boxes[:, 8]) >= _STANDING)
 
 
 def unhidden(labels: Labels, viewpoint: Floats, points: Floats) -> Floats:

@@ -60,9 +60,8 @@ class WholeFrame:
         calibration, camera = Calibration.of(model.rig), model.rig[0]
         program, generator = program_of(model, calibration), torch.Generator().manual_seed(0)
         shape = 1, len(model.rig), camera.height, camera.width, 3
-        frame = ForwardInputs(
-            torch.randint(256, shape, dtype=torch.uint8, generator=generator), calibration
-        )
+        images = torch.randint(256, shape, dtype=torch.uint8, generator=generator)
+        frame = ForwardInputs(images, calibration)
         if kept := program.given.get("recalled"):
             motion = torch.eye(4)[None]
             motion[:, 0, 3] = -_TRAVEL
@@ -119,16 +118,21 @@ def cost(model: Model, device: torch.device | str = "cpu", batch: int = 8) -> Co
     device, batch = torch.device(device), checks.whole("batch", batch, 1, MAX_BATCH)
     if device.type != "cuda":
         frame = WholeFrame(model, 1, device, torch.float32)
-        return _with_held(_measured(frame, device), _tensor_bytes(frame) + frame.plan_bytes)
-    with FLAGS, timing.on_capture_stream(device):
-        frame = WholeFrame(model, batch, device, torch.float16)
-        result = _measured(frame, device)
-        # What dropping it frees includes its forms' buffers, and nothing that libraries keep.
-        held = _bytes_in_use() + frame.plan_bytes
-        del frame
-        held -= _bytes_in_use()
-    torch.cuda.empty_cache()
-    return _with_held(result, held)
+        result, graph = _measured(frame, device), frame.graphs[0]
+        constants = [x for node in graph.nodes for x in flat(node.args) if torch.is_tensor(x)]
+        tensors = *graph.parameters(), *constants, *frame.given.values()
+        held = sum(each.nbytes for each in tensors) + frame.plan_bytes
+    else:
+        with FLAGS, timing.on_capture_stream(device):
+            frame = WholeFrame(model, batch, device, torch.float16)
+            result = _measured(frame, device)
+            # What dropping it frees includes its forms' buffers, and nothing that libraries keep.
+            held = _bytes_in_use() + frame.plan_bytes
+            del frame
+            held -= _bytes_in_use()
+        torch.cuda.empty_cache()
+    whole, trunk = result.peak_bytes + held, result.trunk_peak_bytes + held
+    return replace(result, peak_bytes=whole, trunk_peak_bytes=trunk)
 
 
 def _measured(frame: WholeFrame, device: torch.device) -> Cost:
@@ -170,17 +174,6 @@ def tune(frame: WholeFrame, timer: Timer) -> bool:
 def _discarding(call: Callable[[], object]) -> list[torch.Tensor]:
     call()
     return []
-
-
-def _with_held(measured: Cost, held: int) -> Cost:
-    peaks = measured.peak_bytes + held, measured.trunk_peak_bytes + held
-    return replace(measured, peak_bytes=peaks[0], trunk_peak_bytes=peaks[1])
-
-
-def _tensor_bytes(frame: WholeFrame) -> int:
-    graph = frame.graphs[0]
-    constants = [x for node in graph.nodes for x in flat(node.args) if isinstance(x, torch.Tensor)]
-    return sum(each.nbytes for each in (*graph.parameters(), *constants, *frame.given.values()))
 
 
 def _bytes_in_use() -> int:

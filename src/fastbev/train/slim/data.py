@@ -57,13 +57,7 @@ class Part:
     def of(source: Source) -> "Part":
         dataset = source.dataset
         frames = (dataset[index] for index in range(len(dataset))) if dataset is not None else ()
-        entries = [
-            FrameRecord(
-                f.drive, f.name, f.stamp_ns, None if f.labels is None else len(f.labels), _digest(f)
-            )
-            for f in frames
-        ]
-        return Part(source, entries)
+        return Part(source, [_record(frame) for frame in frames])
 
     def chosen(self, indices: Sequence[int]) -> "Part":
         if self.source.dataset is None:
@@ -166,8 +160,8 @@ def _require_apart(training: Part, held_back: Part) -> None:
         raise Error(f"{subject} is in the training data too: give other drives as --validation")
 
 
-def _digest(frame: Frame) -> str:
-    """Rounded, so that it is the same on every machine."""
+def _record(frame: Frame) -> FrameRecord:
+    """Its digest is of rounded numbers, so that it is the same on every machine."""
     parts: list[ArrayLike] = [frame.world_from_ego]
     for camera in frame.rig:
         lens = camera.lens
@@ -175,7 +169,9 @@ def _digest(frame: Frame) -> str:
     if frame.labels is not None:
         parts += [frame.labels.boxes, frame.labels.classes, frame.labels.observed]
     numbers = np.concatenate([np.ravel(each) for each in parts]).round(4)
-    return hashlib.sha256((np.nan_to_num(numbers) + 0.0).tobytes()).hexdigest()
+    digest = hashlib.sha256((np.nan_to_num(numbers) + 0.0).tobytes()).hexdigest()
+    count = None if frame.labels is None else len(frame.labels)
+    return FrameRecord(frame.drive, frame.name, frame.stamp_ns, count, digest)
 
 
 class StudentBatches:

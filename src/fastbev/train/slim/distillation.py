@@ -16,10 +16,10 @@ from fastbev.nn.detection_losses import box_losses, detection_losses
 from fastbev.nn.interface import Decoded, Model, Outputs, Targets
 from fastbev.nn.layers import recorded, resized
 from fastbev.nn.slim_decoder import HEAD_PARTS, SlimHeads, detection_maps
-from fastbev.train.batches import Batch
+from fastbev.train.batches import Batch, run_on
 from fastbev.train.optimiser import Tensors
 from fastbev.train.recipe import OptimiserSettings
-from fastbev.train.slim.pca import bev_width, cell_weights, in_ego, run_on
+from fastbev.train.slim.pca import bev_width, cell_weights, in_ego
 
 DISTIL = OptimiserSettings(name="muon", rate=2e-3, weight_decay=0.03, decay=0.7)
 
@@ -98,8 +98,7 @@ class Distillation(nn.Module):
         found = in_ego(self.teacher.decode(taught), batch)
         results = self._from_labels(outputs, batch, pseudo_labels(found, _LEAST_SURE_SCORE)[0])
         if features is not None:
-            told = self._from_outputs(outputs, taught, found)
-            told["features"] = self._from_features(features, taught, found)
+            told = self._from_teacher(outputs, features, taught, found)
             results |= {f"taught_{name}": self.trust * loss for name, loss in told.items()}
         return results | {"total": torch.stack(list(results.values())).sum()}
 
@@ -134,7 +133,9 @@ class Distillation(nn.Module):
         results = self.student.loss(outputs, targets)
         return {name: loss for name, loss in results.items() if name != "total"}
 
-    def _from_outputs(self, outputs: Outputs, taught: Outputs, found: Decoded) -> Tensors:
+    def _from_teacher(
+        self, outputs: Outputs, features: Tensor, taught: Outputs, found: Decoded
+    ) -> Tensors:
         maps = detection_maps(outputs.heads)
         if "centres" in taught.heads:
             results = dense_losses(maps, detection_maps(taught.heads))
@@ -144,13 +145,11 @@ class Distillation(nn.Module):
         if self.student.map_classes:
             logits = outputs.heads["segmentation"], taught.heads["segmentation"]
             results["segmentation"] = map_loss(*logits)
-        return results
-
-    def _from_features(self, features: Tensor, taught: Outputs, found: Decoded) -> Tensor:
         shape = features.shape[2:]
         weights = cell_weights(found, self.student.grid, shape)
         missed = feature_loss(features, resized(taught.bev, shape), weights)
-        return (_SHARED_FEATURE_WEIGHT if self.shared_trunk else _FEATURE_WEIGHT) * missed
+        weight = _SHARED_FEATURE_WEIGHT if self.shared_trunk else _FEATURE_WEIGHT
+        return results | {"features": weight * missed}
 
 
 def _same_trunk(teacher: Model, student: Model) -> bool:

@@ -64,10 +64,6 @@ class RunFolder:
             self.steps.mkdir(exist_ok=True)
             yield
 
-    def header(self) -> Record:
-        run: Record = _read(self._header, "run", self.command)
-        return run
-
     def has(self, step: str) -> bool:
         return (self.steps / f"{step}.json").exists()
 
@@ -89,7 +85,8 @@ class RunFolder:
             if not (self.has(step) or (self.steps / step / STATE).exists()):
                 free.update(keys)
         bound = json.loads(json.dumps({key: run[key] for key in run if key not in free}))
-        if difference := next(differences(self.header(), bound, self.defaults), None):
+        saved = _read(self._header, "run", self.command)
+        if difference := next(differences(saved, bound, self.defaults), None):
             raise Error(f"{self.path} is from another run ({difference}): change -o")
 
 

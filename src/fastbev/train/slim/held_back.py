@@ -21,6 +21,7 @@ from fastbev.metrics import Evaluation, Scores
 from fastbev.metrics.report import CONFIDENCE, Interval
 from fastbev.nn.interface import Model
 from fastbev.runtime import Bundle
+from fastbev.train.optimiser import placed
 from fastbev.train.slim.cost import cost
 from fastbev.train.slim.data import Part
 from fastbev.train.slim.folder import RunFolder
@@ -77,9 +78,8 @@ def accuracy(
         said = {(truth.drive, truth.subject): truth for truth in _said(teaching, model.grid)}
         paired = ((each, [said[t.drive, t.subject] for t in truths]) for each, truths in found)
         own = Source(source.name, None, False, model.classes, model.map_classes)
-        result |= _resampled(
-            tally(model, paired, own).evaluation, taught, resamples, agreement=True
-        )
+        scored = tally(model, paired, own)
+        result |= _resampled(scored.evaluation, taught, resamples, agreement=True)
     return {name: result[name] for name in FIGURES if name in result}
 
 
@@ -126,10 +126,10 @@ def _said(teaching: Teaching, grid: Grid) -> Iterator[Truth]:
     for prediction, truths in teaching.found:
         for index, truth in enumerate(truths):
             marked = _on_grid(prediction.segmentation[index], teaching.grid, grid)
-            yield truth._replace(labels=_sure(prediction, index), maps={grid: marked})
+            yield truth._replace(labels=sure_labels(prediction, index), maps={grid: marked})
 
 
-def _sure(prediction: HostPrediction, index: int) -> Labels:
+def sure_labels(prediction: HostPrediction, index: int) -> Labels:
     rows = prediction.scores[index] >= LEAST_TEACHER_SCORE
     boxes = prediction.boxes[index, rows].astype(np.float64)
     return Labels(boxes, prediction.classes[index, rows], np.ones(len(boxes), bool))
@@ -192,7 +192,7 @@ class HeldBack:
         part, device = self.part, "cpu"
         if not isinstance(subject, Bundle):
             device = str(self.device)
-            subject = subject.fold().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+            subject = placed(subject.fold(), self.device)
         elif part.source.dataset is not None:
             drives = (part.chosen(drive).source for drive in part.drives)
             jobs = (partial(on_stored, subject, each, any_rig=self.any_rig) for each in drives)
@@ -211,16 +211,10 @@ class Judge:
     """
 
     def __init__(
-        self,
-        teacher: Model,
-        held_back: HeldBack,
-        source: Source,
-        folder: RunFolder,
-        settings: SlimSettings,
-        device: torch.device,
+        self, teacher: Model, held_back: HeldBack, folder: RunFolder, settings: SlimSettings
     ) -> None:
-        self._teacher, self._held_back, self._source = teacher, held_back, source
-        self._folder, self._settings, self._device = folder, settings, device
+        self._teacher, self._held_back, self._source = teacher, held_back, held_back.part.source
+        self._folder, self._settings = folder, settings
         self._waiting: dict[str, Callable[[], None]] = {}
         self._counting: dict[str, Future[None]] = {}
         self._thread = ThreadPoolExecutor(1)
@@ -236,7 +230,7 @@ class Judge:
     def measure(self, name: str, model: Callable[[], Model]) -> None:
         if not self._folder.has(f"{name}.cost"):
             self._wait()
-            measured = cost(model(), self._device, self._settings.batch)
+            measured = cost(model(), self._held_back.device, self._settings.batch)
             self._folder.write(f"{name}.cost", asdict(measured))
 
     def score(self, name: str, opened: Callable[[], Model | Bundle]) -> None:
@@ -245,7 +239,8 @@ class Judge:
         model, agreement = opened(), self.agreement
         teaching = Teaching(self._teacher.grid, self._by_teacher, agreement) if agreement else None
         found = self._by_teacher if name == TEACHER else self._held_back.found_by(model)
-        self._waiting[name] = lambda: self._count(name, model, found, teaching)
+        count = partial(accuracy, model, found, self._source, self._settings.resamples, teaching)
+        self._waiting[name] = lambda: self._folder.write(f"{name}.accuracy", count())
 
     def start_counting(self) -> None:
         self._counting |= {name: self._thread.submit(job) for name, job in self._waiting.items()}
@@ -268,9 +263,3 @@ class Judge:
     def _wait(self) -> None:
         while self._counting:
             self._counting.pop(next(iter(self._counting))).result()
-
-    def _count(
-        self, name: str, model: Predictor, found: Sequence[Found], teaching: Teaching | None
-    ) -> None:
-        result = accuracy(model, found, self._source, self._settings.resamples, teaching)
-        self._folder.write(f"{name}.accuracy", result)

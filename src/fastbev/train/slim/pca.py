@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +10,11 @@ import torch
 from torch import Tensor
 
 from fastbev.errors import Error
-from fastbev.evaluate.models import is_published
 from fastbev.geometry import Grid, checks
 from fastbev.nn.config import DecoderConfig
 from fastbev.nn.deploy import float32_copy
-from fastbev.nn.interface import Decoded, Model, Outputs
-from fastbev.nn.quant import readings_of
-from fastbev.train.batches import Batch
+from fastbev.nn.interface import Decoded, Model
+from fastbev.train.batches import Batch, run_on
 
 _REACH = 1.0  # metres from a centre, as a standard deviation
 
@@ -27,19 +25,6 @@ _MOST_CHANNELS = 256  # in a curve
 # As a share of a component's variance. Without it, components would be chosen for differences
 # between them that rounding to INT8 loses.
 _NOISE = 0.01
-
-
-def run_on(batch: Batch, model: Model, part: Callable[..., Outputs] | None = None) -> Outputs:
-    """The model, or its `encode`, on the batch's present frames, given their history."""
-    now, before, extras = batch.now, batch.before, readings_of(model, batch)
-    if is_published(model):
-        now, before = batch.whole or (now, before)
-    part = part or model
-    if before is None:
-        return part(*now, **extras)
-    readings = readings_of(model, batch, "earlier_can_bus")
-    history = model.history_of(before.images, before.calibration, **readings)
-    return part(*now, history, batch.now_from_before, batch.has_history, **extras)
 
 
 def in_ego(found: Decoded, batch: Batch) -> Decoded:
@@ -65,8 +50,8 @@ def bev_width(model: Model) -> int:
     return int(getattr(config, "transformer", config).width)
 
 
-def near_objects(found: Decoded, grid: Grid, shape: Sequence[int]) -> Tensor:
-    """(B, Y, X) over the grid's extent: about 1 at a sure detection, and 0 far from any."""
+def cell_weights(found: Decoded, grid: Grid, shape: Sequence[int]) -> Tensor:
+    """(B, Y, X) that sum to 1: half spread evenly, and half round the objects, which are rare."""
 
     def along(axis: int, extent: tuple[float, float], cells: int) -> Tensor:
         cell = (extent[1] - extent[0]) / cells
@@ -75,12 +60,8 @@ def near_objects(found: Decoded, grid: Grid, shape: Sequence[int]) -> Tensor:
         return (-0.5 * apart.square()).exp()
 
     rows = along(1, grid.y, shape[0]) * found.scores[..., None].square()
-    return (rows.mT @ along(0, grid.x, shape[1])).clamp(max=1)
-
-
-def cell_weights(found: Decoded, grid: Grid, shape: Sequence[int]) -> Tensor:
-    """(B, Y, X) that sum to 1: half spread evenly, and half round the objects, which are rare."""
-    near = near_objects(found, grid, shape) + 1e-9
+    # About 1 at a sure detection, and 0 far from any.
+    near = (rows.mT @ along(0, grid.x, shape[1])).clamp(max=1) + 1e-9
     return (near / near.sum() + 1 / near.numel()) / 2
 
 
@@ -171,9 +152,8 @@ def best_channels(covariance: Tensor, count: int, candidates: int | None = None)
     left, floor = covariance.clone(), 1e-4 * covariance.diagonal().mean() + 1e-30
     chosen: list[int] = []
     for _ in range(count):
-        gains = left[:candidates, candidates:].square().sum(1) / (
-            left.diagonal()[:candidates] + floor
-        )
+        explained = left[:candidates, candidates:].square().sum(1)
+        gains = explained / (left.diagonal()[:candidates] + floor)
         gains[chosen] = -1
         chosen.append(best := int(gains.argmax()))
         left -= left[best].outer(left[best]) / (left[best, best] + floor)

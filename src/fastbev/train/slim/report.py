@@ -77,10 +77,6 @@ def accuracies(folder: RunFolder) -> dict[str, Accuracy]:
     return scores
 
 
-def figure_name(figure: str, agreement: bool) -> str:
-    return f"agreement with the teacher ({figure})" if agreement else figure
-
-
 def worst_loss(folder: RunFolder) -> float:
     """Infinite if a figure cannot be judged."""
     return max(map(_loss, _judged(accuracies(folder)).values()))
@@ -92,12 +88,12 @@ def verdict(folder: RunFolder, max_loss: float) -> Record:
     worst = max(figures, key=lambda name: _loss(figures[name]))
     passed, parts = _loss(figures[worst]) <= max_loss, []
     for name, each in figures.items():
-        each |= {"name": figure_name(name, name in agreement), "agreement": name in agreement}
+        label = f"agreement with the teacher ({name})" if name in agreement else name
+        each |= {"name": label, "agreement": name in agreement}
         parts.append(_sentence(each))
     costliest = figures[worst]["costliest_step"]
-    text = (
-        f"{'Within' if passed else 'Past'} the budget of {100 * max_loss:g}%: {'; '.join(parts)}."
-    )
+    side = "Within" if passed else "Past"
+    text = f"{side} the budget of {100 * max_loss:g}%: {'; '.join(parts)}."
     if not passed and costliest:
         text += f" The step that cost most: {costliest}."
     result = {"passed": passed, "max_loss": max_loss, "costliest_step": costliest}
@@ -317,27 +313,35 @@ def _page(report: Record) -> Iterator[str]:
         f"The result is `{BUNDLE}`. The verdict leaves out reuse, which is judged below."
     )
     yield from _steps(report)
+
     yield "## The width"
-    yield _variance(report["analyse"])
+    analysis = report["analyse"]
+    count = min(USUAL_WIDTH, len(analysis["plain"]))
+    plain, grouped = (analysis[kind][count - 1] for kind in ("plain", "grouped"))
+    yield (
+        f"Of the teacher's {analysis['channels']} BEV channels, {count} components keep "
+        f"{plain:.1%} of the variance, or {grouped:.1%} if each reads only its own group. "
+        f"The analysis chose a width of {analysis['width']}."
+    )
     yield "![Variance kept against channels](variance.png)"
     yield escaped(report["replace"]["description"])
+
     yield "## INT8"
-    yield from _int8(report)
+    figures, calibration = report["verdict"]["figures"], report["calibrate"]
+    against_float, kept = report["int8_against_float"], calibration["float_layers"]
+    changes = (f"{figures[name]['name']} {_change(each)}" for name, each in against_float.items())
+    yield f"The INT8 bundle against the float one: {'; '.join(changes)}."
+    yield (
+        f"Left in float16: {len(kept)} of {len(calibration['sensitivity'])} layers, with "
+        f"{calibration['float_share']:.1%} of their multiply-adds."
+    )
+    yield "![Each layer's share of the error](sensitivity.png)"
+
     yield "## Temporal reuse"
     reuse = report["reuse"]
     yield f"Reuse is {'on' if reuse['on'] else 'off'}: {escaped(reuse['reason'])}."
     yield from filter(None, [reuse["text"]])
     yield from (f"![Reuse]({name})" for name in reuse["plots"])
-
-
-def _variance(analysis: Record) -> str:
-    count = min(USUAL_WIDTH, len(analysis["plain"]))
-    plain, grouped = (analysis[kind][count - 1] for kind in ("plain", "grouped"))
-    return (
-        f"Of the teacher's {analysis['channels']} BEV channels, {count} components keep "
-        f"{plain:.1%} of the variance, or {grouped:.1%} if each reads only its own group. "
-        f"The analysis chose a width of {analysis['width']}."
-    )
 
 
 def _steps(report: Record) -> Iterator[str]:
@@ -381,20 +385,6 @@ def _steps(report: Record) -> Iterator[str]:
             f"{run['device']}, {'with' if run['labelled'] else 'without'} labels, and a weight "
             f"of {report['settings'][name]['trust']:g} on the teacher."
         )
-
-
-def _int8(report: Record) -> Iterator[str]:
-    figures, calibration = report["verdict"]["figures"], report["calibrate"]
-    changes = (
-        f"{figures[k]['name']} {_change(v)}" for k, v in report["int8_against_float"].items()
-    )
-    yield f"The INT8 bundle against the float one: {'; '.join(changes)}."
-    kept = calibration["float_layers"]
-    yield (
-        f"Left in float16: {len(kept)} of {len(calibration['sensitivity'])} layers, with "
-        f"{calibration['float_share']:.1%} of their multiply-adds."
-    )
-    yield "![Each layer's share of the error](sensitivity.png)"
 
 
 def _change(change: Mapping[str, float]) -> str:

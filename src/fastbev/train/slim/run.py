@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from lightning.fabric import Fabric
@@ -24,20 +24,23 @@ from fastbev.runtime import Bundle
 from fastbev.train import provenance
 from fastbev.train.batches import Batch, compiled_as_in, torch_device
 from fastbev.train.loop import STATE, Loop
+from fastbev.train.optimiser import placed
 from fastbev.train.recipe import DataSettings
 from fastbev.train.slim import folder, pca, report, student
 from fastbev.train.slim.data import Part, StudentBatches, split
 from fastbev.train.slim.distillation import Distillation
 from fastbev.train.slim.folder import BUNDLE, FLOAT_MODEL, INT8_MODEL, Record, RunFolder
 from fastbev.train.slim.held_back import TEACHER, HeldBack, Judge, Rendered
-from fastbev.train.slim.reuse import tune_reuse
+from fastbev.train.slim.reuse import Tuning, tune_reuse
 from fastbev.train.slim.settings import SlimSettings
 
 STEPS = "analyse", "replace", "distil", "fold", "calibrate", "qat", "export", "reuse", "report"
 _REPLACED, _CALIBRATED = "steps/replace.safetensors", "steps/calibrate.safetensors"
+_EXPORTS = {
+    "float_bundle": (FLOAT_MODEL, folder.FLOAT_BUNDLE),
+    "int8_bundle": (INT8_MODEL, folder.INT8_BUNDLE),
+}
 _ANALYSED_BATCHES = 2
-
-Placed = TypeVar("Placed", bound=Model)
 
 
 class Stopped(Error):
@@ -86,9 +89,7 @@ class Slimming:
         compiled = compiled_as_in(recipe, self._teacher, self.device)
         shared = self.device, settings.any_rig, compiled, rendered or Rendered()
         held_back = HeldBack(parts.held_back, settings.frames, *shared)
-        self.judge = Judge(
-            self._teacher, held_back, parts.held_back.source, self.folder, settings, self.device
-        )
+        self.judge = Judge(self._teacher, held_back, self.folder, settings)
         self._holding, self._claimed = contextlib.ExitStack(), False
 
     def __enter__(self) -> "Slimming":
@@ -160,17 +161,9 @@ class Slimming:
         """Writes both students as bundles, and scores those on the CPU."""
         self.qat()
         self.judge.start_counting()
-        self.export_one("float_bundle")
-        self.export_one("int8_bundle")
-
-    def export_one(self, name: str) -> None:
-        """Needs only the student's file, so `float_bundle` need not wait for QAT."""
-        model, bundle = {
-            "float_bundle": (FLOAT_MODEL, folder.FLOAT_BUNDLE),
-            "int8_bundle": (INT8_MODEL, folder.INT8_BUNDLE),
-        }[name]
-        self._step(name, partial(self._export, model, bundle), bundle)
-        self.judge.score(name, partial(Bundle.open, self.folder.path / bundle))
+        for name, (model, bundle) in _EXPORTS.items():
+            self._step(name, partial(self._export, model, bundle), bundle)
+            self.judge.score(name, partial(Bundle.open, self.folder.path / bundle))
 
     def reuse(self) -> None:
         """Writes the final bundle, with temporal reuse if that fits what is left of the budget."""
@@ -202,12 +195,12 @@ class Slimming:
     def _analysis(self) -> pca.Analysis:
         count = min(self.settings.sample_batches, _ANALYSED_BATCHES)
         recipe = self.settings.recipe(self.settings.distil, self._data, "analyse")
-        teacher = self._placed(self._teacher)
+        teacher = placed(self._teacher, self.device)
         batches = self._batches.sample(teacher, recipe, count)
         return pca.analyse(teacher, batches, self.settings.keep, self.settings.max_width)
 
     def _replace(self) -> Record:
-        settings, teacher = self.settings, self._placed(self._teacher)
+        settings, teacher = self.settings, placed(self._teacher, self.device)
         analysis, rig = self._analysis, self._split.rig or teacher.rig
         with _seeded(settings.seed):
             model = student.make_student(
@@ -248,14 +241,10 @@ class Slimming:
         phase = getattr(self.settings, name)
         recipe = self.settings.recipe(phase, self._data, name)
         labelled, bfloat16 = self._batches.labelled(model), recipe.machine.bfloat16(self.device)
+        teacher = placed(teacher, self.device)
         with _seeded(recipe.seed):
             objective = Distillation(
-                self._placed(teacher),
-                model,
-                labelled,
-                bfloat16,
-                shared_trunk=shared,
-                trust=phase.trust,
+                teacher, model, labelled, bfloat16, shared_trunk=shared, trust=phase.trust
             )
         batches, place = self._batches.batches(model, teacher, recipe), self.folder.steps / name
         place.mkdir(exist_ok=True)
@@ -277,20 +266,21 @@ class Slimming:
         settings, path = self.settings, self.folder.path
         left = settings.max_loss - report.worst_loss(self.folder)
         data = (path / folder.INT8_BUNDLE).read_bytes()
-        if left <= 0 or not settings.reuse_frames:
-            files.write_atomically(path / BUNDLE, data)
-            reason = "reuse_frames is 0" if left > 0 else "none of the budget is left for it"
-            return {"on": False, "reason": reason, "figures": {}, "text": "", "plots": []}
-        tuning = tune_reuse(
-            self._on_cpu(INT8_MODEL),
-            data,
-            self._split.held_back.source,
-            budget=left,
-            rig=self._split.rig,
-            frames=settings.reuse_frames,
-            any_rig=settings.any_rig,
-            plots=path,
-        )
+        if left <= 0:
+            tuning = Tuning("none of the budget is left for it")
+        elif not settings.reuse_frames:
+            tuning = Tuning("reuse_frames is 0")
+        else:
+            tuning = tune_reuse(
+                self._on_cpu(INT8_MODEL),
+                data,
+                self._split.held_back.source,
+                budget=left,
+                rig=self._split.rig,
+                frames=settings.reuse_frames,
+                any_rig=settings.any_rig,
+                plots=path,
+            )
         if tuning.reuse is None:
             files.write_atomically(path / BUNDLE, data)
         else:
@@ -305,14 +295,10 @@ class Slimming:
         provenance.save_trained(model, self.folder.path / name, self._simulator_only, half)
 
     def _open(self, name: str) -> Model:
-        return self._placed(self._on_cpu(name))
+        return placed(self._on_cpu(name), self.device)
 
     def _on_cpu(self, name: str) -> Model:
         return open_model(self.folder.path / name, backbone=self._backbone)
-
-    def _placed(self, model: Placed) -> Placed:
-        model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        return model
 
 
 def slim(
@@ -334,8 +320,7 @@ def in_int8(
     model: Model, batches: Sequence[Batch], device: torch.device
 ) -> tuple[quant.Int8Model, Record]:
     """A calibrated copy of a float model on that device, and which layers stay in float16."""
-    int8 = quant.quantise(model.fold())
-    int8.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    int8 = placed(quant.quantise(model.fold()), device)
     quant.calibrate(int8, batches)
     errors = quant.sensitivity(int8, batches)
     kept = quant.keep_in_float(int8, errors)
@@ -364,9 +349,8 @@ def _float_model(name: files.PathLike, backbone: torch.nn.Module | None, require
 def _require_comparable(against: Model, teacher: Model, held_back: Part) -> None:
     if not (held_back.has_boxes and set(teacher.classes) & set(held_back.source.classes)):
         raise Error("--against needs labels: without them, the teacher is the only judge")
-    if any(
-        set(getattr(against, k)) != set(getattr(teacher, k)) for k in ("classes", "map_classes")
-    ):
+    names = [(set(each.classes), set(each.map_classes)) for each in (against, teacher)]
+    if names[0] != names[1]:
         raise Error("the model of --against must have the teacher's classes and map classes")
 
 

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from pydantic import Field, PositiveFloat, model_validator
+from pydantic import Field
 
 from fastbev.errors import Error
 from fastbev.evaluate.scoring import SIMULATED_FRAMES
@@ -18,19 +18,11 @@ from fastbev.train.slim.distillation import DISTIL
 from fastbev.train.slim.pca import KEEP, MAX_WIDTH, MIN_WIDTH
 
 
-class Phase(Settings):
+class Phase(recipe.Budgeted):
     """One stretch of training."""
 
-    steps: int | None = Field(default=None, ge=1, le=10**9)
-    seconds: PositiveFloat | None = None
     optimiser: OptimiserSettings
     trust: float = Field(default=1.0, ge=0, le=100)  # the teacher's weight, beside the labels'
-
-    @model_validator(mode="after")
-    def _one_budget(self) -> "Phase":
-        if (self.steps is None) == (self.seconds is None):
-            raise Error("give the budget as either steps or seconds")
-        return self
 
 
 class SlimSettings(Settings):

@@ -21,9 +21,16 @@ from fastbev.nn.interface import Model
 from fastbev.nn.layers import resized
 from fastbev.nn.models import build_model, own_backbone
 from fastbev.nn.slim_decoder import HEAD_PARTS, SlimHeads
-from fastbev.train.batches import Batch
-from fastbev.train.slim import pca
-from fastbev.train.slim.pca import Analysis, bases, best_channels, bev_width, groups_for, run_on
+from fastbev.train.batches import Batch, run_on
+from fastbev.train.optimiser import placed
+from fastbev.train.slim.pca import (
+    Analysis,
+    bases,
+    best_channels,
+    bev_width,
+    cell_weights,
+    groups_for,
+)
 
 Replace = Literal["heads", "all"]
 
@@ -68,7 +75,7 @@ def make_student(
             student = _with_new_heads(teacher, cells, width)
         else:
             student = _convolutional(teacher, cells, width, rig)
-    student.to(device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
+    placed(student, device).eval()
     student.simulator_only = teacher.simulator_only
 
     kept, covariance = _fitting(teacher, student), analysis.covariance
@@ -118,9 +125,8 @@ def _with_new_heads(teacher: Model, cells: int, width: int) -> SlimHeads:
     settings["decoder"] = _decoder(teacher, bev_width(teacher), width)
     del settings["kind"]
     if isinstance(teacher, ImportedBEVFormer):
-        return wrappers.SlimImportedBEVFormer(
-            wrappers.SlimImportedConfig(**settings).replace(cells=cells)
-        )
+        config = wrappers.SlimImportedConfig(**settings).replace(cells=cells)
+        return wrappers.SlimImportedBEVFormer(config)
     settings["grid"] = teacher.config.grid.replace(cells=cells)
     if not isinstance(teacher, ConvModel):
         return _built(SlimReducedConfig(**settings), teacher)
@@ -244,9 +250,7 @@ class _Sample:
                 hook = teacher.get_submodule(name).register_forward_hook(partial(keep, name))
                 hooks.enter_context(hook)
             for batch in batches:
-                weights = pca.cell_weights(
-                    teacher.decode(run_on(batch, teacher)), teacher.grid, shape
-                )
+                weights = cell_weights(teacher.decode(run_on(batch, teacher)), teacher.grid, shape)
                 cells = weights.flatten(1).cpu().multinomial(_CELLS, True, generator=generator)
                 self._cells.append(cells.to(weights.device))
                 for name in layers:
@@ -267,12 +271,10 @@ class _Sample:
     def chosen(self, layer: str, count: int, reader: str | None = None) -> Tensor:
         """The channels of a layer that tell most of it, or of the layer that reads it."""
         values = self._values[layer]
-        known = (
-            values.relu() if reader is None else torch.cat([values.relu(), self._values[reader]], 1)
-        )
-        best = best_channels(
-            known.T.cov().cpu(), count, None if reader is None else values.shape[1]
-        )
+        known, candidates = values.relu(), None
+        if reader is not None:
+            known, candidates = torch.cat([known, self._values[reader]], 1), values.shape[1]
+        best = best_channels(known.T.cov().cpu(), count, candidates)
         return values[:, best.to(values.device)]
 
     def imitate(
@@ -302,9 +304,8 @@ def _start_reduction(
     """Each component has its longer tail upwards, and is lifted clear of the ReLU."""
     conv, norm, _ = student.decoder.reduce
     groups, shape = conv.groups, student.grid.shape[1:]
-    rows = bases(covariance, conv.out_channels, groups).view(
-        -1, groups, groups, conv.weight.shape[1]
-    )
+    rows = bases(covariance, conv.out_channels, groups)
+    rows = rows.view(-1, groups, groups, conv.weight.shape[1])
     conv.weight.copy_(rows.diagonal(dim1=1, dim2=2).permute(2, 0, 1).reshape(conv.weight.shape))
     maps = [conv(resized(run_on(each, student, student.encode).bev, shape)) for each in batches]
     values = sample.of(maps)

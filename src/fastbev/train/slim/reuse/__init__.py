@@ -87,17 +87,16 @@ def table(figures: Mapping[str, Any]) -> str:
     compared = [("", "Without reuse", "With reuse", "Change"), *_comparisons(figures)]
     appeared = sum(figures[key] for key in ("earlier", "same_frame", "later"))
     heading = "Speed, m/s", "Frames", "Saving", "Cosine", "Aligned", "Difference", "Aligned"
-    return "\n\n".join(
-        [
-            f"On {figures['frames']} {kind} frames. Brackets hold paired 95% intervals over "
-            f"{figures['intervals_over']}.",
-            report.markdown_table(compared),
-            f"Of {appeared} objects that appear, {figures['same_frame']} first score {DETECTED:g} "
-            f"in the same frame, {figures['earlier']} earlier, and {figures['later']} later or "
-            "never. The cosine and the relative difference below are between consecutive BEV maps.",
-            report.markdown_table([heading, *map(_band_row, figures["by_speed"])]),
-        ]
+    paragraphs = (
+        f"On {figures['frames']} {kind} frames. Brackets hold paired 95% intervals over "
+        f"{figures['intervals_over']}.",
+        report.markdown_table(compared),
+        f"Of {appeared} objects that appear, {figures['same_frame']} first score {DETECTED:g} "
+        f"in the same frame, {figures['earlier']} earlier, and {figures['later']} later or "
+        "never. The cosine and the relative difference below are between consecutive BEV maps.",
+        report.markdown_table([heading, *map(_band_row, figures["by_speed"])]),
     )
+    return "\n\n".join(paragraphs)
 
 
 def _by_speed(bundle: Bundle, baseline: Baseline, shares: Floats) -> list[Figures]:
@@ -137,12 +136,8 @@ def _comparisons(figures: Mapping[str, Any]) -> Iterator[Sequence[str]]:
 def _band_row(band: Mapping[str, Any]) -> Sequence[str]:
     names = "cosine", "aligned_cosine", "difference", "aligned_difference"
     alike = ("" if math.isnan(band[name]) else f"{band[name]:.3f}" for name in names)
-    return (
-        f"{band['from']:g} to {band['to']:g}",
-        str(band["frames"]),
-        f"{band['saving']:.0%}",
-        *alike,
-    )
+    span = f"{band['from']:g} to {band['to']:g}"
+    return span, str(band["frames"]), f"{band['saving']:.0%}", *alike
 
 
 def _percent(change: float) -> str:
@@ -152,17 +147,16 @@ def _percent(change: float) -> str:
 def plot_reuse(measured: Figures, sweep: Sequence[Figures], label: str, folder: Path) -> list[Path]:
     """`sweep` holds summaries of other settings, and `label` names the frames that they ran on."""
     drawn = {
-        "accuracy": _against_accuracy(measured, sweep, label),
-        "speed": _against_speed(measured),
+        folder / "reuse_accuracy.png": _against_accuracy(measured, sweep, label),
+        folder / "reuse_speed.png": _against_speed(measured),
     }
-    paths = [folder / f"reuse_{name}.png" for name in drawn]
-    for path, figure in zip(paths, drawn.values(), strict=True):
-        kind = "simulated" if measured["simulated"] else "recorded"
+    kind = "simulated" if measured["simulated"] else "recorded"
+    for path, figure in drawn.items():
         figure.suptitle(f"Temporal reuse, on {kind} images")
         for axes in figure.axes:
             axes.grid(alpha=0.3)
         report.save_figure(figure, path)
-    return paths
+    return list(drawn)
 
 
 def _against_accuracy(measured: Figures, sweep: Sequence[Figures], label: str) -> Figure:
@@ -195,20 +189,16 @@ def _against_accuracy(measured: Figures, sweep: Sequence[Figures], label: str) -
 
 def _against_speed(measured: Figures) -> Figure:
     figure, bands = Figure((12, 3.8), dpi=110, layout="constrained"), measured["by_speed"]
-    speeds = [band["speed"] for band in bands]
+    columns = {name: [band[name] for band in bands] for name in (*Similarity._fields, "saving")}
+    speeds, savings = columns["speed"], columns["saving"]
     saving, *alike = (figure.add_subplot(1, 3, n + 1, xlabel="Speed, m/s") for n in range(3))
-    saving.plot(speeds, [band["saving"] for band in bands], "o-")
-    saving.set(
-        title=_SAVING.replace(" in", " in\n"),
-        ylim=(min(0, *(band["saving"] for band in bands)) - 0.02, 1),
-    )
+    saving.plot(speeds, savings, "o-")
+    saving.set(title=_SAVING.replace(" in", " in\n"), ylim=(min(0, *savings) - 0.02, 1))
     saving.yaxis.set_major_formatter(PercentFormatter(1))
     titles = {"cosine": "Cosine", "difference": "Relative difference"}
     for axes, (name, title) in zip(alike, titles.items(), strict=True):
-        axes.plot(speeds, [band[name] for band in bands], "s--", label="as they are")
-        axes.plot(
-            speeds, [band[f"aligned_{name}"] for band in bands], "o-", label="aligned by pose"
-        )
+        axes.plot(speeds, columns[name], "s--", label="as they are")
+        axes.plot(speeds, columns[f"aligned_{name}"], "o-", label="aligned by pose")
         axes.set_title(f"{title} of\nconsecutive BEV maps")
         axes.legend()
     return figure
@@ -266,17 +256,16 @@ def tune_reuse(
         chosen = choose(trials, budget).settings
         trial, measured = measure(data, chosen, measuring)
     sweep = [summary(each) for each in trials]
-    tuning = Tuning("", None, {"measured": measured, "sweep": sweep})
-    if plots is not None:
-        tuning = replace(tuning, plots=plot_reuse(measured, sweep, "choosing", plots))
+    figures = {"measured": measured, "sweep": sweep}
+    drawn = () if plots is None else plot_reuse(measured, sweep, "choosing", plots)
     if found := faults(trial, budget, measuring.agreement):
-        return replace(tuning, reason=f"on the measured frames {' and '.join(found)}")
+        return Tuning(f"on the measured frames {' and '.join(found)}", None, figures, drawn)
     score = "agreement" if "mAP" in measuring.agreement else "mAP"
     reason = (
         f"it saves {trial.saving:.0%} of the decoder's and heads' multiply-adds, changes {score} "
         f"by {-trial.loss('mAP'):+.2%}, and delays none of {len(trial.appearances)} new objects"
     )
-    return replace(tuning, reason=reason, reuse=replace(reuse, settings=trial.settings))
+    return Tuning(reason, replace(reuse, settings=trial.settings), figures, drawn)
 
 
 def candidates(settings: ReuseSettings) -> list[ReuseSettings]:

@@ -26,7 +26,7 @@ from fastbev.export.references import Entries, rig_keys
 from fastbev.geometry import Rig
 from fastbev.nn.reuse import Probe, ReuseSettings, fit_probe, wanted_signature
 from fastbev.ops.install import backends
-from fastbev.runtime import Bundle, Engine, OnnxEngine, Result
+from fastbev.runtime import Bundle, OnnxEngine, Result
 from fastbev.runtime.driving import Driver, Step, blank_image
 from fastbev.runtime.engine import Graph
 
@@ -138,11 +138,9 @@ class FeatureRecording:
         takes = self.takes[:: math.ceil(len(self.takes) / _FITTED_FRAMES)]
         return fit_probe([take.bev() for take in takes], [take.wanted for take in takes])
 
-    def replay(
-        self, bundle: Bundle, engine: Engine | None = None, **options: Any
-    ) -> Iterator[Replayed]:
-        """Through the native pipeline, whose options these are. `engine` runs GRAPHS alone."""
-        player = _Player(self, engine or OnnxEngine())
+    def replay(self, bundle: Bundle, **options: Any) -> Iterator[Replayed]:
+        """Through the native pipeline, whose options these are. Only GRAPHS are run."""
+        player = _Player(self.takes)
         driver = Driver(bundle, engine=player, any_rig=True, timers=True, **options)
         for step in driver.along(player):
             yield Replayed(_whole(self.source, step), player.calls)
@@ -206,9 +204,9 @@ class _Tap(OnnxEngine):
 class _Player:
     """A data set of a recording's frames, and the engine that gives the latest one's features."""
 
-    def __init__(self, recording: FeatureRecording, engine: Engine) -> None:
+    def __init__(self, takes: Sequence[Take]) -> None:
         self.classes, self.map_classes = (), ()
-        self._takes, self._engine, self._take = recording.takes, engine, recording.takes[0]
+        self._takes, self._engine, self._take = takes, OnnxEngine(), takes[0]
         self.calls = dict.fromkeys(GRAPHS, 0)
 
     def __len__(self) -> int:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from fastbev.data import Frame, Labels
+from fastbev.data import Labels
 from fastbev.data.layouts import renumbering
 from fastbev.evaluate import Found, HostPrediction, Truth
 from fastbev.evaluate.scoring import prediction_of
@@ -20,7 +20,7 @@ from fastbev.metrics import Interval
 from fastbev.metrics.scores import ERROR_THRESHOLD, MOVING, mean
 from fastbev.nn.reuse import Costs, ReuseSettings
 from fastbev.ops import newly_in_view, warp
-from fastbev.runtime import Bundle, Result
+from fastbev.runtime import Bundle
 from fastbev.train.slim import held_back
 from fastbev.train.slim.held_back import Accuracy, Teaching, accuracy, relative_change
 from fastbev.train.slim.reuse.recording import FeatureRecording, Replayed, Take
@@ -72,14 +72,12 @@ def with_tracks(truths: Sequence[Truth]) -> list[Truth]:
             places = transform_boxes(labels.boxes, truths[index].world_from_ego)[:, :2]
             tracks = []
             for kind, place in zip(labels.classes, places, strict=True):
-                gap, track = min(
-                    (
-                        (math.dist(place, where), track)
-                        for track, (when, what, where) in known.items()
-                        if when < index and what == kind
-                    ),
-                    default=(math.inf, 0),
-                )
+                gaps = [
+                    (math.dist(place, where), track)
+                    for track, (when, what, where) in known.items()
+                    if when < index and what == kind
+                ]
+                gap, track = min(gaps, default=(math.inf, 0))
                 tracks.append(track if gap < ERROR_THRESHOLD else next(numbers))
                 known[tracks[-1]] = index, kind, place
             labels = replace(labels, tracks=np.array(tracks, np.int64))
@@ -194,7 +192,10 @@ class Baseline:
         truths = [take.truth for take in recording.takes]
         drives = list(drives_of(truths))
         self.by_stretches = len(drives) < _LEAST_DRIVES
-        self._scored = list(_in_stretches(truths, drives)) if self.by_stretches else truths
+        if self.by_stretches:
+            names = (f"{d.start}+{n // STRETCH_FRAMES}" for d in drives for n in range(len(d)))
+            truths = [t._replace(drive=name) for t, name in zip(truths, names, strict=True)]
+        self._scored = truths
         predictions = [prediction_of(take.result) for take in recording.takes]
         found = self._found(predictions)
         self.agreement = held_back.unlabelled_figures(bundle, recording.source, found)
@@ -237,12 +238,11 @@ class Baseline:
         """In the bundle's classes."""
         labels = take.truth.labels
         if "mAP" in self.agreement:
-            labels = _detected(take.result)
+            labels = held_back.sure_labels(prediction_of(take.result), 0)
         elif labels is not None:
             numbers = renumbering(self.recording.source.classes, self._bundle.classes)
-            rows = numbers[labels.classes] >= 0
-            kept = labels.boxes[rows], numbers[labels.classes[rows]], labels.observed[rows]
-            labels = Labels(*kept, None if labels.tracks is None else labels.tracks[rows])
+            labels = labels.subset(np.flatnonzero(numbers[labels.classes] >= 0))
+            labels = replace(labels, classes=numbers[labels.classes])
         return take.truth._replace(labels=labels)
 
 
@@ -267,8 +267,12 @@ def exported_costs(bundle: Bundle) -> Costs:
 
 def speeds(recording: FeatureRecording) -> Floats:
     """Of the vehicle, in m/s, since the frame before. NaN where there is none."""
-    pairs = itertools.pairwise(recording.takes)
-    return np.array([math.nan, *(_speed(before.frame, now.frame) for before, now in pairs)])
+    found = [math.nan]
+    for before, now in itertools.pairwise(take.frame for take in recording.takes):
+        seconds = (now.stamp_ns - before.stamp_ns) / 1e9
+        metres = math.dist(before.world_from_ego[:2, 3], now.world_from_ego[:2, 3])
+        found.append(metres / seconds if before.drive == now.drive and seconds > 0 else math.nan)
+    return np.array(found)
 
 
 def similarity(recording: FeatureRecording, grid: Grid) -> list[Similarity]:
@@ -286,27 +290,6 @@ def similarity(recording: FeatureRecording, grid: Grid) -> list[Similarity]:
     return found
 
 
-def _speed(before: Frame, now: Frame) -> float:
-    seconds = (now.stamp_ns - before.stamp_ns) / 1e9
-    if before.drive != now.drive or seconds <= 0:
-        return math.nan
-    return math.dist(before.world_from_ego[:2, 3], now.world_from_ego[:2, 3]) / seconds
-
-
 def _alike(before: Floats, now: Floats) -> tuple[float, float]:
-    old, new, gap = (
-        max(float(np.linalg.norm(each)), 1e-12) for each in (before, now, now - before)
-    )
+    old, new, gap = (max(float(np.linalg.norm(x)), 1e-12) for x in (before, now, now - before))
     return float(np.vdot(before, now)) / (old * new), gap / new
-
-
-def _in_stretches(truths: Sequence[Truth], drives: Sequence[range]) -> Iterator[Truth]:
-    for frames in drives:
-        for number, index in enumerate(frames):
-            yield truths[index]._replace(drive=f"{frames.start}+{number // STRETCH_FRAMES}")
-
-
-def _detected(result: Result) -> Labels:
-    rows = result.scores >= DETECTED
-    kinds = result.labels[rows].astype(np.int64)
-    return Labels(result.boxes[rows].astype(np.float64), kinds, np.ones(len(kinds), bool))
