@@ -22,10 +22,9 @@ from fastbev.nn.preprocessing import Preprocessing
 from fastbev.runtime import Bundle
 from fastbev.runtime.bundle import _lidar_position
 from fastbev.runtime.driving import Driver
-from fastbev.train.batches import Share
+from fastbev.train.batches import Share, run_on
 from fastbev.train.recipe import Recipe
 from fastbev.train.slim.pca import in_ego
-from fastbev.train.batches import run_on
 from fastbev.train.stored_batches import DatasetBatches
 
 CPU = torch.device("cpu")

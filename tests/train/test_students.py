@@ -10,8 +10,8 @@ from fastbev.export import export_bundle
 from fastbev.nn.checkpoint import save_model
 from fastbev.nn.deploy import weights_digest
 from fastbev.nn.models import build_model, open_model
-from fastbev.train.slim import pca
 from fastbev.train.batches import run_on
+from fastbev.train.slim import pca
 from fastbev.train.slim.student import describe, make_student
 
 SMALLER = {"conv": 16, "reduced": 16, "imported": None}

@@ -41,7 +41,7 @@ _OLD_ENOUGH = 0.98  # of the wanted age: with jitter, a frame more would be read
 _STAND_INS = {"cyclist": "bicycle", "cone": "traffic_cone"}  # nuScenes' names for the simulator's
 
 SECOND = "second."  # starts the names of the second source's tensors in a paired draw
-# What stands for a field that one kind of batch leaves out, and for an unused place for an object.
+# What stands in an unused place for an object, and for a field that one kind of batch leaves out.
 _NO_OBJECT = {"boxes": 0, "classes": -1, "observed": 0, "scores": 1, "either_way": 0}
 _ABSENT = _NO_OBJECT | {"known": 1, "cameras": 1, "masks": 1, "segmentation": UNKNOWN}
 CALIBRATION_ARRAYS = "matrices", "intrinsics", "optics", "masks"
@@ -65,6 +65,12 @@ def open_source(settings: DataSettings, rig: Rig, device: torch.device) -> Sourc
         drives = simulate.SimulatedDrives(replay, [simulate.FIRST_SCORING_SEED], rate=_EVERY_FRAME)
         source = Source.of(path, drives)
     return source.renamed(settings.rename or {})
+
+
+def training_source(settings: DataSettings, rig: Rig, device: torch.device) -> Source:
+    if is_traffic_log(settings):
+        raise Error(f"to train on {settings.path}, first write it out with `fastbev simulate`")
+    return open_source(settings, rig, device)
 
 
 def given_source(argument: str, dataset: data.Dataset) -> Source:

@@ -37,9 +37,9 @@ from fastbev.train.batches import (
     compiled_as_in,
     given_source,
     has_histories,
-    is_traffic_log,
     open_source,
     too_slow,
+    training_source,
     without_history,
 )
 from fastbev.train.loop import STATE, Loop, Outcome, alone_in, launcher, saved_configuration
@@ -72,8 +72,11 @@ def fit(
     """
     fabric = launcher(device, devices, nodes)
     if data is not None:
-        recipe = recipe.replace(data=None)
-    source = _training_source(recipe, data, torch.device(device))
+        recipe, source = recipe.replace(data=None), given_source("data", data)
+    elif recipe.data is not None:
+        source = training_source(recipe.data, builtin_rig(), torch.device(device))
+    else:
+        raise Error("the setting data is missing")
     torch.manual_seed(recipe.seed)
     saved = saved_configuration(Path(folder, STATE))
     model = starting_model(recipe, source, resuming=Path(folder, STATE).exists(), backbone=backbone)
@@ -92,16 +95,6 @@ def fit(
         if untaught:
             run.console.print(f"{untaught}, so the model takes none", markup=False, soft_wrap=True)
         return run.train()
-
-
-def _training_source(recipe: Recipe, data: Dataset | None, device: torch.device) -> Source:
-    if data is not None:
-        return given_source("data", data)
-    if recipe.data is None:
-        raise Error("the setting data is missing")
-    if is_traffic_log(recipe.data):
-        raise Error(f"to train on {recipe.data.path}, first write it out with `fastbev simulate`")
-    return open_source(recipe.data, builtin_rig(), device)
 
 
 def _why_no_history(model: Model, recipe: Recipe, source: Source) -> str | None:

@@ -133,13 +133,17 @@ def flips_images(settings: BevAugmentation, new_from_old: Floats) -> bool:
 
 
 def changed_boxes(boxes: Tensor, new_from_old: Tensor) -> Tensor:
-    """(B, K, 9) boxes after a (B, 4, 4) change from `draw_new_from_old`. They stay upright."""
-    level, scale = new_from_old[:, :2, :2].mT, new_from_old[:, 2:3, :3].norm(dim=2, keepdim=True)
-    centres = (boxes[:, :, None, :3] * new_from_old[:, None, :3, :3]).sum(-1)
-    heading = torch.stack([boxes[..., 6].cos(), boxes[..., 6].sin()], -1) @ level
-    yaw = torch.atan2(heading[..., 1:], heading[..., :1])
-    parts = centres, boxes[..., 3:6] * scale, yaw, boxes[..., 7:] @ level
-    return torch.cat(parts, -1)
+    """(B, K, 9) boxes after a (B, 4, 4) change, which may scale and mirror. They stay upright."""
+
+    def turned(vectors: Tensor) -> Tensor:  # not a matrix product, which TF32 would round
+        size = vectors.shape[-1]
+        return (new_from_old[:, None, :size, :size] * vectors[..., None, :]).sum(-1)
+
+    centres, sizes, yaw, velocities = boxes.tensor_split([3, 6, 7], -1)
+    centres = turned(centres) + new_from_old[:, None, :3, 3]
+    scale = new_from_old[:, 2:3, :3].norm(dim=2, keepdim=True)
+    x, y = turned(torch.cat([yaw.cos(), yaw.sin()], -1)).chunk(2, -1)
+    return torch.cat([centres, sizes * scale, y.atan2(x), turned(velocities)], -1)
 
 
 def warp(

@@ -223,13 +223,12 @@ class Loop:
 
     def train(self) -> Outcome:
         gc.collect()  # an earlier run's CUDA graph cannot be freed during a capture
+        draws = self.batches.draws(self.position.steps)
         with (
             _tuning(self.recipe.machine.tune_convolutions),
             _stop_on_signal() as stop,
             naming_killed_workers(),
-            contextlib.closing(
-                self.batches.draws(self.position.steps)
-            ) as draws,  # which ends any workers
+            contextlib.closing(draws),  # which ends any workers
         ):
             return self._train(draws, stop)
 
@@ -281,7 +280,7 @@ class Loop:
             if not ending and int(self.progress * recipe.validations) > validated:
                 validated = int(self.progress * recipe.validations)
                 self._save()  # so that a fault in the validation data costs no step
-                self.optimiser.average.exchange()
+                self.optimiser.average.exchange()  # it is the average that is validated
                 self._validate()
                 self.optimiser.average.exchange()
         self.optimiser.average.exchange()  # the state is saved, and the average is the result

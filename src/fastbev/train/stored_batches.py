@@ -186,10 +186,9 @@ class DatasetBatches(torch.utils.data.Dataset[Tensors | Error]):
         observed, scores = np.zeros(limit, bool), np.ones(limit, np.float32)
         old, used = labels.boxes[kept], slice(len(kept))
         lost = loading.lost_with(self._cameras(frame), self._present(frame), old[:, :2])
-        new = loading.changed_boxes(
-            torch.from_numpy(old[None]), torch.from_numpy(new_from_old[None])
-        )
-        boxes[used], classes[used] = new[0].numpy(), self._classes[labels.classes[kept]]
+        change = torch.from_numpy(new_from_old[None])
+        boxes[used] = loading.changed_boxes(torch.from_numpy(old[None]), change)[0].numpy()
+        classes[used] = self._classes[labels.classes[kept]]
         observed[used] = labels.observed[kept] & ~lost
         if labels.scores is not None:
             scores[used] = labels.scores[kept]

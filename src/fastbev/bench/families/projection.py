@@ -45,6 +45,8 @@ from fastbev.nn.timing import timed_build
 from fastbev.ops.install import library_path
 from fastbev.ops.projection import LiveOverlap
 
+_Maker = Callable[[Projection, torch.device], Case]
+
 # Half a second at 10 m/s, turning left by 4 degrees.
 MOTION = inverse(pose((5.0, 0.17, 0.0), quaternion_wxyz=(0.999391, 0, 0, 0.034899)))
 
@@ -227,16 +229,13 @@ def _c_call_form(projection: Projection) -> Form:
 
 
 def _workload(
-    projection: Callable[[], Projection],
-    suffix: str,
-    case: Callable[[Projection, torch.device], Case],
-    default_on: tuple[str, ...],
+    projection: Callable[[], Projection], suffix: str, case: _Maker, default_on: tuple[str, ...]
 ) -> Workload:
     name = projection.__name__ + suffix
     return Workload(name, lambda device: case(projection(), device), default_on)
 
 
-_VARIANTS = [
+_VARIANTS: list[tuple[str, _Maker, tuple[str, ...]]] = [
     ("", standard_case, ("cpu", "cuda")),
     ("-batch8", batch8_case, ("cuda",)),
     ("-planar", planar_case, ("cuda",)),

@@ -26,9 +26,9 @@ from fastbev.train.batches import (
     Share,
     SimulatorBatches,
     has_histories,
-    is_traffic_log,
     open_source,
     too_slow,
+    training_source,
 )
 from fastbev.train.optimiser import Tensors
 from fastbev.train.recipe import BevAugmentation, DataSettings, Recipe
@@ -99,9 +99,7 @@ def split(
     settings: SlimSettings,
     device: torch.device,
 ) -> Split:
-    if is_traffic_log(data):
-        raise Error(f"to train on {data.path}, first write it out with `fastbev simulate`")
-    whole = Part.of(open_source(data, teacher.rig, device))
+    whole = Part.of(training_source(data, teacher.rig, device))
     if validation is not None:
         training, held_back = whole, Part.of(open_source(validation, teacher.rig, device))
         _require_apart(training, held_back)

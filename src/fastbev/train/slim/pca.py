@@ -15,6 +15,7 @@ from fastbev.nn.config import DecoderConfig
 from fastbev.nn.deploy import float32_copy
 from fastbev.nn.interface import Decoded, Model
 from fastbev.train.batches import Batch, run_on
+from fastbev.train.loading import changed_boxes
 
 _REACH = 1.0  # metres from a centre, as a standard deviation
 
@@ -31,15 +32,7 @@ def in_ego(found: Decoded, batch: Batch) -> Decoded:
     """What a teacher found in `batch.whole`, in the frame of the student's cameras."""
     if (change := batch.ego_from_level) is None:
         return found
-
-    def turned(vectors: Tensor) -> Tensor:  # not a matrix product, which TF32 would round
-        size = vectors.shape[-1]
-        return (change[:, None, :size, :size] * vectors[..., None, :]).sum(-1)
-
-    centres, sizes, yaw, velocities = found.boxes.tensor_split([3, 6, 7], -1)
-    x, y = turned(torch.cat([yaw.cos(), yaw.sin()], -1)).chunk(2, -1)
-    parts = turned(centres) + change[:, None, :3, 3], sizes, y.atan2(x), turned(velocities)
-    return found._replace(boxes=torch.cat(parts, -1))
+    return found._replace(boxes=changed_boxes(found.boxes, change))
 
 
 def bev_width(model: Model) -> int:

@@ -243,17 +243,6 @@ def save_figure(figure: Figure, path: Path) -> None:
 
 
 def write(folder: RunFolder, about: Record, classes: Classes, settings: SlimSettings) -> Record:
-    report = _gathered(folder, about, classes, settings)
-    plot_variance(report["analyse"], folder.path / "variance.png")
-    plot_steps(report, folder.path / "steps.png")
-    plot_sensitivity(report["calibrate"], folder.path / "sensitivity.png")
-    files.write_atomically(folder.path / DATA, to_json(report, indent=2, inf_nan_mode="null"))
-    page = "\n\n".join(_page(report)) + "\n"
-    files.write_atomically(folder.path / PAGE, page.encode(errors="backslashreplace"))
-    return report
-
-
-def _gathered(folder: RunFolder, about: Record, classes: Classes, settings: SlimSettings) -> Record:
     scores, judged = accuracies(folder), verdict(folder, settings.max_loss)
     notes = [SIMULATED] * about["simulated"] + [SIMULATOR_ONLY] * about["simulator_only"]
     if taught := folder.read("truth")["agreement"]:
@@ -264,7 +253,7 @@ def _gathered(folder: RunFolder, about: Record, classes: Classes, settings: Slim
         )
     notes += doubts(scores, judged, classes)
     counts = next(iter(scores[FINAL].values()))
-    return {
+    report: Record = {
         "format": FORMAT,
         **about,
         "frames": counts["frames"],
@@ -280,6 +269,13 @@ def _gathered(folder: RunFolder, about: Record, classes: Classes, settings: Slim
         **{name: folder.read(name) for name in ("calibrate", "qat", "reuse")},
         "settings": settings.as_dict(),
     }
+    plot_variance(report["analyse"], folder.path / "variance.png")
+    plot_steps(report, folder.path / "steps.png")
+    plot_sensitivity(report["calibrate"], folder.path / "sensitivity.png")
+    files.write_atomically(folder.path / DATA, to_json(report, indent=2, inf_nan_mode="null"))
+    page = "\n\n".join(_page(report)) + "\n"
+    files.write_atomically(folder.path / PAGE, page.encode(errors="backslashreplace"))
+    return report
 
 
 def _row(folder: RunFolder, scores: Mapping[str, Any], name: str) -> Record:
