@@ -2,14 +2,13 @@
 
 import os
 from contextlib import contextmanager
-from types import SimpleNamespace
 
 import cv2
 import pytest
 from made_bags import SECOND, START, camera_info, image, needs_rosbags, noise, tf, write_bag
 
 from fastbev import Rig, pose
-from fastbev.calibration import import_rig
+from fastbev.calibration import RigFit, import_rig
 
 pytestmark = needs_rosbags
 
@@ -38,8 +37,8 @@ def long_bag(run, tmp_path, monkeypatch):
     path = write_bag(tmp_path, entries)
     rig = import_rig(path)
     rig.save("rig.yaml")
-    fit = SimpleNamespace(rig=rig, notes=[], ok=True)
-    monkeypatch.setattr("fastbev.calibration.fit.fit_rig", lambda *_: fit)
+    fit = RigFit(rig, [], [], [], {}, [])
+    monkeypatch.setattr("fastbev.cli.rig.fit_rig", lambda *_: fit)
     return path
 
 

@@ -21,6 +21,7 @@ from fastbev.data.recordings.frames import Trajectory
 from fastbev.data.stream import Poses
 from fastbev.errors import Error
 from fastbev.geometry import Camera, Footprint, Rig, inverse
+from fastbev.geometry.camera import mirrored
 from fastbev.geometry.checks import Bools, Floats
 
 LEAST_FRAMES, MOST_FRAMES = 8, 32
@@ -36,7 +37,7 @@ _ALONG = math.radians(4)  # an edge this near to the direction of travel may be 
 _REACH = 40  # how far an outline is followed while it runs in that direction
 _FAR = 0.1  # radians from the horizon, within which the street is far and hardly changes
 _DARK = 24  # grey levels
-_STANDING = 0.9  # of the edges
+_STANDING = 0.9  # of the edges, which stay in place while the vehicle is at rest
 
 Grey = NDArray[np.uint8]
 
@@ -70,8 +71,9 @@ class Bodywork:
         self._places += 1
         if (self._places - 1) % self._stride:
             return
-        small = {c.name: _shrunk(images[c.name], c) for c in self.rig if c.name in images}
-        if world_from_ego is None and self._frames and not _differ(self._frames[-1], small):
+        small = _all_shrunk(images, self.rig)
+        # Passing traffic does not move most edges in most cameras.
+        if world_from_ego is None and self._frames and _kept_edges(self._frames[-1], small) >= 0.5:
             self._places -= 1
             return
         self._frames.append(small)
@@ -102,12 +104,6 @@ def without_vehicle(rig: Rig, moments: Iterable[Mapping[str, Image]], moving: bo
     return (
         masked.map(lambda c: _footprint_masked(c, bool(guessed))) if moving or guessed else masked
     )
-
-
-def stands(rig: Rig, before: Mapping[str, Image], now: Mapping[str, Image]) -> bool:
-    """Whether hardly an edge has moved between two moments, in most cameras."""
-    first, second = ({c.name: _shrunk(m[c.name], c) for c in rig} for m in (before, now))
-    return _kept_edges(first, second) > _STANDING
 
 
 def _between_the_cameras(rig: Rig) -> Footprint | None:
@@ -152,6 +148,10 @@ def _small_size(camera: Camera) -> tuple[int, int]:
     return max(round(camera.width * scale), 1), max(round(camera.height * scale), 1)
 
 
+def _all_shrunk(images: Mapping[str, Image], rig: Rig) -> dict[str, Grey]:
+    return {c.name: _shrunk(images[c.name], c) for c in rig if c.name in images}
+
+
 def _shrunk(image: Image, camera: Camera) -> Grey:
     grey = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)
     return np.asarray(cv2.resize(grey, _small_size(camera), interpolation=cv2.INTER_AREA), np.uint8)
@@ -161,11 +161,6 @@ def _gradient(grey: Grey) -> NDArray[Any]:
     """Grey levels a pixel, across + 1j * down."""
     smooth = cv2.GaussianBlur(grey.astype(np.float32), (0, 0), 1)
     return (cv2.Sobel(smooth, -1, 1, 0) + np.complex64(1j) * cv2.Sobel(smooth, -1, 0, 1)) / 8
-
-
-def _differ(before: Mapping[str, Grey], now: Mapping[str, Grey]) -> bool:
-    """Whether most edges have moved in most cameras, which passing traffic does not do."""
-    return _kept_edges(before, now) < 0.5
 
 
 def _kept_edges(before: Mapping[str, Grey], now: Mapping[str, Grey]) -> float:
@@ -180,13 +175,12 @@ def _kept_edges(before: Mapping[str, Grey], now: Mapping[str, Grey]) -> float:
 
 
 def _hidden(camera: Camera, greys: Grey) -> Bools:
-    pixels = np.stack(np.meshgrid(np.arange(camera.width), np.arange(camera.height)), axis=-1)
-    centre = np.array([camera.lens.cx, camera.lens.cy])
-    offsets = np.where(camera.mirror, centre - pixels, pixels - centre)
+    in_lens = mirrored(camera, np.mgrid[: camera.width, : camera.height].T.astype(float, "C"))
+    offsets = in_lens - (camera.lens.cx, camera.lens.cy)
     brightest = greys.max(axis=0)
     hidden = _rim(np.hypot(*(offsets / (camera.lens.fx, camera.lens.fy)).T).T, brightest)
     if len(greys) >= LEAST_FRAMES and min(camera.width, camera.height) > 4 * _GAP:
-        rays, valid = camera.lens.rays(centre + offsets)
+        rays, valid = camera.lens.rays(in_lens)
         x, y, _ = camera.ground_homography.T
         left, up = rays @ y, rays @ np.cross(x, y)
         edges, normals = _still_edges(greys)
@@ -321,7 +315,8 @@ def _is_at_rest(recording: Recording, moment: Moment, at: float) -> bool:
     for seconds in (at + step, max(at - step, 0), at + 1 / recording.rate):
         with suppress(Error):  # past the end
             if (other := recording.moment(seconds)).stamp_ns != moment.stamp_ns:
-                return stands(recording.rig, moment.images, other.images)
+                now, then = (_all_shrunk(each.images, recording.rig) for each in (moment, other))
+                return _kept_edges(now, then) > _STANDING
     return False
 
 

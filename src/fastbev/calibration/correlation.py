@@ -5,6 +5,7 @@ places, and one on a car fits in a wrong place, but neither persuades the others
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import cv2
@@ -25,6 +26,8 @@ POLISHED = 6
 MAX_STRAIN = 0.45  # past this, patches would be too deformed to match
 RIVAL_SHARE = 0.9
 RIVAL_DISTANCE = 3.0  # cells
+
+Field = Callable[[Floats], Floats]  # cells of the lattice to shifts: a homography, to first order
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,18 +152,6 @@ def _directions(detail: Singles, seen: Singles) -> Floats:
 
 
 @dataclass(frozen=True, eq=False)
-class Field:
-    """Shifts over the lattice, in cells: a homography, to first order."""
-
-    origin: Floats
-    span: float
-    terms: Floats
-
-    def __call__(self, cells: Floats) -> Floats:
-        return np.asarray(_basis((cells - self.origin) / self.span) @ self.terms)
-
-
-@dataclass(frozen=True, eq=False)
 class Consensus:
     field: Field
     shifts: Floats  # (n, 2), of every patch
@@ -211,7 +202,8 @@ def fit_field(cells: Floats, shifts: Floats, weights: Floats) -> Field:
     normal = np.einsum("nia,nij,njb->ab", basis, weights, basis)
     wanted = np.einsum("nia,nij,nj->a", basis, weights, shifts)
     damping = 1e-9 + 2e-4 * weights.trace(axis1=1, axis2=2).sum() * np.array([2] * 2 + [1] * 6)
-    return Field(origin, span, np.linalg.solve(normal + np.diag(damping), wanted))
+    terms = np.linalg.solve(normal + np.diag(damping), wanted)
+    return lambda at: _basis((at - origin) / span) @ terms
 
 
 def _basis(xy: Floats) -> Floats:

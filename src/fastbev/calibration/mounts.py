@@ -1,8 +1,8 @@
 """Where a camera is, how it is aimed, and where it was when it fired."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from fastbev.geometry.checks import Floats
 # Cameras seldom fire together.
 # By camera, `ego_now_from_ego_then` of its exposure. One that is not named fired at the moment.
 Motions = Mapping[str, Floats]
+
+BODY_FROM_CAMERA = pose(yaw_deg=0)  # a body frame has x along the optical axis, and z up
+MOST_RADIANS = 2 * math.pi + 0.01  # a larger angle is in degrees
 
 _STILL = 2e-4  # metres and radians
 
@@ -40,17 +43,24 @@ def posed(camera: Camera) -> Camera:
 
 def placed_as(rig: Rig, other: Rig) -> Rig:
     """The rig, with its own lenses, masks and footprint, and each camera where `other` has it."""
-    return rig.map(
-        lambda camera: replace(
-            camera,
-            ego_from_camera=other[camera.name].ego_from_camera,
-            ray_from_ground=other[camera.name].ray_from_ground,
-        )
+    return Rig(
+        replace(own, ego_from_camera=its.ego_from_camera, ray_from_ground=its.ray_from_ground)
+        for own, its in zip(rig, other, strict=True)
     )
+
+
+def positions(cameras: Iterable[Camera]) -> Floats:
+    """(cameras, 3)."""
+    return np.array([mount(camera)[:3, 3] for camera in cameras])
 
 
 def height_of(camera: Camera) -> float:
     return float(mount(camera)[2, 3])
+
+
+def aimed(x: float, y: float, z: float, roll: float, pitch: float, yaw: float) -> Floats:
+    """The pose of a camera, from metres and degrees."""
+    return pose((x, y, z), roll_deg=roll, pitch_deg=pitch, yaw_deg=yaw)
 
 
 def aim(ego_from_camera: Floats) -> tuple[float, float, float]:
@@ -100,33 +110,8 @@ def as_fired(rig: Rig, motions: Motions) -> Rig:
     return rig.map(lambda camera: fired(camera, motions))
 
 
-@dataclass(frozen=True)
-class Overview:
-    """A camera in figures that can be held against the vehicle."""
-
-    name: str
-    width: int
-    height: int
-    lens: str
-    position: tuple[float, ...]  # x, y and z in metres
-    roll_pitch_yaw_deg: tuple[float, ...]
-    fov_deg: tuple[float, ...]  # across and down, through the lens's centre
-
-    @staticmethod
-    def of(camera: Camera) -> "Overview":
-        placed = mount(camera)
-        return Overview(
-            camera.name,
-            camera.width,
-            camera.height,
-            camera.lens.model,
-            tuple(placed[:3, 3].tolist()),
-            aim(placed),
-            (_span(camera, 0), _span(camera, 1)),
-        )
-
-
-def _span(camera: Camera, axis: int) -> float:
+def span_deg(camera: Camera, axis: int) -> float:
+    """The field of view across (0) or down (1), through the lens's centre."""
     steps = np.linspace(camera.window[axis], camera.window[axis + 2], 2049)
     pixels = np.tile((camera.lens.cx, camera.lens.cy), (len(steps), 1))
     pixels[:, axis] = steps

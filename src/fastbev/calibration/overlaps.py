@@ -8,12 +8,13 @@ import cv2
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fastbev.calibration.mounts import height_of, mount
+from fastbev.calibration.mounts import height_of, mount, positions
 from fastbev.data.images import Image
 from fastbev.geometry import Camera, Grid, Rig
 from fastbev.geometry.checks import Bools, Floats
 
 Singles = NDArray[np.float32]
+Pyramid = list[Singles]
 
 # Lengths are in camera heights, so that a toy and a lorry are treated alike.
 FARTHEST = 12.0
@@ -82,17 +83,29 @@ def on_ground(xy: Floats) -> Floats:
     return np.concatenate([xy, np.zeros_like(xy[..., :1])], axis=-1)
 
 
-def pyramid(image: Image) -> list[Singles]:
+def pyramid(image: Image) -> Pyramid:
     """The `halvings` of an RGB image in grey."""
     return halvings(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY))
 
 
-def halvings(image: ArrayLike) -> list[Singles]:
+def halvings(image: ArrayLike) -> Pyramid:
     """An image, and copies of it that are each half the size of the one before."""
     levels = [np.asarray(image, np.float32)]
     while len(levels) < LEVELS:
         levels.append(np.asarray(cv2.pyrDown(levels[-1]), np.float32))
     return levels
+
+
+def read_levels(levels: Pyramid, pixels: Singles, level: Singles, seen: Bools | bool) -> Singles:
+    """Each of the pixels (A, B, 2), from between the two levels that are nearest its own."""
+    total = np.zeros(level.shape + levels[0].shape[2:], np.float32)
+    for index, image in enumerate(levels[: math.ceil(level.max()) + 1]):
+        share = np.maximum(1 - np.abs(level - index), 0) * seen
+        if share.any():
+            u, v = cv2.split(pixels / 2**index)
+            found = cv2.remap(image, u, v, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
+            total += (share.T * found.T).T
+    return total
 
 
 class Sampler:
@@ -109,18 +122,11 @@ class Sampler:
         step = np.sqrt(longest * np.sqrt(area))
         self._level = np.log2(np.maximum(step, 1)).clip(0, LEVELS - 1)
 
-    def read(self, levels: list[Singles]) -> Singles:
+    def read(self, levels: Pyramid) -> Singles:
         """Grey or colour as the levels are, and 0 where unseen."""
-        total = np.zeros(self.seen.shape + levels[0].shape[2:], np.float32)
-        for index, level in enumerate(levels):
-            share = np.maximum(1 - np.abs(self._level - index), 0) * self.seen
-            if share.any():
-                u, v = np.moveaxis(self._pixels / 2**index, -1, 0)
-                found = cv2.remap(level, u, v, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
-                total += (share.T * found.T).T
-        return total
+        return read_levels(levels, self._pixels, self._level, self.seen)
 
-    def detail(self, levels: list[Singles]) -> Singles:
+    def detail(self, levels: Pyramid) -> Singles:
         """Local contrast in log brightness, which exposure and vignetting leave alone."""
         seen = self.seen.astype(np.float32)
         log = np.log(self.read(levels) + DARK) * seen
@@ -170,10 +176,10 @@ class Coverage:
 
 def measure_coverage(rig: Rig) -> Coverage:
     """Over a square around the vehicle that suits the cameras' height."""
-    positions = np.array([mount(camera)[:3, 3] for camera in rig])
-    height = max(float(np.median(np.abs(positions[:, 2]))), 0.05)
+    places = positions(rig)
+    height = max(float(np.median(np.abs(places[:, 2]))), 0.05)
     if rig.footprint is None:
-        centre, half = np.median(positions[:, :2], axis=0), np.zeros(2)
+        centre, half = np.median(places[:, :2], axis=0), np.zeros(2)
     else:
         sides = np.array([rig.footprint.x, rig.footprint.y])
         centre, half = sides.mean(axis=1), np.ptp(sides, axis=1) / 2
@@ -197,10 +203,8 @@ def measure_coverage(rig: Rig) -> Coverage:
     counts = views.sum(axis=0)
     if rig.footprint is not None:
         counts = counts[~rig.footprint.contains(xy)]
-    shares = (float((counts >= least).sum() / max(counts.size, 1)) for least in (1, 2))
-    return Coverage(
-        grid, (float(centre[0]), float(centre[1])), next(shares), next(shares), blind, views
-    )
+    once, twice = (float((counts >= least).sum() / max(counts.size, 1)) for least in (1, 2))
+    return Coverage(grid, (float(centre[0]), float(centre[1])), once, twice, blind, views)
 
 
 def _views(rig: Rig, xy: Floats) -> Bools:

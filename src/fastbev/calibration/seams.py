@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from fastbev.calibration import correlation, overlaps
-from fastbev.calibration.correlation import Consensus, Patches, correlate, place_patches, settle
-from fastbev.calibration.mounts import Motions, along_the_ground, as_fired, mount
-from fastbev.calibration.overlaps import Overlap, Sampler, Singles, find_overlaps, pyramid
+from fastbev.calibration.correlation import Consensus, Field, Patches, place_patches, settle
+from fastbev.calibration.mounts import Motions, along_the_ground, as_fired, positions
+from fastbev.calibration.overlaps import Overlap, Pyramid, Sampler, find_overlaps, pyramid
 from fastbev.data.images import Image
 from fastbev.errors import Error
-from fastbev.geometry import Camera, Rig
+from fastbev.geometry import Rig
 from fastbev.geometry.checks import Bools, Floats
 
 CELLS_PER_HEIGHT = 25  # of the search; the measurement has twice as many
@@ -68,7 +68,6 @@ def measure_seams(
 
     `motions` give `ego_now_from_ego_then` for each camera that fired at another time.
     """
-    require_images(rig, images)
     require_sizes(rig, images)
     levels = {name: pyramid(image) for name, image in images.items() if image is not None}
     overlaps = find_overlaps(as_fired(rig, along_the_ground(rig, motions)))
@@ -76,6 +75,8 @@ def measure_seams(
 
 
 def require_sizes(rig: Rig, images: Mapping[str, Image | None]) -> None:
+    """An RGB image of its own size, or None, for each camera."""
+    require_images(rig, images)
     for camera in rig:
         image = images[camera.name]
         if image is not None and image.shape[:2] != (camera.height, camera.width):
@@ -101,7 +102,8 @@ class Gauge:
     """Measures one overlap: a wide search on a coarse lattice, then a narrow one on a fine."""
 
     def __init__(self, overlap: Overlap) -> None:
-        self.overlap = overlap
+        self.overlap, self._cameras = overlap, (overlap.first, overlap.second)
+        self._viewpoints = positions(self._cameras)
         self._cell = overlap.height / CELLS_PER_HEIGHT
         self._xy = overlap.lattice(self._cell, REACH)
         self._first = Sampler(overlap.first, overlaps.on_ground(self._xy))
@@ -111,7 +113,7 @@ class Gauge:
         inside = self._xy[shared] if shared.any() else overlap.low[None]
         self._blank = Seam(overlap.names, overlap.area, _middle(inside))
 
-    def measure(self, first: list[Singles] | None, second: list[Singles] | None) -> Seam:
+    def measure(self, first: Pyramid | None, second: Pyramid | None) -> Seam:
         """From the two images' pyramids."""
         if first is None or second is None:
             return replace(self._blank, reason=NO_IMAGE)
@@ -124,7 +126,7 @@ class Gauge:
         seam = replace(self._blank, texture=count / len(self._centres))
         if count < MIN_MATCHES:
             return replace(seam, reason=PLAIN)
-        patches = correlate(
+        patches = correlation.correlate(
             (one, self._first.seen), (other, self._second.seen), self._centres, HALF_PATCH, REACH
         )
         reason = UNLIKE
@@ -136,7 +138,8 @@ class Gauge:
             if found.repeats and elsewhere != RAISED:
                 return replace(seam, reason=REPEATS)
             if elsewhere is None:
-                return self._refined(seam, first, second, found) or replace(seam, reason=reason)
+                refined = self._refined(seam, first, second, found.field)
+                return refined or replace(seam, reason=reason)
             patches, reason = patches.only(~found.agreeing), elsewhere
         return replace(seam, reason=reason)
 
@@ -144,39 +147,33 @@ class Gauge:
         """Whether the matches' rays meet on something steep, such as a car's side, or mirrored."""
         here = self._xy[0, 0] + self._cell * patches.centres[found.agreeing]
         there = here + self._cell * found.shifts[found.agreeing]
-        viewpoints = np.array([mount(c)[:3, 3] for c in (self.overlap.first, self.overlap.second)])
-        met, missed = overlaps.triangulate(viewpoints, here, there)
-        if overlaps.is_reflection(viewpoints, met, missed):
+        met, missed = overlaps.triangulate(self._viewpoints, here, there)
+        if overlaps.is_reflection(self._viewpoints, met, missed):
             return REFLECTED
-        if (
-            not 0.08 < np.median(met[:, 2]) / self.overlap.height < 1
-            or np.median(missed) > self._cell
-        ):
+        is_raised = 0.08 < np.median(met[:, 2]) / self.overlap.height < 1
+        if not is_raised or np.median(missed) > self._cell:
             return None
         along, _, normal = np.linalg.svd(met - met.mean(axis=0), full_matrices=False)[2]
         return RAISED if abs(normal[2]) < STEEP or np.hypot(*along[:2]) < STEEP else None
 
     def _points_at_a_camera(self, points: Floats, across: Floats) -> Bools:
         """Which lines do, as every upright edge does once it is laid on the ground."""
-        viewpoints = np.array([mount(c)[:2, 3] for c in (self.overlap.first, self.overlap.second)])
-        away = points - viewpoints[:, None]
+        away = points - self._viewpoints[:, None, :2]
         sines = np.abs((away * across).sum(axis=-1)) / np.linalg.norm(away, axis=-1)
         return np.asarray(sines.min(axis=0) < UPRIGHT)
 
-    def _refined(
-        self, seam: Seam, first: list[Singles], second: list[Singles], coarse: Consensus
-    ) -> Seam | None:
+    def _refined(self, seam: Seam, first: Pyramid, second: Pyramid, coarse: Field) -> Seam | None:
         """Undoes the coarse field, so that patches are no longer deformed, and matches again."""
         cell = self._cell / 2
         xy = self.overlap.lattice(cell, FINE_HALF_PATCH)
 
         def undone(points: Floats) -> Floats:
-            return points + self._cell * coarse.field((points - self._xy[0, 0]) / self._cell)
+            return points + self._cell * coarse((points - self._xy[0, 0]) / self._cell)
 
         one = Sampler(self.overlap.first, overlaps.on_ground(xy))
         other = Sampler(self.overlap.second, overlaps.on_ground(undone(xy)))
         shared = one.seen & other.seen & self.overlap.within_reach(xy)
-        patches = correlate(
+        patches = correlation.correlate(
             (one.detail(first), one.seen),
             (other.detail(second), other.seen),
             place_patches(shared, FINE_HALF_PATCH, 2 * MOST_PATCHES),
@@ -205,17 +202,15 @@ class Gauge:
         error = float(np.median(np.hypot(*offsets.T)))
         if error > FAR_OFF * self.overlap.height and len(points) < 2 * MIN_MATCHES:
             return None
-        cameras = self.overlap.first, self.overlap.second
-        angles = [_angles(camera, points, offsets) for camera in cameras]
-        ranges = np.linalg.norm(
-            [camera.rays_to(overlaps.on_ground(points)) for camera in cameras], axis=-1
-        )
+        ends = overlaps.on_ground(np.array([points, points + offsets]))
+        here, there = np.stack([camera.rays_to(ends) for camera in self._cameras], axis=1)
+        angles = np.arctan2(np.linalg.norm(np.cross(here, there), axis=-1), (here * there).sum(-1))
         return replace(
             seam,
             centre=_middle(points),
             error=error,
-            degrees=float(np.median(angles)),
-            distance=float(np.median(ranges)),
+            degrees=float(np.median(np.degrees(angles))),
+            distance=float(np.median(np.linalg.norm(here, axis=-1))),
             lines_only=lines_only,
             points=points,
             offsets=offsets,
@@ -231,9 +226,3 @@ def _middle(points: Floats) -> tuple[float, float]:
 
 def _is_enough(found: Consensus) -> bool:
     return bool(found.agreeing.sum() >= max(MIN_MATCHES, MIN_AGREEING * len(found.agreeing)))
-
-
-def _angles(camera: Camera, points: Floats, offsets: Floats) -> Floats:
-    one, other = (camera.rays_to(overlaps.on_ground(xy)) for xy in (points, points + offsets))
-    sine = np.linalg.norm(np.cross(one, other), axis=-1)
-    return np.asarray(np.degrees(np.arctan2(sine, (one * other).sum(axis=-1))))

@@ -10,7 +10,7 @@ from typing import Annotated
 import cv2
 import typer
 
-from fastbev.cli import bench, eval, export, label, rig, run, simulate, train, view
+from fastbev.cli import bench, eval, export, label, options, rig, run, simulate, train, view
 from fastbev.errors import Error
 from fastbev.ops.install import backends
 
@@ -78,5 +78,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
         finally:
             _flush_results()
     except (Error, OSError) as error:
-        print(f"fastbev: {error}", file=sys.stderr)
+        options.warn(error)
         sys.exit(2)

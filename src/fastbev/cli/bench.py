@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from fastbev.cli.options import Device, DeviceOption, JsonOption, print_json
+from fastbev.cli.options import Device, DeviceOption, JsonOption, show
 from fastbev.ops.install import backends, include_path, library_path
 
 
@@ -14,9 +14,6 @@ def info(as_json: JsonOption = False) -> None:
     """Say which back ends this install has, and why one is missing."""
     found = backends()
     paths = {"library": str(library_path()), "include": str(include_path())}
-    if as_json:
-        print_json(asdict(found) | paths)
-        return
     lines = [
         ("fastbev", found.version),
         ("cpu", f"{found.cpu_kernels} kernels, {found.cpu_threads} threads"),
@@ -29,8 +26,8 @@ def info(as_json: JsonOption = False) -> None:
         size = f"{gpu.memory_bytes / 2**30:.0f} GiB, {gpu.l2_bytes / 2**20:.0f} MiB of L2"
         kind = f"sm_{gpu.compute_capability}, {gpu.multiprocessors} multiprocessors"
         lines.append((f"cuda:{index}", f"{gpu.name}, {kind}, {size}"))
-    for label, text in [*lines, *paths.items()]:
-        print(f"{label:<9}{text}")
+    lines += paths.items()
+    show(as_json, asdict(found) | paths, *(f"{label:<9}{text}" for label, text in lines))
 
 
 def bench(
@@ -48,16 +45,13 @@ def bench(
     as_json: JsonOption = False,
 ) -> None:
     """Time fastbev against the memory floor and the best library calls."""
-    from fastbev.bench import (
-        results,  # imports torch
-        runner,
-    )
+    from fastbev.bench import results, runner  # imports torch
 
     messages = Console(stderr=True, markup=False, highlight=False)
     with messages.status("measuring the copy rate") as status:
         report = runner.run(workloads or [], device.value, baselines, status.update)
     if as_json:
-        print_json(report)
+        show(as_json, report)
     else:
         Console().print(results.render(report))
     for failure in report.failures:

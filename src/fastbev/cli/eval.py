@@ -1,4 +1,3 @@
-import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -126,12 +125,9 @@ def eval_(
     with options.progress_bar("scoring", total) as advance:
         scored = score(subject, source, classes or (), advance, tracks=True, frames=total, **how)
     if engine is not None:
-        print(f"the graphs ran on {engine}", file=sys.stderr)
+        options.say(f"the graphs ran on {engine}")
     result = report.as_dict(scored, source, simulator_only, blank, resamples)
-    if as_json:
-        options.print_json({"model": model_name, **result})
-    else:
-        print(report.as_text(result))
+    options.show(as_json, {"model": model_name, **result}, report.as_text(result))
     if plot:
         from fastbev.draw.plots import plot_precision_recall
 
@@ -166,8 +162,7 @@ def _check_plot(path: Path) -> None:
     """Before the scoring, which is slow."""
     if find_spec("matplotlib") is None:
         raise Error("--plot needs Matplotlib: pip install matplotlib")
-    from fastbev.draw.plots import FORMATS
+    from fastbev.draw.plots import format_of
 
-    if path.suffix[1:].lower() not in FORMATS:
-        raise Error(f"{path} is not the name of a plot: end it in .png, .svg or .pdf")
+    format_of(path)
     options.require_folder_of(path)

@@ -1,6 +1,5 @@
 """The commands that write and check a bundle: `export` and `verify`."""
 
-import sys
 from collections.abc import Mapping
 from dataclasses import asdict
 from enum import Enum
@@ -11,8 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 import typer
 
 from fastbev.cli import options
-from fastbev.cli.options import called, is_function, print_json, require_folder_of, unused_cameras
+from fastbev.cli.options import called, is_function, require_folder_of, show, unused_cameras, warn
 from fastbev.cli.streaming import unwinding_when_killed
+from fastbev.data.recordings import open_recording
 from fastbev.errors import Error
 from fastbev.files import protect_inputs
 from fastbev.geometry import Rig
@@ -34,11 +34,9 @@ def verify(
     engine = options.engine_for(bundle_name, device, checkpoint, engine_name)
     found = bundle.verify(engine, device.value)
     about = {"bundle": bundle_name, "device": device.value, "engine": str(engine)}
-    if as_json:
-        print_json({**about, "precision": bundle.precision, "ok": found.ok, **vars(found)})
-    else:
-        print(f"{bundle_name}: {bundle.precision} on {device.value}, by {about['engine']}")
-        print(as_text(found))
+    report = {**about, "precision": bundle.precision, "ok": found.ok, **vars(found)}
+    heading = f"{bundle_name}: {bundle.precision} on {device.value}, by {engine}"
+    show(as_json, report, heading, as_text(found))
     if not found.ok:
         raise typer.Exit(1)
 
@@ -75,9 +73,7 @@ def export(
             help="A checkpoint, demo or package.module:function; with --target, also a bundle.",
         ),
     ],
-    output: Annotated[
-        Path, typer.Option("-o", "--output", metavar="FILE", help="The .bev or .onnx to write.")
-    ],
+    output: Annotated[Path, options.output("The .bev or .onnx to write.", "FILE")],
     precision: Annotated[
         Precision | None, typer.Option(help="By default float16, or int8 for an INT8 model.")
     ] = None,
@@ -113,7 +109,8 @@ def export(
     as_json: options.JsonOption = False,
 ) -> None:
     """Write a model as a bundle for the pipeline, once every stage has been verified."""
-    from fastbev.export.lint import Target, Unfit  # imports torch
+    from fastbev.export import convert_bundle  # imports torch
+    from fastbev.export.lint import Target, Unfit
     from fastbev.nn.interface import Model
     from fastbev.nn.models import DEMO_MODEL, open_model
 
@@ -144,12 +141,10 @@ def export(
         ):
             raise Error(f"{model_name} is a bundle already: it takes --target, and no other option")
         else:
-            written = _from_bundle(model_name, output, target)
+            written = _about(convert_bundle(model_name, output, target), output)
     except Unfit as unfit:
-        if as_json:
-            print_json({"output": None, **asdict(unfit.report)})
-        else:
-            print(unfit.report, f"{output} was not written", sep="\n")
+        report = {"output": None, **asdict(unfit.report)}
+        show(as_json, report, unfit.report, f"{output} was not written")
         raise typer.Exit(1) from None
     _show(written, output, target, as_json)
 
@@ -164,8 +159,7 @@ def _from_model(
     if options.pop("input_size"):
         raise Error("--input-size is for a module of your own: this model knows its size")
     if (rig := options["rig"]) is not None and not options["any_rig"]:
-        for note in unused_cameras(rig.names, model.rig.names):
-            print(f"fastbev: {note}", file=sys.stderr)
+        warn(*unused_cameras(rig.names, model.rig.names))
     if output.suffix.lower() != ".onnx":
         data = _opened(sources, raw_rig(model, rig)) if sources else None
         return _about(export_bundle(model, output, data=data, **options), output)
@@ -193,8 +187,6 @@ def _from_module(made: Any, output: Path, sources: list[str] | None, **given: An
 
 def _opened(sources: list[str], rig: Rig) -> Any:
     """One path, or `simulator`, is as the library takes it. More are one recording."""
-    from fastbev.data.recordings import open_recording
-
     single = len(sources) == 1 and "=" not in sources[0]
     return sources[0] if single else open_recording(rig, sources)
 
@@ -212,12 +204,6 @@ def _about(found: Verification, output: Path) -> _Written:
     left = (f"{name} is left to another engine: {reason}" for name, reason in others)
     table = "\n".join([as_text(found), *lines, *left])
     return _Written(bundle.precision, found.errors, table, warning)
-
-
-def _from_bundle(name: str, output: Path, target: str) -> _Written:
-    from fastbev.export import convert_bundle
-
-    return _about(convert_bundle(name, output, target), output)
 
 
 def _show(written: _Written, output: Path, target: str | None, as_json: bool) -> None:
@@ -240,8 +226,5 @@ def _show(written: _Written, output: Path, target: str | None, as_json: bool) ->
             lines.append("this is for JetPack 5.1 to 6.2: JetPack 7.2 has no DLA")
         keys |= asdict(report)
         lines.append(str(report))
-    if as_json:
-        print_json(keys)
-    else:
-        lines.append(f"wrote {output}: {precision}, {size / 1e6:.1f} MB")
-        print(*lines, *written.warning.values(), sep="\n")
+    lines.append(f"wrote {output}: {precision}, {size / 1e6:.1f} MB")
+    show(as_json, keys, *lines, *written.warning.values())

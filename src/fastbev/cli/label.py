@@ -1,6 +1,5 @@
 """The commands that start from a recording with no labels: `label` and `adapt`."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
@@ -8,21 +7,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.console import Console
 from rich.markup import escape
-from rich.progress import Progress
 
 from fastbev import files
 from fastbev.cli import options, streaming
-from fastbev.cli.streaming import dataset_among, refuse_recording_options
-from fastbev.cli.train import STOPPED
+from fastbev.cli.streaming import Inputs
+from fastbev.cli.train import exiting_when_stopped
 from fastbev.data.drives import Drive, drive_of, drives_of
 from fastbev.data.folder import Folder
 from fastbev.data.folder_writer import MAP_GRID
 from fastbev.data.layouts import dataset_files
-from fastbev.data.recordings import open_recording
 from fastbev.errors import Error
-from fastbev.geometry import Rig
 from fastbev.metrics.report import counted
 from fastbev.runtime import showing
 from fastbev.runtime.snapshots import Legend, of_labels
@@ -53,11 +48,8 @@ def label(
     data: streaming.DataArgument,
     outputs: Annotated[
         list[Path],
-        typer.Option(
-            "--output",
-            "-o",
-            metavar="DIR",
-            help="The plain folder to write. Give it again for an .mcap, .rrd or .png file.",
+        options.output(
+            "The plain folder to write. Give it again for an .mcap, .rrd or .png file.", "DIR"
         ),
     ],
     images: streaming.ImagesOption = False,
@@ -82,16 +74,15 @@ def label(
 ) -> None:
     """Make 3D boxes, tracks and a road map for unlabelled drives. Run it again to resume."""
     output, views = _folder_and_views(outputs, images)
-    opened = open_drives(
-        data, rig, lidar_topic or lidar, odometry, standing, fps, tolerance, root, version, drives
-    )
+    inputs = Inputs(data, rig, odometry, standing, fps, tolerance, root, version, drives)
+    opened = [drive.thinned(rate, frames) for drive in _open_drives(inputs, lidar_topic or lidar)]
     for view in views:
-        files.protect_inputs(view, _inputs(opened, data[0], rig, root, version))
+        files.protect_inputs(view, _files(inputs, opened))
     from fastbev.label import labelling  # imports torch
 
     with stages() as progress:
         summaries = labelling.label(
-            [drive.thinned(rate, frames) for drive in opened],
+            opened,
             output,
             detector=detector,
             road_network=road_network,
@@ -101,17 +92,15 @@ def label(
             nodes=nodes,
             progress=progress,
         )
-    for view in views if summaries else ():
+    if not summaries:
+        return
+    for view in views:
         _write_view(view, output, {summary.drive for summary in summaries}, images)
-    if as_json and summaries:
-        written = {"output": str(output)} | ({"views": list(map(str, views))} if views else {})
-        options.print_json({**written, "drives": list(map(asdict, summaries))})
-    elif summaries:
-        print(f"wrote {', '.join(map(str, [output, *views]))}, model-labelled")
-        print(*(_as_text(summary, output) for summary in summaries), sep="\n")
-    for summary in summaries:
-        for note in summary.notes:
-            print(f"fastbev: {summary.drive}: {note}", file=sys.stderr)
+    written = {"output": str(output)} | ({"views": list(map(str, views))} if views else {})
+    wrote = f"wrote {', '.join(map(str, [output, *views]))}, model-labelled"
+    texts = (_as_text(summary, output) for summary in summaries)
+    options.show(as_json, {**written, "drives": list(map(asdict, summaries))}, wrote, *texts)
+    options.warn(*(f"{summary.drive}: {note}" for summary in summaries for note in summary.notes))
 
 
 def _folder_and_views(outputs: list[Path], images: bool) -> tuple[Path, list[Path]]:
@@ -128,15 +117,11 @@ def _folder_and_views(outputs: list[Path], images: bool) -> tuple[Path, list[Pat
     return folder, views
 
 
-def _inputs(
-    opened: list[Drive], data: str, rig: Path | None, root: str | None, version: str | None
-) -> Iterator[Path]:
-    from fastbev.geometry import rig_file
-
-    if rig is None:
-        yield from dataset_files(data, root, version)
+def _files(inputs: Inputs, opened: list[Drive]) -> Iterator[Path]:
+    if inputs.rig is None:
+        yield from dataset_files(inputs.data[0], inputs.root, inputs.version)
     else:
-        yield from (rig, *rig_file.read(rig)[2], *opened[0].files)
+        yield from (inputs.rig, *streaming.read_rig(inputs.rig)[1], *opened[0].files)
 
 
 def _write_view(path: Path, folder: Path, posed_drives: set[str], images: bool) -> None:
@@ -155,49 +140,31 @@ def _write_view(path: Path, folder: Path, posed_drives: set[str], images: bool) 
     showing.write_viewer_file(path, marked, legend, images)
 
 
-def open_drives(
-    data: list[str],
-    rig: Path | None,
-    lidar: bool | str,
-    odometry: str | None,
-    standing: bool,
-    fps: float | None,
-    tolerance: float | None,
-    root: str | None,
-    version: str | None,
-    drives: list[str] | None,
-) -> list[Drive]:
-    from fastbev.geometry import rig_file  # pydantic is slow to import
-
-    cameras, footprint, masks = rig_file.read(rig) if rig else ([], None, [])
-    names = [camera.name for camera in cameras]
-    if (dataset := dataset_among(data, names, root, version, drives)) is not None:
-        refuse_recording_options(data[0], rig, odometry, standing, fps, tolerance)
+def _open_drives(inputs: Inputs, lidar: bool | str) -> list[Drive]:
+    rig, masks = streaming.read_rig(inputs.rig) if inputs.rig else (None, [])
+    if (dataset := inputs.dataset(rig.names if rig else ())) is not None:
         if isinstance(lidar, str):
             raise Error(f"only a bag has a topic such as {lidar}")
         return drives_of(dataset)
     if rig is None:
-        if len(data) == 1 and "=" not in data[0] and not Path(data[0]).exists():
-            raise Error(f"there is no data at {data[0]}")
+        path, *others = inputs.data
+        if not others and "=" not in path and not Path(path).exists():
+            raise Error(f"there is no data at {path}")
         raise Error("a recording needs --rig: `fastbev rig import` makes one from your calibration")
-    with streaming.scanning_bar() as bar:
-        recording = open_recording(
-            Rig(cameras, footprint), data, fps=fps, tolerance=tolerance, ignored=masks, progress=bar
-        )
-    return [drive_of(recording, odometry=odometry, standing=standing, lidar=lidar)]
+    recording = inputs.recording(rig, masks)
+    return [drive_of(recording, odometry=inputs.odometry, standing=inputs.standing, lidar=lidar)]
 
 
 @contextmanager
 def stages() -> Iterator["labelling.Progress"]:
     """A bar for each stage on a terminal, and elsewhere a line."""
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bars:
+    with options.progress_bars() as bars:
         task = bars.add_task("", visible=False)
 
         def begin(stage: str, count: int) -> Callable[[int], object]:
             bars.reset(task, total=count, description=escape(stage), visible=True)
-            if not console.is_terminal:
-                print(f"{stage} {counted(count, 'frame')}", file=sys.stderr)
+            if bars.disable:
+                options.say(f"{stage} {counted(count, 'frame')}")
             return lambda done: bars.advance(task, done)
 
         yield begin
@@ -216,13 +183,10 @@ def _as_text(summary: "labelling.Summary", folder: Path) -> str:
 @streaming.unwinding_when_killed()
 def adapt(
     data: streaming.DataArgument,
-    output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="DIR", help="The run's folder.")
-    ],
+    output: Annotated[Path, options.output("The run's folder.", "DIR")],
     rig: RigOption = None,
     changes: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="A setting, as in real.steps=5000."),
+        list[str] | None, options.setting("A setting, as in real.steps=5000.")
     ] = None,
     detector: DetectorOption = None,
     road_network: RoadNetworkOption = None,
@@ -241,33 +205,24 @@ def adapt(
     as_json: options.JsonOption = False,
 ) -> None:
     """Make an INT8 model for your rig from unlabelled drives. Run it again to resume."""
-    opened = open_drives(
-        data, rig, lidar_topic or lidar, odometry, standing, fps, tolerance, root, version, drives
-    )
+    inputs = Inputs(data, rig, odometry, standing, fps, tolerance, root, version, drives)
+    opened = [drive.thinned(rate, frames) for drive in _open_drives(inputs, lidar_topic or lidar)]
     from fastbev.adapt import run  # imports torch
     from fastbev.adapt.report import PAGE
     from fastbev.adapt.settings import AdaptSettings
     from fastbev.train.slim.folder import BUNDLE
-    from fastbev.train.slim.run import Stopped
 
-    try:
-        with stages() as progress:
-            report = run.adapt(
-                [drive.thinned(rate, frames) for drive in opened],
-                output,
-                AdaptSettings().changed(changes or ()),
-                device=device.value,
-                say=lambda line: print(line, file=sys.stderr),
-                detector=detector,
-                road_network=road_network,
-                lidar=bool(lidar_topic or lidar),
-                progress=progress,
-            )
-    except Stopped as stopped:
-        print(stopped, file=sys.stderr)
-        raise typer.Exit(STOPPED) from None
-    if as_json:
-        options.print_json(report)
-    else:
-        wrote = f"wrote {output / BUNDLE} and {output / PAGE}"
-        print(*report["notes"], report["summary"], wrote, sep="\n")
+    with exiting_when_stopped(), stages() as progress:
+        report = run.adapt(
+            opened,
+            output,
+            AdaptSettings().changed(changes or ()),
+            device=device.value,
+            say=options.say,
+            detector=detector,
+            road_network=road_network,
+            lidar=bool(lidar_topic or lidar),
+            progress=progress,
+        )
+    wrote = f"wrote {output / BUNDLE} and {output / PAGE}"
+    options.show(as_json, report, *report["notes"], report["summary"], wrote)

@@ -70,8 +70,28 @@ DrivesOption = Annotated[
 ]
 
 
-def print_json(report: object) -> None:
-    print(to_json(report, indent=2, inf_nan_mode="null").decode())
+def output(text: str, metavar: str | None = None) -> Any:
+    return typer.Option("--output", "-o", metavar=metavar, help=text)
+
+
+def setting(text: str) -> Any:
+    return typer.Option("--set", metavar="KEY=VALUE", help=text)
+
+
+def show(as_json: bool, report: object, *lines: object) -> None:
+    """A command's result: the report as JSON, or else the lines."""
+    if as_json:
+        lines = (to_json(report, indent=2, inf_nan_mode="null").decode(),)
+    print(*lines, sep="\n")
+
+
+def say(line: object) -> None:
+    print(line, file=sys.stderr)
+
+
+def warn(*lines: object) -> None:
+    for line in lines:
+        say(f"fastbev: {line}")
 
 
 def unused_cameras(given: Sequence[str], known: Sequence[str]) -> list[str]:
@@ -90,12 +110,17 @@ def require_folder_of(path: Path) -> None:
         raise Error(f"cannot write {path}: there is no folder {path.parent}")
 
 
+def progress_bars() -> Progress:
+    """They show only on a terminal."""
+    console = Console(stderr=True)
+    return Progress(console=console, transient=True, disable=not console.is_terminal)
+
+
 @contextmanager
 def progress_bar(label: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Gives a function that advances it. It shows only on a terminal."""
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        yield partial(bar.advance, bar.add_task(label, total=total))
+    """Gives a function that advances it."""
+    with progress_bars() as bars:
+        yield partial(bars.advance, bars.add_task(label, total=total))
 
 
 def demo_checkpoint() -> str:

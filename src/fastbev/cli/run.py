@@ -1,4 +1,3 @@
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -9,7 +8,7 @@ import typer
 from fastbev import files
 from fastbev.cli import options, streaming
 from fastbev.cli.options import engine_for, reuses
-from fastbev.cli.streaming import RecordedFrames, StoredFrames, dataset_among
+from fastbev.cli.streaming import Inputs, RecordedFrames, StoredFrames
 from fastbev.data import is_simulated
 from fastbev.data.layouts import dataset_files
 from fastbev.data.video import write_video
@@ -29,12 +28,10 @@ def run(
     data: streaming.DataArgument,
     output: Annotated[
         Path,
-        typer.Option(
-            "--output",
-            "-o",
-            metavar="FILE",
-            help="JSON Lines (.jsonl), a nuScenes submission (.json), ROS 2 messages (.mcap), "
+        options.output(
+            "JSON Lines (.jsonl), a nuScenes submission (.json), ROS 2 messages (.mcap), "
             "a Rerun recording (.rrd), a video (.mp4) or a still of the last frame (.png).",
+            "FILE",
         ),
     ],
     frames: Annotated[int | None, typer.Option(min=1, help="Stop after this many.")] = None,
@@ -83,10 +80,10 @@ def run(
             f"{bundle_name} gives no boxes or map: write its outputs to .jsonl, without --map"
         )
     source: RecordedFrames | StoredFrames
-    if (dataset := dataset_among(data, bundle.rig.names, root, version, drives)) is None:
-        source = RecordedFrames(bundle, data, output, rig, odometry, standing, fps, tolerance)
+    inputs = Inputs(data, rig, odometry, standing, fps, tolerance, root, version, drives)
+    if (dataset := inputs.dataset(bundle.rig.names)) is None:
+        source = RecordedFrames(bundle, inputs, output)
     else:
-        streaming.refuse_recording_options(data[0], rig, odometry, standing, fps, tolerance)
         files.protect_inputs(output, dataset_files(data[0], root, version))
         source = StoredFrames(bundle, dataset)
     simulated = dataset is not None and is_simulated(dataset)
@@ -125,12 +122,9 @@ def run(
         **totals.report(),
         **source.report(),
     }
-    if as_json:
-        options.print_json(report)
-    else:
-        print(_as_text(report))
+    options.show(as_json, report, _as_text(report))
     if totals.first_problem:
-        print(f"fastbev: {totals.first_problem}", file=sys.stderr)
+        options.warn(totals.first_problem)
     streaming.finish(report, failed=bool(report["failed"]))
 
 

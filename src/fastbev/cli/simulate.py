@@ -4,12 +4,10 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import Progress
 
 from fastbev import data
-from fastbev.cli import streaming
-from fastbev.cli.options import Device, DeviceOption, JsonOption, print_json
+from fastbev.cli import options
+from fastbev.cli.options import Device, DeviceOption, JsonOption
 from fastbev.cli.streaming import unwinding_when_killed
 from fastbev.geometry import Camera, Rig, builtin_rig
 
@@ -18,9 +16,7 @@ BUILTIN_WIDTH = 704
 
 @unwinding_when_killed()
 def simulate(
-    folder: Annotated[
-        Path, typer.Option("--output", "-o", metavar="DIR", help="A new or empty folder to write.")
-    ],
+    folder: Annotated[Path, options.output("A new or empty folder to write.", "DIR")],
     seed: Annotated[
         int, typer.Option(min=0, max=2**62, help="Of the first drive. Later ones count up.")
     ] = 0,
@@ -52,31 +48,21 @@ def simulate(
     seeds = range(seed, seed + (frames if frames and log is None else 1))
     simulator = Simulator(rig, device.value, traffic=log)
     drives = SimulatedDrives(simulator, seeds, rate=rate, frames=frames)
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("rendering", total=len(drives))
-        data.write_folder(
-            folder,
-            drives,
-            quality=quality,
-            progress=lambda done: progress.update(task, completed=done),
-        )
-    if as_json:
-        print_json({"output": str(folder), "frames": len(drives), "cameras": rig.names})
-        return
+    with options.progress_bar("rendering", len(drives)) as advance:
+        data.write_folder(folder, drives, quality=quality, progress=lambda _: advance(1))
+    report = {"output": str(folder), "frames": len(drives), "cameras": rig.names}
     note = "; the log has no more at this rate" if frames and len(drives) < frames else ""
-    print(f"wrote {folder}: {len(drives)} simulated frames of {len(rig)} cameras{note}")
+    wrote = f"wrote {folder}: {len(drives)} simulated frames of {len(rig)} cameras{note}"
+    options.show(as_json, report, wrote)
 
 
 def _scaled(camera: Camera, width: int) -> Camera:
     return camera.resize(width, max(round(camera.height * width / camera.width), 1))
 
 
-@streaming.unwinding_when_killed()
+@unwinding_when_killed()
 def sample_bag(
-    output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="FILE", help="The ROS 1 bag to write.")
-    ] = Path("drive.bag"),
+    output: Annotated[Path, options.output("The ROS 1 bag to write.", "FILE")] = Path("drive.bag"),
     frames: Annotated[int, typer.Option(min=1, max=100_000, help="How many, at 15 a second.")] = 60,
 ) -> None:
     """Write the tutorial's bag: a simulated car with four fisheyes and a slightly wrong tf."""

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import typer
@@ -20,8 +20,7 @@ from fastbev.data.recordings import Recording, open_recording
 from fastbev.data.recordings.sources import is_dataset
 from fastbev.data.stream import Progress
 from fastbev.errors import Error, signal_handler
-from fastbev.files import protect_inputs
-from fastbev.geometry import Rig
+from fastbev.geometry import Rig, rig_file
 from fastbev.runtime import Bundle, showing
 from fastbev.runtime.driving import Driver, Step, used_by
 
@@ -62,8 +61,7 @@ def dropped_text(report: Mapping[str, Any]) -> str:
 
 
 def finish(report: Mapping[str, Any], failed: bool = False) -> None:
-    for line in (*report.get("notes", ()), *report.get("problems", ())):
-        print(f"fastbev: {line}", file=sys.stderr)
+    options.warn(*report.get("notes", ()), *report.get("problems", ()))
     if failed or report.get("problems"):
         raise typer.Exit(1)
 
@@ -84,6 +82,12 @@ def scanning_bar() -> Iterator[Progress]:
         yield progress
 
 
+def scan_recording(rig: Rig, sources: Sequence[str], **how: Any) -> Recording:
+    """`open_recording`, with that bar."""
+    with scanning_bar() as progress:
+        return open_recording(rig, sources, progress=progress, **how)
+
+
 @contextmanager
 def unwinding_when_killed() -> Iterator[None]:
     """By default these signals end the process at once, which would leave partial files behind."""
@@ -102,11 +106,15 @@ def unwinding_when_killed() -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL)
 
 
+def read_rig(path: Path) -> tuple[Rig, list[Path]]:
+    """With the files of its masks, which are inputs but no camera's images."""
+    cameras, footprint, masks = rig_file.read(path)
+    return Rig(cameras, footprint), masks
+
+
 def require_rig_output(output: Path, inputs: Iterable[Path]) -> None:
     """An earlier rig file may be replaced, but no input and no other file."""
-    from fastbev.geometry import rig_file  # pydantic is slow to import
-
-    protect_inputs(output, inputs)
+    files.protect_inputs(output, inputs)
     if output.is_file() and output.stat().st_size:
         try:
             rig_file.read(output)
@@ -114,27 +122,38 @@ def require_rig_output(output: Path, inputs: Iterable[Path]) -> None:
             raise Error(f"{output} exists and is not a rig file: choose another output") from None
 
 
-def dataset_among(
-    sources: list[str],
-    cameras: Sequence[str],
-    root: str | None,
-    version: str | None,
-    drives: list[str] | None,
-) -> Dataset | None:
-    """None if the sources are a recording."""
-    if len(sources) == 1 and (version or is_dataset(Path(sources[0]), cameras)):
-        return open_dataset(sources[0], root=root, version=version, drives=drives or None)
-    if root or version or drives:
-        raise Error(f"--root, --version and --drive are for one data set, and {sources[0]} is none")
-    return None
+class Inputs(NamedTuple):
+    """DATA, with the options of a recording and those of a data set."""
 
+    data: list[str]
+    rig: Path | None
+    odometry: str | None
+    standing: bool
+    fps: float | None
+    tolerance: float | None
+    root: str | None
+    version: str | None
+    drives: list[str] | None
 
-def refuse_recording_options(dataset: str, *given: object) -> None:
-    if any(each is not None and each is not False for each in given):
-        raise Error(
-            f"{dataset} has its own rigs, poses and stamps: leave out --rig, --odometry, "
-            "--standing, --fps and --tolerance"
-        )
+    def dataset(self, cameras: Sequence[str]) -> Dataset | None:
+        """None if DATA is a recording."""
+        path, *others = self.data
+        if others or not (self.version or is_dataset(Path(path), cameras)):
+            if self.root or self.version or self.drives:
+                raise Error(
+                    f"--root, --version and --drive are for one data set, and {path} is none"
+                )
+            return None
+        found = open_dataset(path, root=self.root, version=self.version, drives=self.drives or None)
+        if self.standing or {self.rig, self.odometry, self.fps, self.tolerance} != {None}:
+            raise Error(
+                f"{path} has its own rigs, poses and stamps: leave out --rig, --odometry, "
+                "--standing, --fps and --tolerance"
+            )
+        return found
+
+    def recording(self, rig: Rig, masks: list[Path]) -> Recording:
+        return scan_recording(rig, self.data, fps=self.fps, tolerance=self.tolerance, ignored=masks)
 
 
 class StoredFrames:
@@ -157,32 +176,16 @@ class StoredFrames:
 
 
 class RecordedFrames:
-    def __init__(
-        self,
-        bundle: Bundle,
-        sources: Sequence[str],
-        output: Path,
-        rig_path: Path | None,
-        odometry: str | None,
-        standing: bool,
-        fps: float | None,
-        tolerance: float | None,
-    ) -> None:
-        from fastbev.geometry import rig_file  # pydantic is slow to import
-
+    def __init__(self, bundle: Bundle, inputs: Inputs, output: Path) -> None:
         rig, masks = bundle.rig, list[Path]()
         notes = ["the cameras are taken to be the bundle's: see --rig"]
-        if rig_path is not None:
-            cameras, footprint, mask_files = rig_file.read(rig_path)
-            rig, masks = used_by(bundle, Rig(cameras, footprint)), [*mask_files]
-            notes = options.unused_cameras([each.name for each in cameras], bundle.rig.names)
-        with scanning_bar() as progress:
-            recording = open_recording(
-                rig, sources, fps=fps, tolerance=tolerance, ignored=masks, progress=progress
-            )
-        files.protect_inputs(output, [*recording.inputs, *masks, rig_path])
+        if inputs.rig is not None:
+            rig, masks = read_rig(inputs.rig)
+            rig, notes = used_by(bundle, rig), options.unused_cameras(rig.names, bundle.rig.names)
+        recording = inputs.recording(rig, masks)
+        files.protect_inputs(output, [*recording.inputs, *masks, inputs.rig])
         recording.notes.extend(notes)
-        self._drive = drive_of(recording, odometry=odometry, standing=standing)
+        self._drive = drive_of(recording, odometry=inputs.odometry, standing=inputs.standing)
         self._needs_poses = output.suffix.lower() == ".json"
         self._recording = recording
         self._uses_history = bundle.history_seconds > 0
@@ -200,11 +203,10 @@ class RecordedFrames:
     def report(self) -> dict[str, Any]:
         report = recording_report(self._recording)
         if self._without_pose and self._uses_history:
-            report["notes"] = [
-                *report["notes"],
+            report["notes"].append(
                 f"{self._without_pose} frames have no odometry, so they ran without history and "
-                "their velocities mean nothing: if the cameras do not move, add --standing",
-            ]
+                "their velocities mean nothing: if the cameras do not move, add --standing"
+            )
         return report | {"without_pose": self._without_pose}
 
     def _noted(self, frame: Frame, posed: bool) -> tuple[Frame, bool]:

@@ -1,7 +1,8 @@
 """The commands that make and measure a model: `import`, `train`, `slim` and `profile`."""
 
 import os
-import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from enum import Enum
 from pathlib import Path
@@ -20,8 +21,18 @@ if TYPE_CHECKING:
     from fastbev.nn.timing import Call, Profile
 
 STOPPED = 3  # the exit status of a run that a signal ended early
-
 OVER_BUDGET = 1
+
+
+@contextmanager
+def exiting_when_stopped() -> Iterator[None]:
+    from fastbev.train.slim.run import Stopped  # imports torch
+
+    try:
+        yield
+    except Stopped as stopped:
+        options.say(stopped)
+        raise typer.Exit(STOPPED) from None
 
 
 class Revision(str, Enum):
@@ -32,9 +43,7 @@ class Revision(str, Enum):
 @unwinding_when_killed()
 def import_(
     checkpoint: Annotated[Path, typer.Argument(help="A .pth of BEVFormer tiny, small or base.")],
-    output: Annotated[
-        Path, typer.Option("-o", "--output", metavar="MODEL", help="The model file to write.")
-    ],
+    output: Annotated[Path, options.output("The model file to write.", "MODEL")],
     revision: Annotated[
         Revision,
         typer.Option(help="rev2023 for weights trained with BEVFormer's code since July 2023."),
@@ -50,36 +59,28 @@ def import_(
     save_model(imported.model, output)
     config = imported.model.config
     parameters = sum(parameter.numel() for parameter in imported.model.parameters())
-    if as_json:
-        options.print_json(
-            {
-                "output": str(output),
-                "kind": config.kind,
-                "variant": imported.variant,
-                "revision": config.revision,
-                "classes": config.classes,
-                "parameters": parameters,
-                "unused_keys": imported.unused_keys,
-            }
-        )
-        return
+    report = {
+        "output": str(output),
+        "kind": config.kind,
+        "variant": imported.variant,
+        "revision": config.revision,
+        "classes": config.classes,
+        "parameters": parameters,
+        "unused_keys": imported.unused_keys,
+    }
     described = f"BEVFormer-{imported.variant} ({config.revision})"
-    print(f"wrote {output}: {described}, {parameters / 1e6:.1f} million parameters")
-    for key in imported.unused_keys:
-        print(f"unused: {key if key.isprintable() else ascii(key)}")
+    wrote = f"wrote {output}: {described}, {parameters / 1e6:.1f} million parameters"
+    unused = (f"unused: {key if key.isprintable() else ascii(key)}" for key in imported.unused_keys)
+    options.show(as_json, report, wrote, *unused)
 
 
 def train(
     config: Annotated[Path, typer.Argument(help="A recipe, such as recipes/demo.yaml.")],
     output: Annotated[
-        Path | None,
-        typer.Option(
-            "-o", "--output", metavar="DIR", help="By default, runs/ and the recipe's name."
-        ),
+        Path | None, options.output("By default, runs/ and the recipe's name.", "DIR")
     ] = None,
     changes: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, as in seconds=30."),
+        list[str] | None, options.setting("Change a setting, as in seconds=30.")
     ] = None,
     device: DeviceOption = Device.cpu,
     devices: options.DevicesOption = 1,
@@ -98,14 +99,11 @@ def train(
     outcome = fit(recipe, folder, device.value, devices, nodes, backbone=options.called(backbone))
     if not outcome.is_first_process:
         return  # and with status 0, or Lightning would kill the first
-    if as_json:
-        summary = {k: v for k, v in asdict(outcome).items() if k != "is_first_process"}
-        options.print_json({"model": str(folder / MODEL), **summary})
-    else:
-        speed = f" at {outcome.frames_per_second:.1f} frames/s" if outcome.frames_per_second else ""
-        print(f"wrote {folder / MODEL} after {counted(outcome.steps, 'step')}{speed}")
-        if not outcome.finished:
-            print("stopped early: run the same command again to resume")
+    summary = {k: v for k, v in asdict(outcome).items() if k != "is_first_process"}
+    speed = f" at {outcome.frames_per_second:.1f} frames/s" if outcome.frames_per_second else ""
+    wrote = f"wrote {folder / MODEL} after {counted(outcome.steps, 'step')}{speed}"
+    resume = [] if outcome.finished else ["stopped early: run the same command again to resume"]
+    options.show(as_json, {"model": str(folder / MODEL), **summary}, wrote, *resume)
     if not outcome.finished:
         raise typer.Exit(STOPPED)
 
@@ -118,9 +116,7 @@ class Replace(str, Enum):
 def slim(
     model: Annotated[str, typer.Argument(help="The teacher: a model file.")],
     data: Annotated[str, typer.Argument(help="Any data set, labelled or not, or simulator.")],
-    output: Annotated[
-        Path, typer.Option("-o", "--output", metavar="DIR", help="The run's folder.")
-    ],
+    output: Annotated[Path, options.output("The run's folder.", "DIR")],
     replace: Annotated[
         Replace, typer.Option(help="The decoder and heads, or the encoder too.")
     ] = Replace.heads,
@@ -135,8 +131,7 @@ def slim(
     ] = None,
     until: Annotated[str, typer.Option(metavar="STEP", help="Stop after this step.")] = "report",
     changes: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="A setting, as in distil.seconds=600."),
+        list[str] | None, options.setting("A setting, as in distil.seconds=600.")
     ] = None,
     any_rig: options.AnyRigOption = False,
     root: options.RootOption = None,
@@ -149,7 +144,7 @@ def slim(
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or measuring memory logs every start
     from fastbev.train.recipe import DataSettings  # imports torch
     from fastbev.train.slim.report import PAGE
-    from fastbev.train.slim.run import Slimming, Stopped, require_step
+    from fastbev.train.slim.run import Slimming, require_step
     from fastbev.train.slim.settings import SlimSettings, share_of
 
     require_step(until)
@@ -163,21 +158,17 @@ def slim(
         against=against,
         backbone=options.called(backbone),
         device=device.value,
-        say=lambda line: print(line, file=sys.stderr),
+        say=options.say,
     )
-    try:
-        with run:
-            report = run.until(until)
-    except Stopped as stopped:
-        print(stopped, file=sys.stderr)
-        raise typer.Exit(STOPPED) from None
-    if as_json:
-        options.print_json(report or {"folder": str(output), "until": until})
-    elif report is None:
-        print(f"stopped after {until}: run it again without --until to go on")
-    else:
-        print(*report["notes"], report["verdict"]["text"], f"wrote {output / PAGE}", sep="\n")
-    if report and not report["verdict"]["passed"]:
+    with exiting_when_stopped(), run:
+        report = run.until(until)
+    if report is None:
+        stopped = f"stopped after {until}: run it again without --until to go on"
+        options.show(as_json, {"folder": str(output), "until": until}, stopped)
+        return
+    verdict = report["verdict"]
+    options.show(as_json, report, *report["notes"], verdict["text"], f"wrote {output / PAGE}")
+    if not verdict["passed"]:
         raise typer.Exit(OVER_BUDGET)
 
 
@@ -201,15 +192,13 @@ def profile(
 ) -> None:
     """Give each stage's parameters, multiply-adds, time and memory, against a budget."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the memory profiler logs every start
-    from fastbev.nn.models import open_model  # imports torch, or says how to install it
-    from fastbev.nn.timing import Budget, Meters, profile_model
+    from fastbev.nn import timing  # imports torch, or says how to install it
+    from fastbev.nn.models import open_model
 
     # isort: split
     import torch
 
-    from fastbev.nn import timing
-
-    budget, where = Budget(budget_ms, budget_tops), torch.device(device.value)
+    budget, where = timing.Budget(budget_ms, budget_tops), torch.device(device.value)
     if device == Device.cuda and not torch.cuda.is_available():
         raise Error("PyTorch finds no CUDA device: use --device cpu")
     dtype = torch.float16 if (device == Device.cuda if half is None else half) else torch.float32
@@ -223,13 +212,10 @@ def profile(
 
         return timing.scratch_bytes(discarding, where)
 
-    meters = Meters(lambda call: timing.seconds_per_call([call], where, False), peak_bytes)
+    meters = timing.Meters(lambda call: timing.seconds_per_call([call], where, False), peak_bytes)
     with timing.recycled_memory():
-        report = profile_model(opened, meters, batch, budget)
-    if as_json:
-        options.print_json(report)
-    else:
-        print("\n".join(_lines(report)))
+        report = timing.profile_model(opened, meters, batch, budget)
+    options.show(as_json, report, *_lines(report))
 
 
 def _lines(report: "Profile") -> list[str]:

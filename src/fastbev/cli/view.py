@@ -11,16 +11,13 @@ import typer
 
 from fastbev import data, draw, files
 from fastbev.cli import options, streaming
-from fastbev.cli.options import Device, DeviceOption, EngineOption, engine_for, progress_bar
-from fastbev.cli.streaming import unwinding_when_killed
 from fastbev.data import images, video
 from fastbev.data.images import Image
 from fastbev.data.layouts import dataset_files
-from fastbev.data.recordings import Moment, Recording, open_recording
+from fastbev.data.recordings import Moment, Recording
 from fastbev.data.recordings.recording import ahead
-from fastbev.data.video import write_video
 from fastbev.errors import Error
-from fastbev.geometry import Grid, Rig
+from fastbev.geometry import Grid
 from fastbev.runtime import Bundle, showing
 from fastbev.runtime.driving import Driver, Step
 from fastbev.runtime.showing import TopViews
@@ -41,9 +38,7 @@ def view(
     sources: Annotated[
         list[str], typer.Argument(help="Images, folders, videos, a bag or NAME=SOURCE.")
     ],
-    output: Annotated[
-        Path, typer.Option("--output", "-o", help="A picture, a video, or a folder for pictures.")
-    ],
+    output: Annotated[Path, options.output("A picture, a video, or a folder for pictures.")],
     x: Annotated[Extent, typer.Option("--x", metavar="MIN MAX", help="Metres forward.")] = None,
     y: Annotated[Extent, typer.Option("--y", metavar="MIN MAX", help="Metres left.")] = None,
     cell: Annotated[float | None, typer.Option(metavar="M", help="Metres to a pixel.")] = None,
@@ -60,25 +55,20 @@ def view(
     as_json: options.JsonOption = False,
 ) -> None:
     """Stitch the cameras' images, or a whole recording, into a view from above."""
-    from fastbev.geometry import rig_file  # pydantic is slow to import
-
     single = _is_one_picture(output, labels)
-    cameras, footprint, masks = rig_file.read(rig_path)
-    rig = Rig(cameras, footprint)
+    rig, masks = streaming.read_rig(rig_path)
     # An earlier picture may be named after a camera, but its size tells it from a frame.
     earlier = [output] if single and not any(images.could_be_from(output, c) for c in rig) else []
     grid = draw.fit_grid(rig, x, y, cell)
-    with streaming.scanning_bar() as progress:
-        recording = open_recording(
-            rig,
-            sources,
-            fps=fps,
-            tolerance=tolerance,
-            labels=labels,
-            ignored=[*earlier, *masks],
-            prefer_stills=single,
-            progress=progress,
-        )
+    recording = streaming.scan_recording(
+        rig,
+        sources,
+        fps=fps,
+        tolerance=tolerance,
+        labels=labels,
+        ignored=[*earlier, *masks],
+        prefer_stills=single,
+    )
     files.protect_inputs(output, [*recording.inputs, *masks, rig_path])
     if recording.dataset is not None:
         files.protect_inputs(output, dataset_files(recording.dataset))
@@ -105,10 +95,7 @@ def view(
         "encoding_ms": 1e3 * encoding / count,
         **streaming.recording_report(recording),
     }
-    if as_json:
-        options.print_json(report)
-    else:
-        print(_as_text(report, extent, single))
+    options.show(as_json, report, _as_text(report, extent, single))
     streaming.finish(report)
 
 
@@ -187,23 +174,21 @@ def _as_text(report: dict[str, Any], extent: str, single: bool) -> str:
     return "\n".join(filter(None, lines))
 
 
-@unwinding_when_killed()
+@streaming.unwinding_when_killed()
 def demo(
-    folder: Annotated[
-        Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")
-    ] = Path("demo"),
-    engine_name: EngineOption = None,
-    device: DeviceOption = Device.cpu,
+    folder: Annotated[Path, options.output("The folder to write.", "DIR")] = Path("demo"),
+    engine_name: options.EngineOption = None,
+    device: options.DeviceOption = options.Device.cpu,
 ) -> None:
     """Run the shipped model on a simulated drive, and write a video and a still."""
     drive, bundle = data.open_dataset(DRIVE), Bundle.open("demo")
-    engine = engine_for("demo", device, None, engine_name)
+    engine = options.engine_for("demo", device, None, engine_name)
     caption = showing.caption_of(bundle, simulated=True)
     driver = Driver(bundle, device=device.value, engine=engine, min_score=showing.LEAST_SCORE)
     _claim(folder, caption)
-    with progress_bar("driving", len(drive)) as advance:
+    with options.progress_bar("driving", len(drive)) as advance:
         pictures = showing.pictures(_whole(driver.along(drive), advance), bundle, _SHOWN, caption)
-        last = write_video(folder / VIDEO, pictures, showing.frame_rate(drive))
+        last = video.write_video(folder / VIDEO, pictures, showing.frame_rate(drive))
     data.write_image(folder / STILL, last)
     frame = drive[len(drive) - 1]
     frame.rig.save(folder / FRAME / "rig.yaml")
@@ -227,9 +212,6 @@ def _claim(folder: Path, caption: str) -> None:
         for name in (VIDEO, STILL, NOTE, FRAME):
             if (folder / name).exists():
                 raise Error(f"{folder / name} is not from this demo: remove it, or change -o")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        files.write_atomically(note, f"{_SIGNATURE}{caption}\n".encode())  # first, to own the rest
-        (folder / FRAME).mkdir(exist_ok=True)
-    except OSError as error:
-        raise Error(f"cannot make the folder {folder}: {error.strerror}") from None
+    files.make_folder(folder)
+    files.write_atomically(note, f"{_SIGNATURE}{caption}\n".encode())  # first, to own the rest
+    files.make_folder(folder / FRAME)

@@ -12,14 +12,17 @@ from fastbev.metrics import Scores
 from fastbev.metrics.scores import RECALLS
 
 COLUMNS = 5
-FORMATS = ("png", "svg", "pdf")
+
+
+def format_of(path: files.PathLike) -> str:
+    if (kind := Path(path).suffix[1:].lower()) not in ("png", "svg", "pdf"):
+        raise Error(f"{path} is not the name of a plot: end it in .png, .svg or .pdf")
+    return kind
 
 
 def plot_precision_recall(scores: Scores, path: files.PathLike, title: str = "") -> None:
     """Writes one panel for each class, with a curve for each matching distance."""
-    kind = Path(path).suffix[1:].lower()
-    if kind not in FORMATS:
-        raise Error(f"{path} is not the name of a plot: end it in .png, .svg or .pdf")
+    kind = format_of(path)
     if not scores.precision:
         raise Error("there are no precision-recall curves: no frame had labelled boxes")
     columns = min(len(scores.precision), COLUMNS)

@@ -112,7 +112,7 @@ class Camera:
         cannot project gets no meaningful pixel, though always a finite one.
         """
         pixels, valid = self.lens.project(self.rays_to(points_in_ego))
-        pixels = self._mirrored(pixels)
+        pixels = mirrored(self, pixels)
         points = checks.vectors("points_in_ego", points_in_ego, 3)
         return pixels, np.asarray(valid & self.shows(pixels) & self._in_the_open(points))
 
@@ -123,7 +123,7 @@ class Camera:
         """
         with checks.about(self._subject):
             pixels = checks.vectors("pixels", pixels, 2)
-        rays, valid = self.lens.rays(self._mirrored(pixels))
+        rays, valid = self.lens.rays(mirrored(self, pixels))
         first, second, third = self.ground_homography.T
         # The adjugate, unlike the inverse, exists for a camera that lies on the ground.
         adjugate = np.cross([second, third, first], [third, first, second])
@@ -236,11 +236,6 @@ class Camera:
         assert self.ray_from_ground is not None
         return self.ray_from_ground
 
-    def _mirrored(self, pixels: Floats) -> Floats:
-        if not any(self.mirror):
-            return pixels
-        return np.where(self.mirror, 2 * np.array([self.lens.cx, self.lens.cy]) - pixels, pixels)
-
     def _in_the_open(self, points: Floats) -> Bools:
         x, y, z = np.moveaxis(np.abs(points) <= MAX_MAGNITUDE, -1, 0)
         if self.footprint is None:
@@ -260,6 +255,19 @@ class Camera:
             padding=tuple(padding),
             mask=None if self.mask is None else self.mask[np.ix_(rows, columns)],
         )
+
+
+def mirrored(camera: Camera, pixels: Floats) -> Floats:
+    """Pixels (..., 2) of the lens as those of the camera's image, or the other way round."""
+    if not any(camera.mirror):
+        return pixels
+    return np.where(camera.mirror, 2 * np.array([camera.lens.cx, camera.lens.cy]) - pixels, pixels)
+
+
+def probe_ground(camera: Camera, count: int) -> tuple[Floats, Bools]:
+    """`ground_points` of `count` by `count` pixels that are spread over the image."""
+    columns, rows = (np.linspace(0, size - 1, count) for size in (camera.width, camera.height))
+    return camera.ground_points(np.stack(np.meshgrid(columns, rows), axis=-1))
 
 
 def nearest(coordinate: Floats, size: int) -> checks.Integers:

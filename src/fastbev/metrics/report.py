@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from rich.cells import cell_len
 
 from fastbev.data.layouts import Source
 from fastbev.errors import Error
@@ -134,7 +135,7 @@ def _lines(report: Mapping[str, Any]) -> Iterator[str]:
         rows.append([name.replace("/", " ").replace("_", " "), _number(value), ends])
     if switches := report.get("identity_switches_by_class"):
         rows.insert(3, ["identity switches", _count(report["identity_switches"]), ""])
-    yield from _table(["", "score", "95% interval" * bool(report["intervals"])], rows)
+    yield from table(["", "score", "95% interval" * bool(report["intervals"])], rows)
     if not report["AP"]:
         return
     bands, kinds = report["AP_by_distance"], ("translation", "scale", "orientation", "velocity")
@@ -150,7 +151,7 @@ def _lines(report: Mapping[str, Any]) -> Iterator[str]:
         for row in rows:
             row += [_number(report["AMOTA_by_class"].get(row[0])), _count(switches.get(row[0]))]
     yield ""
-    yield from _table(header, rows)
+    yield from table(header, rows)
     if absent := [name for name, count in report["labels"].items() if not count]:
         yield ""
         yield f"As in nuScenes, mAP counts a class with no labels as 0: {', '.join(absent)}."
@@ -164,7 +165,12 @@ def _count(value: int | None) -> str:
     return "-" if value is None else str(value)
 
 
-def _table(header: list[str], rows: list[list[str]]) -> Iterator[str]:
-    first, *rest = (max(map(len, column)) for column in zip(header, *rows, strict=True))
-    for name, *cells in (header, *rows):
-        yield "  ".join([name.ljust(first), *map(str.rjust, cells, rest)]).rstrip()
+def table(header: list[str], rows: list[list[str]], names: int = 1) -> Iterator[str]:
+    """The first `names` columns are set to the left, and the rest to the right."""
+    widths = [max(map(cell_len, column)) for column in zip(header, *rows, strict=True)]
+    for row in (header, *rows):
+        cells = []
+        for index, (text, width) in enumerate(zip(row, widths, strict=True)):
+            gap = " " * (width - cell_len(text))
+            cells.append(text + gap if index < names else gap + text)
+        yield "  ".join(cells).rstrip()

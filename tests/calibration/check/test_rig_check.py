@@ -12,7 +12,7 @@ from calibration.yard import fisheye_car, knocked, photograph
 from rigs import aimed, level_camera, lopsided_rig
 
 from fastbev import Camera, DoubleSphere, Footprint, Polynomial, Rig, Unified, data
-from fastbev.calibration.check import grid_picture
+from fastbev.calibration import check_rig
 from fastbev.calibration.overlaps import measure_coverage
 from fastbev.draw import canvas
 
@@ -41,7 +41,8 @@ def test_coverage_of_one_level_camera():
 @pytest.mark.parametrize("camera", CAMERAS, ids=lambda camera: camera.name)
 def test_grid_lines_lie_on_whole_metres_in_front_of_the_camera(camera):
     camera = camera.resize(960, 600)
-    picture = grid_picture(camera, np.zeros((600, 960, 3), np.uint8))[:600].astype(int)
+    check = check_rig(Rig([camera]), {camera.name: np.zeros((600, 960, 3), np.uint8)})
+    picture = check.grid_picture(camera.name)[:600].astype(int)
     warmth = picture[..., 0] - picture[..., 2]
     for axis, drawn in enumerate((warmth < -120, warmth > 120)):
         points, hit = camera.ground_points(np.argwhere(drawn)[:, ::-1])
@@ -54,7 +55,7 @@ def test_grid_lines_lie_on_whole_metres_in_front_of_the_camera(camera):
 def test_labels_name_their_crossings(monkeypatch):
     plates = []
     monkeypatch.setattr(canvas, "write_plate", lambda _, *plate: plates.append(plate))
-    grid_picture(level_camera(), None)
+    check_rig(Rig([level_camera()])).grid_picture(level_camera().name)
     assert len(plates) > 10
     for text, (left, top, _, _) in plates:
         x, y = map(float, text.split(","))

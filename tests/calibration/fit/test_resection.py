@@ -183,9 +183,7 @@ def test_a_fit_that_met_damage_is_written_with_status_1(run, tmp_path, monkeypat
     for frame in range(4):
         write_image(tmp_path / "left" / f"{frame}.png", np.zeros((32, 48, 3), np.uint8))
     (tmp_path / "left/3.png").write_bytes((tmp_path / "left/3.png").read_bytes()[:50])
-    monkeypatch.setattr(
-        "fastbev.calibration.fit.fit_rig", lambda *_: RigFit(rig, [], [], [], {}, [])
-    )
+    monkeypatch.setattr("fastbev.cli.rig.fit_rig", lambda *_: RigFit(rig, [], [], [], {}, []))
     result = run("rig", "fit", "rig.yaml", "left=left", "-o", "out.yaml")
     assert result.status == 1
     assert "3.png" in result.err

@@ -11,6 +11,7 @@ from rigs import blotched_mask, by_homography
 
 from fastbev import Error, data
 from fastbev.calibration import GroundPoints, fit_rig, measure_seams
+from fastbev.calibration.fit.matching import Exposures
 from fastbev.calibration.fit.refinement import CHANCE, refine
 from fastbev.calibration.overlaps import pyramid
 from fastbev.data.recordings import read_moment
@@ -41,7 +42,8 @@ def assert_fitted(rig, truth, reach=3.0):
 def test_two_degrees_and_five_centimetres_are_undone(seed):
     rough = knocked(CAR, seed)
     assert max(true_seam_errors(rough, CAR).values()) > 0.2
-    fit = refine(rough, [{name: pyramid(image) for name, image in yard(seed).items()}], {})
+    images = {name: pyramid(image) for name, image in yard(seed).items()}
+    fit = refine(rough, [Exposures(images, {})], {})
     assert_fitted(fit.rig, CAR)
     # What overlaps cannot show stays: the ground neither moves nor shrinks.
     given, fitted = positions(rough), positions(fit.rig)
@@ -139,7 +141,7 @@ def test_lamps_that_match_by_chance_fail_on_held_back_ground():
             lit = hit * cv2.remap(lamps, at, None, cv2.INTER_LINEAR)
             grey = 100 + 150 * lit + rng.normal(0, 1, hit.shape)
             images[camera.name] = pyramid(grey.astype(np.uint8)[..., None].repeat(3, 2))
-        refinement = refine(corner, [images], {})
+        refinement = refine(corner, [Exposures(images, {})], {})
         assert refinement.rig == corner
         reasons += refinement.unused.values()
     assert CHANCE in reasons

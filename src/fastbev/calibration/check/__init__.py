@@ -1,7 +1,7 @@
 """Checking a rig, and its images if there are any, in words and pictures."""
 
 import colorsys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from fastbev.calibration.bodywork import without_vehicle
 from fastbev.calibration.check import swaps
-from fastbev.calibration.check.extrinsics import RigFinding, geometry_findings
+from fastbev.calibration.check.extrinsics import RigFinding, at_fault, geometry_findings
 from fastbev.calibration.mounts import Motions, along_the_ground, as_fired, mount
 from fastbev.calibration.overlaps import Coverage, Sampler, halvings, measure_coverage
 from fastbev.calibration.seams import MOVING, Seam, measure_seams, require_images
@@ -19,7 +19,7 @@ from fastbev.data.images import Image
 from fastbev.draw import mark_unseen
 from fastbev.draw.canvas import BODY, HATCH, SIDE, WHITE, Chart, Color, draw_ground_grid
 from fastbev.errors import Error
-from fastbev.geometry import Camera, Grid, Rig
+from fastbev.geometry import Grid, Rig
 
 SEEN_BY = {
     "one camera": (84, 130, 170),
@@ -31,14 +31,11 @@ MATCH: Color = (255, 214, 64)
 FORMAT = 1
 
 
-def length_text(metres: float) -> str:
-    return f"{100 * metres:.{1 if metres < 0.1 else 0}f} cm"
-
-
 def seam_text(seam: Seam) -> str:
     if seam.error is None:
         return "cannot tell"
-    return "at least " * seam.lines_only + length_text(seam.error)
+    decimals = 1 if seam.error < 0.1 else 0
+    return f"{'at least ' * seam.lines_only}{100 * seam.error:.{decimals}f} cm"
 
 
 def seam_detail(seam: Seam) -> str:
@@ -52,11 +49,7 @@ def blind_text(metres: float | None) -> str:
     return "nothing seen" if metres is None else f"{metres:.{1 if metres >= 1 else 2}f} m"
 
 
-def grid_picture(camera: Camera, image: Image | None) -> Image:
-    return draw_ground_grid(camera, mount(camera)[:3, 3], image)
-
-
-def coverage_picture(rig: Rig, coverage: Coverage) -> Image:
+def _coverage_picture(rig: Rig, coverage: Coverage) -> Image:
     views = [
         cv2.resize(_upright(view).astype(np.float32), (SIDE, SIDE)) > 0.5 for view in coverage.views
     ]
@@ -89,7 +82,7 @@ def coverage_picture(rig: Rig, coverage: Coverage) -> Image:
     return chart.picture()
 
 
-def seam_picture(rig: Rig, images: Mapping[str, Image], grid: Grid, seams: Sequence[Seam]) -> Image:
+def _seam_picture(rig: Rig, images: Mapping[str, Image], grid: Grid, seams: list[Seam]) -> Image:
     grid = _drawn(grid)
     points = _upright(grid.points()[0])
     total, counts = np.zeros((SIDE, SIDE, 3), np.float32), np.zeros((SIDE, SIDE))
@@ -163,17 +156,18 @@ class RigCheck:
 
     def grid_picture(self, name: str) -> Image:
         """A camera's image, or a blank one, with the ground's grid drawn in."""
-        return grid_picture(self.rig[name], self.images.get(name))
+        camera = self.rig[name]
+        return draw_ground_grid(camera, mount(camera)[:3, 3], self.images.get(name))
 
     def coverage_picture(self) -> Image:
-        return coverage_picture(self.rig, self.coverage)
+        return _coverage_picture(self.rig, self.coverage)
 
     def seam_picture(self) -> Image:
         """The view from above, with each pair's misalignment."""
         if not self.images:
             raise Error("the view from above needs images: pass them to check_rig")
         rig = as_fired(self.rig, self.motions)
-        return seam_picture(rig, self.images, self.coverage.grid, self.seams)
+        return _seam_picture(rig, self.images, self.coverage.grid, self.seams)
 
     def as_json(self) -> dict[str, object]:
         def picked(source: object, *keys: str) -> dict[str, object]:
@@ -211,34 +205,30 @@ def check_rig(
         usable = {n: image for n, image in given.items() if swaps.fits(rig[n], image)}
         clear = without_vehicle(rig, [usable], bool(motions))
         seams = measure_seams(clear, dict.fromkeys(rig.names) | usable, motions)
-        found += _misaligned(seams, _at_fault(found))
+        found += _misaligned(seams, at_fault(found))
     mistakes, doubts = ([one for one in found if one.sure == sure] for sure in (True, False))
     return RigCheck(rig, given, mistakes, doubts, measure_coverage(rig), seams, motions)
 
 
-def _at_fault(found: list[RigFinding]) -> set[str]:
-    return {name for finding in found if finding.sure for name in finding.cameras}
-
-
 def _with_swaps(rig: Rig, images: Mapping[str, Image], found: list[RigFinding]) -> list[RigFinding]:
     """Adds what the images show of the cameras not yet at fault, and drops doubts they settle."""
-    sound = [rig[name] for name in images if name not in _at_fault(found)]
+    sound = [rig[name] for name in images if name not in at_fault(found)]
     if len(sound) < 2:
         return found
     if len(sound) > swaps.MOST_CAMERAS:
         problem = f"swapped images are not looked for among over {swaps.MOST_CAMERAS} cameras"
         return [*found, RigFinding("unchecked", (), problem, "Check the rig in parts.", sure=False)]
     more, confirmed = swaps.swap_findings(Rig(sound), images)
-    settled = confirmed | _at_fault(more)
+    settled = confirmed | at_fault(more)
     leaning = ("upside_down", "on_its_side")
     return [f for f in found if not (f.kind in leaning and f.cameras[0] in settled)] + more
 
 
-def _misaligned(seams: list[Seam], at_fault: set[str]) -> list[RigFinding]:
+def _misaligned(seams: list[Seam], wrong: set[str]) -> list[RigFinding]:
     angles = {
         seam.cameras: seam.degrees
         for seam in seams
-        if seam.degrees and seam.degrees > swaps.ALIGNED and at_fault.isdisjoint(seam.cameras)
+        if seam.degrees and seam.degrees > swaps.ALIGNED and wrong.isdisjoint(seam.cameras)
     }
     if not angles:
         return []

@@ -7,15 +7,16 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
 
-from fastbev.calibration.mounts import aim, mount
+from fastbev.calibration.mounts import BODY_FROM_CAMERA, MOST_RADIANS, aim, aimed, mount
 from fastbev.calibration.overlaps import DIRECTIONS
 from fastbev.geometry import Camera, Footprint, Rig, inverse, pose
+from fastbev.geometry.camera import probe_ground
 from fastbev.geometry.checks import Floats
 
 # Oddness is in points. One unusual thing, such as a camera on its side, stays below CLEAR_GAIN.
@@ -24,8 +25,8 @@ SENSIBLE, ORDINARY = 2.0, 1.0
 TILTED = 0.35  # the sine of 20 degrees
 LOWEST = 0.01  # metres above the ground
 
-_OPTICAL = pose(yaw_deg=0)  # body_from_camera
 _WORDS = {"front": (1, 0), "forward": (1, 0), "back": (-1, 0), "rear": (-1, 0)}
+_WORDS |= {"left": (0, 1), "right": (0, -1)}
 
 # In degrees.
 LEAST_ANGLE, LEAST_TURN, BACKWARD = 0.02, 40, 150
@@ -37,10 +38,8 @@ LONGEST_VEHICLE = 60.0
 UNITS = {"millimetres": 1000, "centimetres": 100}
 PROBES = 48  # along each side of an image
 
+_NEGATE_PITCH = "Negate pitch_deg: a positive pitch looks down."
 _USE_DEGREES = "Give roll_deg, pitch_deg and yaw_deg in degrees: multiply radians by 57.296."
-
-
-_WORDS |= {"left": (0, 1), "right": (0, -1)}
 
 
 @dataclass(frozen=True)
@@ -60,13 +59,9 @@ def _reordered(given: Floats) -> Floats:
     return pose(given[:3, 3], quaternion_wxyz=np.roll(quaternion, 1))
 
 
-def aimed(given: Floats, roll: float, pitch: float, yaw: float) -> Floats:
-    return pose(given[:3, 3], roll_deg=roll, pitch_deg=pitch, yaw_deg=yaw)
-
-
 def _pitch_negated(given: Floats) -> Floats:
     roll, pitch, yaw = aim(given)
-    return aimed(given, roll, -pitch, yaw)
+    return pose(given[:3, 3], roll_deg=roll, pitch_deg=-pitch, yaw_deg=yaw)
 
 
 MISTAKES = (
@@ -80,7 +75,7 @@ MISTAKES = (
     ),
     Mistake(
         "body_frame",
-        lambda given: given @ _OPTICAL,
+        lambda given: given @ BODY_FROM_CAMERA,
         0.0,
         "its pose is of a body frame (x forward, z up), not of the optical frame",
         "Give the pose of the optical frame (x right, y down, z forward; camera_optical_link in "
@@ -91,7 +86,7 @@ MISTAKES = (
         _pitch_negated,
         0.3,
         "its pitch has the wrong sign",
-        "Negate pitch_deg: a positive pitch looks down.",
+        _NEGATE_PITCH,
     ),
     Mistake(
         "inverted_rotation",
@@ -109,7 +104,7 @@ MISTAKES = (
     ),
     Mistake(
         "inverted_body_frame",
-        lambda given: inverse(given) @ _OPTICAL,
+        lambda given: inverse(given) @ BODY_FROM_CAMERA,
         0.8,
         "its pose is inverted, and is of a body frame (x forward, z up)",
         "Invert the pose, and give its angles as roll_deg, pitch_deg and yaw_deg.",
@@ -142,21 +137,6 @@ def find_mistakes(poses: Mapping[str, Floats], footprint: Footprint | None) -> d
         best = max(merits, key=merits.__getitem__, default=None)
         if best is not None and not np.allclose(best.undo(poses[name]), poses[name], 0, 1e-3):
             found[name] = best
-    return found
-
-
-def other_mistakes(
-    name: str, given: Floats, footprint: Footprint | None, kind: str
-) -> list[Mistake]:
-    """Those that explain an odd pose about as well as `kind` does, by a different pose."""
-    seen = [given, *(mistake.undo(given) for mistake in MISTAKES if mistake.kind == kind)]
-    found = []
-    for mistake in MISTAKES:
-        meant = mistake.undo(given)
-        is_new = not any(np.allclose(meant, other, 0, 0.02) for other in seen)
-        if is_new and oddness(name, meant, footprint) < ORDINARY:
-            seen.append(meant)
-            found.append(mistake)
     return found
 
 
@@ -199,8 +179,8 @@ def in_radians(poses: Mapping[str, Floats]) -> dict[str, Floats]:
     meant = {}
     for name, given in poses.items():
         angles = np.array(aim(given))
-        turned = aimed(given, *np.degrees(angles))
-        is_small = LEAST_ANGLE < np.abs(angles).max() < 2 * math.pi + 0.01
+        turned = aimed(*given[:3, 3], *np.degrees(angles))
+        is_small = LEAST_ANGLE < np.abs(angles).max() < MOST_RADIANS
         if is_small and oddness(name, turned, None) < SENSIBLE:
             meant[name] = turned
     yaws = {name: yaw for name, turned in meant.items() if abs(yaw := aim(turned)[2]) >= LEAST_TURN}
@@ -234,13 +214,13 @@ def maybe_in_radians(name: str, poses: Mapping[str, Floats]) -> Floats | None:
     angles = np.array(aim(poses[name]))
     if abs(angles[0]) > 1e-9 or _has_twin(name, poses):
         return None
-    if any(np.abs(aim(other)).max() > 2 * math.pi + 0.01 for other in poses.values()):
+    if any(np.abs(aim(other)).max() > MOST_RADIANS for other in poses.values()):
         return None  # the rig's other angles are degrees
     as_meant = np.degrees(angles)
     is_round = _off(as_meant, 5) < 0.3 or (abs(angles[2]) < 1e-9 and 0 < angles[1] < 1)
     if np.abs(as_meant).max() < 2.5 or _off(angles, 0.5) < 1e-6 or not is_round:
         return None
-    turned = aimed(poses[name], *as_meant)
+    turned = aimed(*poses[name][:3, 3], *as_meant)
     return turned if oddness(name, turned, None) < SENSIBLE else None
 
 
@@ -296,6 +276,10 @@ class RigFinding:
     sure: bool = True
 
 
+def at_fault(found: Iterable[RigFinding]) -> set[str]:
+    return {name for finding in found if finding.sure for name in finding.cameras}
+
+
 def geometry_findings(rig: Rig) -> list[RigFinding]:
     """Each camera gets the likeliest cause of an odd pose, not every symptom of it."""
     found = [finding for camera in rig for finding in _lens_findings(camera)]
@@ -335,7 +319,7 @@ def geometry_findings(rig: Rig) -> list[RigFinding]:
         elif name in typed and (meant := maybe_in_radians(name, typed)) is not None:
             problem = "its angles look like radians: read so, it " + describe(meant)
             found.append(RigFinding("radians", (name,), problem, _USE_DEGREES, sure=False))
-        if not any(one.sure and name in one.cameras for one in found) and not sees_ground(camera):
+        if name not in at_fault(found) and not probe_ground(camera, PROBES)[1].any():
             remedy = "Check its pitch (positive looks down), its mask and the rig's footprint."
             problem = f"it sees no ground. It {describe(placed)}"
             found.append(RigFinding("no_ground", (name,), problem, remedy))
@@ -362,17 +346,17 @@ def describe(ego_from_camera: Floats) -> str:
     return f"{place} and looks to the {heading}, {slope}{lean}"
 
 
-def sees_ground(camera: Camera) -> bool:
-    columns, rows = (np.linspace(0, size - 1, PROBES) for size in (camera.width, camera.height))
-    return bool(camera.ground_points(np.stack(np.meshgrid(columns, rows), axis=-1))[1].any())
-
-
 def _or_else(name: str, placed: Floats, footprint: Footprint | None, kind: str) -> str:
     """One camera's numbers often fit several mistakes, and only its owner can tell which it is."""
-    return "".join(
-        f". Or else {mistake.cause}, and it {describe(mistake.undo(placed))}"
-        for mistake in other_mistakes(name, placed, footprint, kind)
-    )
+    seen = [placed, *(mistake.undo(placed) for mistake in MISTAKES if mistake.kind == kind)]
+    text = ""
+    for mistake in MISTAKES:
+        meant = mistake.undo(placed)
+        is_new = not any(np.allclose(meant, other, 0, 0.02) for other in seen)
+        if is_new and oddness(name, meant, footprint) < ORDINARY:
+            seen.append(meant)
+            text += f". Or else {mistake.cause}, and it {describe(meant)}"
+    return text
 
 
 def _symptom(name: str, placed: Floats) -> RigFinding | None:
@@ -387,9 +371,7 @@ def _symptom(name: str, placed: Floats) -> RigFinding | None:
         remedy += "that origin's height to every camera's z."
         return finding("under_ground", "it is not above the ground", remedy)
     if pitch < -20 and abs(roll) < 45:
-        return finding(
-            "pitch_sign", "it looks up", "Negate pitch_deg: a positive pitch looks down."
-        )
+        return finding("pitch_sign", "it looks up", _NEGATE_PITCH)
     if name_agreement(name, placed) is not None:
         x, y = named_direction(name)
         against = (y * ahead[1] if y else x * ahead[0]) / np.hypot(*ahead[:2])
@@ -418,13 +400,9 @@ def _wrong_units(
     heights = {name: abs(float(placed[2, 3])) for name, placed in poses.items()}
     ordinary = [height for height in heights.values() if 5 * LOWEST <= height <= HIGH]
     usual, limit = 1.0, TOO_HIGH
-    if ordinary:
-        usual = float(np.median(ordinary))
-        limit = min(limit, 25 * usual)
-    elif footprint is not None:
-        usual = _length(footprint) / 3
-        limit = min(limit, 25 * usual)
-    limit = max(limit, HIGH)
+    if sizes := ordinary or (footprint and [_length(footprint) / 3]):
+        usual = float(np.median(sizes))
+        limit = max(min(limit, 25 * usual), HIGH)
     return {
         name: (min(UNITS, key=lambda u: abs(math.log(height / UNITS[u] / usual))), height > limit)
         for name, height in heights.items()

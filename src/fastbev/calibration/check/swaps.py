@@ -5,7 +5,7 @@ Two images are compared on a bowl around their cameras: the ground nearby, and a
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -15,8 +15,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from fastbev.calibration.check.extrinsics import RigFinding
 from fastbev.calibration.correlation import MIN_CONTRAST, place_patches, support
-from fastbev.calibration.mounts import mount, placed
-from fastbev.calibration.overlaps import Sampler, Singles, pyramid
+from fastbev.calibration.mounts import mount, posed
+from fastbev.calibration.overlaps import Pyramid, Sampler, pyramid
 from fastbev.calibration.seams import measure_seams
 from fastbev.data.images import Image
 from fastbev.geometry import Camera, Rig
@@ -59,16 +59,13 @@ def shared_view(first: Camera, second: Camera) -> Floats | None:
 
 
 def similarity(
-    first: Camera,
-    second: Camera,
-    first_images: Sequence[list[Singles]],
-    second_images: Sequence[list[Singles]],
+    first: Camera, second: Camera, first_images: list[Pyramid], second_images: list[Pyramid]
 ) -> Floats | None:
     """How well any two images would fit together, if they came from this pair of cameras.
 
     From 0 to 1 for each two pyramids, or None if the cameras share no view.
     """
-    first, second = (placed(camera, mount(camera)) for camera in (first, second))
+    first, second = posed(first), posed(second)
     points = shared_view(first, second)
     if points is None:
         return None

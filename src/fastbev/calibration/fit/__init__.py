@@ -7,12 +7,13 @@ import numpy as np
 
 from fastbev.calibration.bodywork import without_vehicle
 from fastbev.calibration.fit import report
+from fastbev.calibration.fit.matching import Exposures
 from fastbev.calibration.fit.refinement import Refinement, refine
 from fastbev.calibration.fit.report import Images, Move, PointsFit, RigFit, SeamFit
 from fastbev.calibration.fit.resection import GroundPoints, pixel_errors, place_camera, read_points
 from fastbev.calibration.mounts import Motions, along_the_ground, placed_as
 from fastbev.calibration.overlaps import pyramid
-from fastbev.calibration.seams import require_images, require_sizes
+from fastbev.calibration.seams import require_sizes
 from fastbev.errors import Error
 from fastbev.files import PathLike
 from fastbev.geometry import Camera, Rig, checks
@@ -46,7 +47,6 @@ def fit_rig(
     if len(moments) > MAX_MOMENTS:
         raise Error(f"there are {len(moments)} moments, expected at most {MAX_MOMENTS}")
     for moment in moments:
-        require_images(rig, moment)
         require_sizes(rig, moment)
     given = [motions] if isinstance(motions, Mapping) else motions or [{}] * len(moments)
     if not isinstance(given, list | tuple) or len(given) != len(moments):
@@ -76,17 +76,13 @@ def fit_rig(
             *(_open_seam_note(seam) for seam in seams if not seam.good),
         ]
     moved = [name for name in rig.names if name in known or name in doubts]
-    return RigFit(
-        fitted,
-        [
-            PointsFit(name, len(pair[0]), _miss(rig[name], *pair), _miss(fitted[name], *pair))
-            for name, pair in known.items()
-        ],
-        seams,
-        [Move.between(rig[name], fitted[name], doubts.get(name)) for name in moved],
-        {name: reasons[name] for name in rig.names if name not in moved},
-        notes,
-    )
+    misses = [
+        PointsFit(name, len(pair[0]), _miss(rig[name], *pair), _miss(fitted[name], *pair))
+        for name, pair in known.items()
+    ]
+    moves = [Move.between(rig[name], fitted[name], doubts.get(name)) for name in moved]
+    left_alone = {name: reasons[name] for name in rig.names if name not in moved}
+    return RigFit(fitted, misses, seams, moves, left_alone, notes)
 
 
 def _place(
@@ -122,7 +118,7 @@ def _align(
     given = placed_as(placed, given)
     levels = [{name: pyramid(image) for name, image in each.items()} for each in taken]
     anchors = {name: points for name, (_, points) in known.items()}
-    refinement = refine(placed, levels, anchors, motions)
+    refinement = refine(placed, list(map(Exposures, levels, motions)), anchors)
     report.require_evidence(placed, refinement)
     before, after = (report.read_seams(rig, moments, motions) for rig in (given, refinement.rig))
     return refinement, report.judge(given, placed, refinement, known, before, after)

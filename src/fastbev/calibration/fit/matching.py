@@ -5,7 +5,7 @@ counts too. The body may lean differently at each moment, and the result is its 
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -15,12 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastbev.calibration.fit import solver
-from fastbev.calibration.mounts import Motions, fired, mount
-from fastbev.calibration.overlaps import LEVELS, Singles
+from fastbev.calibration.mounts import Motions, fired, mount, positions
+from fastbev.calibration.overlaps import LEVELS, Pyramid, Singles, read_levels
 from fastbev.geometry import Camera, Rig
 from fastbev.geometry.checks import Bools, Floats, Integers
-
-Pyramid = list[Singles]
 
 # Below the horizon. Farther ground is thin and seldom level, so it serves only for want of nearer.
 _DIPS = math.radians(5), math.radians(2)
@@ -78,10 +76,16 @@ class Stereographic:
 
 
 class Exposures(NamedTuple):
-    """Two cameras' images of one moment, with each camera where it fired."""
+    """The images of one moment, and the motions of the cameras that fired at another time."""
 
-    cameras: Sequence[Camera]
-    images: Sequence[Pyramid]
+    images: Mapping[str, Pyramid]
+    motions: Motions
+
+    def has(self, cameras: Sequence[Camera]) -> bool:
+        return all(camera.name in self.images for camera in cameras)
+
+    def fired(self, cameras: Iterable[Camera]) -> list[Camera]:
+        return [fired(camera, self.motions) for camera in cameras]
 
 
 class PatchMatches(NamedTuple):
@@ -94,7 +98,6 @@ class PatchMatches(NamedTuple):
     sharpness: Floats  # (N, 2, 2): weights of at most 1 by direction, and 0 along an edge
     correlation: Floats  # (N,)
     bold: Bools  # (patches,): whether both cameras show clearly more than noise, matched or not
-    middles: Floats  # (patches, 2)
     cell: float
     reach: float
 
@@ -112,7 +115,7 @@ class Shared:
     @staticmethod
     def of(first: Camera, second: Camera, slack: float = 0.0) -> "Shared | None":
         """With `slack`, also what the second would see if it were turned that far."""
-        viewpoints = np.array([mount(camera)[:3, 3] for camera in (first, second)])
+        viewpoints = positions((first, second))
         if viewpoints[:, 2].min() <= 0:
             return None
         chart = Stereographic(viewpoints.mean(0))
@@ -131,15 +134,9 @@ class Shared:
         cell = coarseness * min(math.sqrt(self.area / _CELLS), _COARSEST)
         return max(cell, _FINEST, 0.7 * pixel)
 
-    def draw(self, moment: Exposures, cell: float) -> tuple[Floats, Bools, list[Singles]]:
-        """A lattice of places, where both cameras show ground, and what each shows there."""
-        cameras, images = moment
-        places = _lattice(self.low - _SURVEY_CELL, self.high + _SURVEY_CELL, cell)
-        looks = [_look(camera, self.chart, places, self.dip) for camera in cameras]
-        views = [_View(*look)(levels) for look, levels in zip(looks, images, strict=True)]
-        return places, ~_grown(~(looks[0][1] & looks[1][1]), 3), views
-
-    def match(self, moments: Sequence[Exposures], cell: float, reach: float) -> PatchMatches:
+    def match(
+        self, cameras: Sequence[Camera], moments: Sequence[Exposures], cell: float, reach: float
+    ) -> PatchMatches:
         """Seeks patches of the first camera in the second, up to `reach` away on the chart."""
         radius = math.ceil(reach / cell) + 1
         border = radius + _HALF
@@ -147,20 +144,21 @@ class Shared:
         wanted = max(_MOST_PATCHES / len(moments), _LEAST_PATCHES)
         view = cache(lambda camera: _View(*_look(camera, self.chart, places, self.dip)))
         found = []
-        for index, (cameras, (one, other)) in enumerate(moments):
-            first, second = map(view, cameras)
+        for index, moment in enumerate(moments):
+            one, other = (moment.images[camera.name] for camera in cameras)
+            first, second = map(view, moment.fired(cameras))
             room = first.whole & _grown(second.whole, radius)
             room[:border] = room[-border:] = room[:, :border] = room[:, -border:] = False
             stride = max(round(math.sqrt(room.sum() / wanted)), _HALF // 2 + 1)
             centres = np.argwhere(room[::stride, ::stride]) * stride
             scores, bold = _scores(first(one), second(other), second.whole, centres, radius)
             found.append((scores, bold, places[tuple(centres.T)], np.full(len(centres), index)))
-        scores, bold, middles, moment = map(np.concatenate, zip(*found, strict=True))
+        scores, bold, middles, when = map(np.concatenate, zip(*found, strict=True))
         patch, shift, sharpness, correlation = _peaks(scores)
         at = middles[patch]
         there = at + (shift - radius) * cell
         return PatchMatches(
-            patch, moment[patch], at, there, sharpness, correlation, bold, middles, cell, reach
+            patch, when[patch], at, there, sharpness, correlation, bold, cell, reach
         )
 
 
@@ -176,11 +174,7 @@ class _View:
         self.whole = ~_grown(~seen, _HALF + 1)
 
     def __call__(self, levels: Pyramid) -> Singles:
-        view = np.zeros_like(self._level)
-        for index, level in enumerate(levels[: math.ceil(self._level.max()) + 1]):
-            u, v = cv2.split(self._pixels / 2**index)
-            drawn = cv2.remap(level, u, v, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
-            view += drawn * (1 - np.abs(self._level - index)).clip(0)
+        view = read_levels(levels, self._pixels, self._level, seen=True)
         return np.asarray(cv2.GaussianBlur(view, (0, 0), 0.7) - 128, np.float32)
 
 
@@ -270,8 +264,7 @@ class _Tiles(NamedTuple):
 def polish(
     rig: Rig,
     state: Floats,
-    moments: Sequence[Mapping[str, Pyramid]],
-    motions: Sequence[Motions],
+    moments: Sequence[Exposures],
     pairs: Sequence[tuple[int, int]],
     prior: Floats,
 ) -> tuple[Floats, Floats]:
@@ -283,10 +276,10 @@ def polish(
     overlaps = {(a, b): Shared.of(cameras[a], cameras[b]) for a, b in pairs}
     for coarsenesses in _ROUNDS:
         tiles = [
-            _tiles(overlap, (rig[a], rig[b]), moment, motion, leaning[[a, b]], unknowns, cell)
+            _tiles(overlap, (rig[a], rig[b]), moment, leaning[[a, b]], unknowns, cell)
             for (a, b), overlap in overlaps.items()
-            for moment, motion, leaning in zip(moments, motions, leanings, strict=True)
-            if overlap is not None and moment.keys() >= {rig[a].name, rig[b].name}
+            for moment, leaning in zip(moments, leanings, strict=True)
+            if overlap is not None and moment.has((rig[a], rig[b]))
             for cell in {overlap.cell((rig[a], rig[b]), each) for each in coarsenesses}
         ]
         if tiles:
@@ -303,7 +296,7 @@ def _leanings(rig: Rig, count: int) -> Floats:
     """(moments, cameras, 8, unknowns): the cameras' own deltas, plus a sway whose mean is none."""
     sway = np.zeros((len(rig), solver.SIZE, 3))
     sway[:, [0, 1, 5], [0, 1, 2]] = 1
-    sway[:, 3:6, :2] = -solver.cross_matrices(np.array([mount(c)[:3, 3] for c in rig]))[..., :2]
+    sway[:, 3:6, :2] = -solver.cross_matrices(positions(rig))[..., :2]
     own = np.tile(np.eye(len(rig) * solver.SIZE), (count, 1))
     swayed = np.kron(np.eye(count) - 1 / count, sway.reshape(-1, 3))
     return np.hstack([own, swayed]).reshape(count, len(rig), solver.SIZE, -1)
@@ -312,15 +305,17 @@ def _leanings(rig: Rig, count: int) -> Floats:
 def _tiles(
     overlap: Shared,
     given: tuple[Camera, Camera],
-    moment: Mapping[str, Pyramid],
-    motions: Motions,
+    moment: Exposures,
     leaning: Floats,
     unknowns: Floats,
     cell: float,
 ) -> _Tiles:
-    state, images = leaning @ unknowns, [moment[camera.name] for camera in given]
-    cameras = [fired(camera, motions) for camera in map(solver.perturbed, given, state)]
-    places, seen, views = overlap.draw(Exposures(cameras, images), cell)
+    state = leaning @ unknowns
+    cameras = moment.fired(map(solver.perturbed, given, state))
+    places = _lattice(overlap.low - _SURVEY_CELL, overlap.high + _SURVEY_CELL, cell)
+    looks = [_look(camera, overlap.chart, places, overlap.dip) for camera in cameras]
+    views = [_View(*look)(moment.images[c.name]) for look, c in zip(looks, cameras, strict=True)]
+    seen = ~_grown(~(looks[0][1] & looks[1][1]), 3)
     kept = _cut(seen[None]).mean((1, 2)) > _LEAST_SEEN
     inside = _cut(seen[None])[kept].astype(np.float32)
     one, other = (_normalised(_cut(_detail(view, seen))[kept], inside) for view in views)
@@ -336,7 +331,7 @@ def _tiles(
     values, axes = np.linalg.eigh((left[:, 1:3, 3:] + left[:, 3:, 1:3]) / 2)
     edges = np.square(mean[:, 1:3]).sum(1, keepdims=True) + 1e-12 * inside
     middles = (_cut(np.moveaxis(places, -1, 0))[kept] * edges).sum(2) / edges.sum(2)
-    slopes = overlap.chart.slopes(middles, [fired(camera, motions) for camera in given], state)
+    slopes = overlap.chart.slopes(middles, moment.fired(given), state)
     return _Tiles(
         sums[:, 0, 0],
         (left[:, 0, 1:3] + left[:, 0, 3:]) / 2,
@@ -372,13 +367,11 @@ def _solve(tiles: _Tiles, prior: Floats, unknowns: Floats) -> tuple[Floats, Floa
     rows = tiles.jacobian.reshape(-1, len(unknowns))
     bent = (tiles.bend @ tiles.jacobian).reshape(rows.shape)
     least = _LEAST_MISS**2 * np.einsum("nii->n", tiles.bend) + 1e-3
-
-    def system(step: Floats, _: int) -> tuple[Floats, Floats]:
+    step = np.zeros_like(unknowns)
+    for _ in range(5):
         gains = (rows @ step * (2 * tiles.pull.ravel() - bent @ step)).reshape(-1, 2).sum(1)
         unlike = np.maximum(tiles.unlike - gains, tiles.unlike / 4)
         weights = np.repeat(_SAMPLES * (1 - unlike / 2).clip(0) ** 2 / (unlike + least), 2)
         normal = prior + rows.T * weights @ bent
-        return normal, rows.T @ (weights * tiles.pull.ravel()) - prior @ unknowns - normal @ step
-
-    step, normal = solver.least_squares(system, np.zeros_like(unknowns), 5)
+        step = np.linalg.solve(normal, rows.T @ (weights * tiles.pull.ravel()) - prior @ unknowns)
     return unknowns + step, normal

@@ -15,8 +15,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fastbev.calibration.fit import solver
-from fastbev.calibration.fit.matching import PATCH, Exposures, PatchMatches, Pyramid, Shared, polish
-from fastbev.calibration.mounts import Motions, fired, mount
+from fastbev.calibration.fit.matching import PATCH, Exposures, PatchMatches, Shared, polish
+from fastbev.calibration.mounts import mount, positions
 from fastbev.calibration.overlaps import is_sunk
 from fastbev.calibration.seams import NARROW, NO_IMAGE, PLAIN, REFLECTED
 from fastbev.geometry import Camera, Rig
@@ -66,17 +66,15 @@ def linearise(
     pair: Pair,
     overlap: Shared,
     matches: PatchMatches,
-    motions: Sequence[Motions],
+    moments: Sequence[Exposures],
 ) -> Equations:
-    a, b = pair
     jacobian = np.empty((len(matches.patch), 2, 2 * solver.SIZE))
-    for index, motion in enumerate(motions):
-        cameras, own = [fired(rig[c], motion) for c in pair], matches.moment == index
-        slopes = overlap.chart.slopes(matches.first[own], cameras, state[[a, b]])
-        jacobian[own] = slopes / matches.cell
+    for index, moment in enumerate(moments):
+        cameras, own = moment.fired(rig[c] for c in pair), matches.moment == index
+        jacobian[own] = overlap.chart.slopes(matches.first[own], cameras, state[list(pair)])
     columns = (np.array(pair)[:, None] * solver.SIZE + np.arange(solver.SIZE)).ravel()
     misses = (matches.first - matches.second) / matches.cell
-    return Equations(columns, misses, jacobian, matches, _trust(matches))
+    return Equations(columns, misses, jacobian / matches.cell, matches, _trust(matches))
 
 
 def vetted(equations: Equations, prior: Floats) -> Equations:
@@ -102,13 +100,11 @@ def solve(equations: Sequence[Equations], prior: Floats, state: Floats) -> Float
 
     Those are mostly things above the ground, which no pose can align.
     """
-
-    def system(step: Floats, index: int) -> tuple[Floats, Floats]:
-        weights = [_weights(each, step, _TOLERANCES[index]) for each in equations]
-        normal, pull = _joined((prior, -prior @ state), equations, weights)
-        return normal, pull - normal @ step
-
-    return solver.least_squares(system, np.zeros_like(state), len(_TOLERANCES))[0]
+    step = np.zeros_like(state)
+    for tolerance in _TOLERANCES:
+        weights = [_weights(each, step, tolerance) for each in equations]
+        step[:] = np.linalg.solve(*_joined((prior, -prior @ state), equations, weights))
+    return step
 
 
 def agreement(equations: Equations, step: Floats) -> tuple[int, float]:
@@ -119,26 +115,15 @@ def agreement(equations: Equations, step: Floats) -> tuple[int, float]:
     return len(np.unique(patch[agrees])), float(similarity[agrees].sum() / similarity[firsts].sum())
 
 
-class CrossValidation(NamedTuple):
-    """How well a pair's ground is predicted by fits that did not see it."""
-
-    blocks: int  # with a match that was predicted
-    share: float  # of the blocks with any match
-    explained: float  # the share of the bold patches, matched or not
-    corners: int  # predicted matches that are fixed both ways, which chance seldom gives
-
-    @property
-    def confirms(self) -> bool:
-        is_ample = self.explained >= _LEAST_EXPLAINED or self.corners >= _LEAST_CORNERS
-        return self.blocks >= _LEAST_BLOCKS and self.share >= _LEAST_SHARE and is_ample
-
-
 def cross_validate(
     equations: Mapping[Pair, Equations], prior: Floats, state: Floats, step: Floats
-) -> dict[Pair, CrossValidation]:
-    """Holds back each patch-sized block in turn, with every patch that shares a pixel with it."""
+) -> set[Pair]:
+    """The pairs whose ground is predicted by fits that did not see it.
+
+    Each patch-sized block is held back in turn, with every patch that shares a pixel with it.
+    """
     weights = {pair: _weights(each, step, _TOLERANCES[-1]) for pair, each in equations.items()}
-    found = {}
+    confirmed = set()
     for pair, each in equations.items():
         others = [other for other in equations if other != pair]
         rest = _joined(
@@ -155,11 +140,12 @@ def cross_validate(
         blocks, bold = len(np.unique(block[predicted])), each.matches.bold
         # Faint ground has hardly a bold patch, and is judged by its blocks alone.
         explained = (bold[np.unique(each.matches.patch[predicted])].sum() + 2) / (bold.sum() + 2)
-        is_corner = np.linalg.eigvalsh(each.matches.sharpness[predicted])[:, 0] > _CORNER
-        found[pair] = CrossValidation(
-            blocks, blocks / len(origins), explained, int(is_corner.sum())
-        )
-    return found
+        # Chance seldom gives matches that are fixed both ways.
+        corners = (np.linalg.eigvalsh(each.matches.sharpness[predicted])[:, 0] > _CORNER).sum()
+        is_ample = explained >= _LEAST_EXPLAINED or corners >= _LEAST_CORNERS
+        if is_ample and blocks >= _LEAST_BLOCKS and blocks / len(origins) >= _LEAST_SHARE:
+            confirmed.add(pair)
+    return confirmed
 
 
 def _weights(equations: Equations, step: Floats, tolerance: float) -> Floats:
@@ -232,26 +218,20 @@ class Refinement:
         return np.asarray(np.sqrt(np.diag(self.covariance).reshape(self.state.shape)[:, :2].sum(1)))
 
 
-def refine(
-    rig: Rig,
-    moments: Sequence[Mapping[str, Pyramid]],
-    anchors: Mapping[str, Floats],
-    motions: Sequence[Motions] = (),
-) -> Refinement:
+def refine(rig: Rig, moments: Sequence[Exposures], anchors: Mapping[str, Floats]) -> Refinement:
     """`anchors` are ground points (N, 2) that a camera already shows rightly, and that hold it."""
-    motions = motions or [{}] * len(moments)
     pairs = combinations(range(len(rig)), 2)
     used = [(a, b) for a, b in pairs if Shared.of(rig[a], rig[b], _SLACK) is not None]
     prior = _block_diagonal([_prior(camera, anchors.get(camera.name)) for camera in rig])
     unused: dict[Pair, str] = {}
     while True:  # chance matches must leave no trace, so it starts anew without their overlaps
-        state, confirmed, failed, traces = _align_pairs(rig, moments, motions, used, prior)
+        state, confirmed, failed, traces = _align_pairs(rig, moments, used, prior)
         used, unused = list(confirmed), unused | failed
         if not traces or not used:
             break
     if not used:
         return Refinement(rig, {}, unused, np.zeros_like(state), np.zeros_like(prior))
-    best, covariance = polish(rig, state, moments, motions, used, _held(rig, state, prior))
+    best, covariance = polish(rig, state, moments, used, _held(rig, state, prior))
     state = _significant(best, covariance)
     bias = (state - best).ravel()
     fitted = Rig(map(solver.perturbed, rig, state), rig.footprint)
@@ -328,18 +308,11 @@ def _information(values: Floats, noise: float) -> Floats:
 
 
 def _align_pairs(
-    rig: Rig,
-    moments: Sequence[Mapping[str, Pyramid]],
-    motions: Sequence[Motions],
-    pairs: Sequence[Pair],
-    prior: Floats,
+    rig: Rig, moments: Sequence[Exposures], pairs: Sequence[Pair], prior: Floats
 ) -> tuple[Floats, dict[Pair, int], dict[Pair, str], bool]:
     """The deltas, the pairs confirmed and failed, and whether a failed one had a say."""
     state = np.zeros((len(rig), solver.SIZE))
-    taken = {
-        (a, b): [i for i, m in enumerate(moments) if m.keys() >= {rig[a].name, rig[b].name}]
-        for a, b in pairs
-    }
+    taken = {(a, b): [m for m in moments if m.has((rig[a], rig[b]))] for a, b in pairs}
     latest: dict[Pair, PatchMatches] = {}
     successes, heard = dict.fromkeys(pairs, 0), set[Pair]()
     for coarseness in _COARSENESS:
@@ -350,14 +323,10 @@ def _align_pairs(
             reach = math.radians(_REACHES_DEG[min(successes[pair], len(_REACHES_DEG) - 1)])
             if (overlap := Shared.of(first, second, reach)) is None:
                 continue
-            exposures = [
-                Exposures([fired(c, motions[i]) for c in both], [moments[i][c.name] for c in both])
-                for i in taken[pair]
-            ]
-            matches = latest[pair] = overlap.match(exposures, overlap.cell(both, coarseness), reach)
+            cell = overlap.cell(both, coarseness)
+            matches = latest[pair] = overlap.match(both, taken[pair], cell, reach)
             if len(matches.patch):
-                own = [motions[i] for i in taken[pair]]
-                found = linearise(rig, state, pair, overlap, matches, own)
+                found = linearise(rig, state, pair, overlap, matches, taken[pair])
                 equations[pair] = vetted(found, prior) if successes[pair] < 2 else found
         # Only after the wide search is it known which cameras must move far.
         held = _held(rig, state, prior) if coarseness < _COARSENESS[0] else prior
@@ -366,7 +335,7 @@ def _align_pairs(
         counts = {pair: agreement(each, step) for pair, each in equations.items()}
         for pair, (count, share) in counts.items():
             successes[pair] += count >= _LEAST_PATCHES and share >= _HOPEFUL_SHARE
-    held_back = cross_validate(equations, held, start, step)
+    predicted = cross_validate(equations, held, start, step)
     confirmed, failed = {}, {}
     for pair in pairs:
         count, share = counts.get(pair, (0, 0.0))
@@ -374,7 +343,7 @@ def _align_pairs(
         is_steady = successes[pair] >= len(_REACHES_DEG) - 1
         if not (count >= _LEAST_PATCHES and share >= _SURE_SHARE and is_steady):
             failed[pair] = _why_unmatched(latest.get(pair)) if taken[pair] else NO_IMAGE
-        elif not held_back[pair].confirms:
+        elif pair not in predicted:
             failed[pair] = _why_unmatched(latest[pair], CHANCE)
         elif _is_reflected(rig, pair, [*equations.values()], held, start):
             failed[pair] = REFLECTED
@@ -393,7 +362,7 @@ def _is_reflected(
     rig: Rig, pair: Pair, equations: Sequence[Equations], prior: Floats, start: Floats
 ) -> bool:
     """Whether the cameras, if free to, come much closer for their height, as a reflection asks."""
-    viewpoints = np.array([mount(rig[camera])[:3, 3] for camera in pair])
+    viewpoints = positions(rig[camera] for camera in pair)
     freed = np.zeros((2, len(rig), solver.SIZE))
     freed[0, list(pair), 3:6] = (viewpoints[::-1] - viewpoints) / 4
     freed[1, list(pair), 2] = 0.2, -0.2  # the heading too, which a sliver cannot tell from that

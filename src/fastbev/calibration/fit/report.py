@@ -10,7 +10,7 @@ import numpy as np
 
 from fastbev.calibration.fit import solver
 from fastbev.calibration.fit.refinement import DIFFERENT, Refinement
-from fastbev.calibration.mounts import Motions, height_of, mount, separation
+from fastbev.calibration.mounts import Motions, height_of, mount, positions, separation
 from fastbev.calibration.overlaps import Overlap, find_overlaps, on_ground
 from fastbev.calibration.seams import NARROW, PLAIN, REFLECTED, measure_seams
 from fastbev.data.images import Image
@@ -246,17 +246,8 @@ def judge(
         else:
             holds = is_known and (doubt <= good or _is_braced(pair, used))
             holds |= set(pair) <= set(anchored)
-        seams.append(
-            SeamFit(
-                pair,
-                old.error,
-                new.error,
-                used.get(pair, 0),
-                doubt if is_known else None,
-                holds,
-                why,
-            )
-        )
+        patches, known_doubt = used.get(pair, 0), doubt if is_known else None
+        seams.append(SeamFit(pair, old.error, new.error, patches, known_doubt, holds, why))
         # A seam that nothing confirms may change only if it was clearly worse than it can end.
         is_gain = doubt < max(change, roughness) and (doubt < _MOST_DOUBT * good or not is_known)
         is_measured = why is None and new.error is not None and not new.lines_only
@@ -312,10 +303,8 @@ def _forecast(
     variances = (rows * (refinement.covariance @ rows)).sum(0).reshape(-1, 2).sum(1)
     change = np.median(np.linalg.norm(changes[0] - changes[1], axis=1))
     doubt = _SIGMAS * np.sqrt(np.median(variances).clip(0))
-    viewpoints = np.array([mount(start[name])[:3, 3] for name in overlap.names])
-    one, other = (
-        on_ground(placed) - viewpoint for placed, viewpoint in zip(changes, viewpoints, strict=True)
-    )
+    viewpoints = positions(start[name] for name in overlap.names)
+    one, other = on_ground(np.array(changes)) - viewpoints[:, None]
     normals = np.cross(viewpoints[0] - viewpoints[1], one)  # of the epipolar planes
     lengths = np.linalg.norm(normals, axis=1) * np.linalg.norm(other, axis=1)
     miss = np.median(np.abs((normals * other).sum(axis=1)) / (lengths + 1e-12))
@@ -335,10 +324,8 @@ def _require_more_than_a_slope(
     turn = statistics.median(turns.values())
     miss = statistics.median(forecasts[pair].miss_deg for pair in changed)
     # Cameras that are farther apart than they are high share ground close to the wheels.
-    is_wide = all(
-        math.dist(mount(start[a])[:3, 3], mount(start[b])[:3, 3]) > height_of(start[a])
-        for a, b in changed
-    )
+    places = (positions(start[name] for name in pair) for pair in changed)
+    is_wide = all(math.dist(one, other) > one[2] for one, other in places)
     is_ring = all(sum(name in pair for pair in used) >= 2 for name in turns)
     if turn < max(_SLIGHT_TURN_DEG[is_ring], _TURN_PER_MISS * (1 + is_wide) * miss):
         return

@@ -12,10 +12,12 @@ from numpy.typing import ArrayLike
 
 from fastbev import files
 from fastbev.calibration import spreadsheets
-from fastbev.calibration.fit.solver import cross_matrices, least_squares, rotations
+from fastbev.calibration.fit.solver import cross_matrices, rotations
 from fastbev.calibration.mounts import height_of, placed
+from fastbev.calibration.overlaps import on_ground
 from fastbev.errors import Error
 from fastbev.geometry import Camera, checks, pose
+from fastbev.geometry.camera import mirrored
 from fastbev.geometry.checks import Floats
 
 MAX_FILE_BYTES = 1 << 20
@@ -133,7 +135,7 @@ def place_camera(
             raise Error(f"there are {len(labels)} labels for {len(points)} points")
         rays = _rays(camera, pixels, labels)
         _require_spread(points, labels)
-        ground = np.pad(points, ((0, 0), (0, 1)))
+        ground = on_ground(points)
         click = CLICK_PIXELS / min(camera.lens.pixels_per_radian)
         best, *others = _solve(rays, ground, click)
         if not best.fits:
@@ -153,16 +155,12 @@ def place_camera(
 def pixel_errors(camera: Camera, pixels: Floats, points: Floats) -> Floats:
     """How far from its pixel the camera shows each ground point: infinite if the lens cannot."""
     lens = replace(camera.lens, fov_deg=None)  # a point at the rim may land just outside
-    shown, valid = lens.project(camera.rays_to(np.pad(points, ((0, 0), (0, 1)))))
-    return np.where(valid, np.linalg.norm(shown - _unmirrored(camera, pixels), axis=1), np.inf)
-
-
-def _unmirrored(camera: Camera, pixels: Floats) -> Floats:
-    return np.where(camera.mirror, 2 * np.array([camera.lens.cx, camera.lens.cy]) - pixels, pixels)
+    shown, valid = lens.project(camera.rays_to(on_ground(points)))
+    return np.where(valid, np.linalg.norm(shown - mirrored(camera, pixels), axis=1), np.inf)
 
 
 def _rays(camera: Camera, pixels: Floats, labels: Sequence[str]) -> Floats:
-    rays, valid = camera.lens.rays(_unmirrored(camera, pixels))
+    rays, valid = camera.lens.rays(mirrored(camera, pixels))
     inside = replace(camera, mask=None).shows(pixels)
     for index in np.flatnonzero(~(valid & inside)).tolist():
         u, v = pixels[index]
@@ -209,9 +207,7 @@ def _disagreement(rays: Floats, ground: Floats, click: float, labels: Sequence[s
         trials = [_solve(rays[rest], ground[rest], click)[0] for rest in rests]
         pick = int(np.argmin([trial.cost for trial in trials]))
         if trials[pick].fits:
-            either = sorted(
-                kept[s] for s, trial in zip(suspects, trials, strict=True) if trial.fits
-            )
+            either = sorted(kept[suspects[[trial.fits for trial in trials]]])
             named = [labels[index] for index in sorted(wrong)]
             named.append(" or ".join(labels[index] for index in either))
             verb = "do" if wrong else "does"
@@ -238,25 +234,24 @@ def _solve(rays: Floats, ground: Floats, click: float) -> list[_Solution]:
     shift = -np.einsum("nij,mnj->mi", across, turned) @ np.linalg.pinv(across.sum(0))
     position = -np.einsum("mji,mj->mi", rotation, shift)
 
-    def misses_of(poses: Floats) -> Floats:
-        return np.asarray(np.linalg.norm(_directions(poses, ground)[0] - rays, axis=-1))
-
     def cost(poses: Floats) -> Floats:
-        return np.asarray(np.square(misses_of(poses)).sum(1))
-
-    def system(poses: Floats, _: int) -> tuple[Floats, Floats]:
-        seen, jacobian = _linearised(poses, ground)
-        pull = np.einsum("mni,mn->mi", jacobian, (rays - seen).reshape(len(poses), -1))
-        return jacobian.transpose(0, 2, 1) @ jacobian, pull
-
-    def moved(poses: Floats, step: Floats) -> Floats:
-        return np.dstack([rotations(step[:, :3]) @ poses[..., :3], poses[..., 3] + step[:, 3:]])
+        return np.asarray(np.square(_directions(poses, ground)[0] - rays).sum((1, 2)))
 
     costs = cost(poses := np.dstack([rotation, position]))
     sides = (np.where(side * position[:, 2] > 0, costs, np.inf) for side in (1, -1))
-    starts = np.concatenate([np.argsort(side)[:_STARTS] for side in sides])
-    poses = least_squares(system, poses[starts], _STEPS, cost, moved)[0]
-    rotation, position, misses = poses[..., :3], poses[..., 3], misses_of(poses)
+    poses = poses[np.concatenate([np.argsort(side)[:_STARTS] for side in sides])]
+    damping = np.full(len(poses), 1e-2)
+    for _ in range(_STEPS):  # of Levenberg-Marquardt, each start keeping only those that gain
+        seen, jacobian = _linearised(poses, ground)
+        normal = jacobian.transpose(0, 2, 1) @ jacobian
+        normal += np.eye(6) * (damping[:, None, None] * normal + 1e-18)
+        pull = jacobian.transpose(0, 2, 1) @ (rays - seen).reshape(len(poses), -1, 1)
+        turn, shift = np.split(np.linalg.solve(normal, pull)[..., 0], 2, axis=1)
+        trial = np.dstack([rotations(turn) @ poses[..., :3], poses[..., 3] + shift])
+        better = cost(trial) < cost(poses)
+        poses[better], damping = trial[better], np.where(better, damping / 5, damping * 8)
+    rotation, position = poses[..., :3], poses[..., 3]
+    misses = np.linalg.norm(_directions(poses, ground)[0] - rays, axis=-1)
     # A pose among the points must not excuse its own misses by the tape's.
     ranges = np.median(np.linalg.norm(ground - position[:, None], axis=-1), axis=1).clip(0.5)
     return [

@@ -1,11 +1,10 @@
-"""Perturbations of a camera's extrinsics, and the solver that every pose fit finds them with.
+"""Perturbations of a camera's extrinsics, which are the unknowns of a fit.
 
 A perturbation, or delta, is eight numbers: a turn about the camera's centre in radians and a shift
 in metres, both along the ego axes, then a stretch and a shear of the ground, which only a camera
 placed by a homography can take.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -55,26 +54,3 @@ def perturbed(camera: Camera, delta: Floats) -> Camera:
     rotation, position = camera.ego_from_camera[:3, :3], camera.ego_from_camera[:3, 3]
     placed = pose(position + delta[3:6], rotations(delta[:3]) @ rotation)
     return replace(camera, ego_from_camera=placed)
-
-
-def least_squares(
-    system: Callable[[Floats, int], tuple[Floats, Floats]],
-    start: Floats,
-    rounds: int,
-    cost: Callable[[Floats], Floats] | None = None,
-    moved: Callable[[Floats, Floats], Floats] = np.add,
-) -> tuple[Floats, Floats]:
-    """Gauss-Newton: the unknowns after those rounds, and the last normal matrix.
-
-    `system(unknowns, round)` gives the normal equations of a step, and may reweight them. With a
-    `cost` it is Levenberg-Marquardt on a batch of starts, each keeping only the steps that gain.
-    """
-    unknowns, damping = start.copy(), np.full(len(start), 1e-2)
-    for index in range(rounds):
-        normal, pull = system(unknowns, index)
-        if cost:
-            normal = normal + np.eye(pull.shape[-1]) * (damping[:, None, None] * normal + 1e-18)
-        trial = moved(unknowns, np.asarray(np.linalg.solve(normal, pull[..., None])[..., 0], float))
-        better = cost(trial) < cost(unknowns) if cost else np.ones(len(start), bool)
-        unknowns[better], damping = trial[better], np.where(better, damping / 5, damping * 8)
-    return unknowns, normal

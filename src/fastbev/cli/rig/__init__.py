@@ -10,18 +10,17 @@ from typing import Annotated, NamedTuple
 import typer
 
 from fastbev import data, files
-from fastbev.calibration.bodywork import UnknownMotion, motions_of
+from fastbev.calibration.bodywork import UnknownMotion, motions_of, with_bodywork_masked
 from fastbev.calibration.check import RigCheck, blind_text, check_rig, seam_detail, seam_text
 from fastbev.calibration.check.extrinsics import RigFinding
-from fastbev.calibration.mounts import Motions
-from fastbev.cli.options import JsonOption, print_json, require_folder_of
+from fastbev.calibration.fit import MAX_MOMENTS, fit_rig
+from fastbev.calibration.mounts import Motions, placed_as
+from fastbev.cli import options, streaming
 from fastbev.cli.rig import import_
-from fastbev.cli.streaming import finish, require_rig_output, scanning_bar, unwinding_when_killed
 from fastbev.data.images import Image, WrongSize
-from fastbev.data.recordings import open_recording
+from fastbev.data.recordings import Moment, Recording
 from fastbev.errors import Error
 from fastbev.geometry import Camera, Rig
-from fastbev.geometry.checks import Floats
 
 REPORT = "report.json"
 MAX_PIXELS = 1 << 26  # of an image that is unlike its camera
@@ -37,83 +36,60 @@ app = typer.Typer(
 )
 
 
-class _CheckInputs(NamedTuple):
-    images: dict[str, Image] | None
-    motions: Motions | None  # None if the vehicle moved by an unknown amount
-    inputs: tuple[Path, ...]
-    notes: list[str]
+ImagesArgument = Annotated[
+    list[str] | None, typer.Argument(help="Images or a recording, as for view.")
+]
 
 
-@unwinding_when_killed()
+@streaming.unwinding_when_killed()
 def check(
     rig_path: Annotated[Path, typer.Argument(metavar="RIG", help="The rig file.")],
-    images: Annotated[
-        list[str] | None, typer.Argument(help="Images or a recording, as for view.")
-    ] = None,
-    folder: Annotated[
-        Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")
-    ] = Path("rig-check"),
+    images: ImagesArgument = None,
+    folder: Annotated[Path, options.output("The folder to write.", "DIR")] = Path("rig-check"),
     at: Annotated[float, typer.Option(metavar="S", help="Seconds into a recording.")] = 0.0,
-    odometry: Annotated[
-        str | None, typer.Option(metavar="TOPIC", help="Where a bag has the vehicle's poses.")
-    ] = None,
-    as_json: JsonOption = False,
+    odometry: streaming.OdometryOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Look for the usual mistakes in a rig, and draw its ground grid, coverage and seams."""
-    from fastbev.geometry import rig_file  # pydantic is slow to import
-
-    cameras, footprint, masks = rig_file.read(rig_path)
-    rig = Rig(cameras, footprint)
+    rig, masks = streaming.read_rig(rig_path)
     earlier = _earlier_pictures(folder)
     if odometry and not images:
         raise Error("--odometry needs a recording")
-    seen = (
-        _check_inputs(rig, images, at, odometry, [folder, *masks])
-        if images
-        else _CheckInputs(None, {}, (), [])
-    )
-    frames, motions, inputs, notes = seen
+    moment, inputs, notes = None, [rig_path, *masks], []
+    motions: Motions | None = {}
+    if images:
+        recording, moment = _open_at_any_size(rig, images, at, [folder, *masks])
+        inputs += filter(Path.is_file, moment.inputs)
+        notes = [*recording.notes, *recording.problems, *recording.unmet_damage]
+        try:
+            motions = motions_of(recording, moment, at, odometry)
+        except UnknownMotion as error:
+            motions, notes = None, [*notes, str(error)]
     for path in (*earlier, folder / REPORT):
-        files.protect_inputs(path, [rig_path, *masks, *filter(Path.is_file, inputs)])
-    check = check_rig(rig, frames, motions)
+        files.protect_inputs(path, inputs)
+    check = check_rig(rig, moment.images if moment else None, motions)
     if motions is None:
         check = check.without_seam_errors()
     report = _write(check, folder, earlier)
-    if as_json:
-        print_json(report)
-    else:
-        print("\n".join(_summary(check, folder)))
-    finish({"notes": notes}, failed=not check.ok)
+    options.show(as_json, report, *_summary(check, folder))
+    streaming.finish({"notes": notes}, failed=not check.ok)
 
 
-def _check_inputs(
-    rig: Rig, sources: Sequence[str], at: float, odometry: str | None, ignored: Sequence[Path]
-) -> _CheckInputs:
+def _open_at_any_size(
+    rig: Rig, sources: Sequence[str], at: float, ignored: Sequence[Path]
+) -> tuple[Recording, Moment]:
     """Images are read at their own size, so that a wrong one is a finding and not a refusal."""
     sized: dict[str, Camera] = {}
     while True:
         try:
-            with scanning_bar() as progress:
-                recording = open_recording(
-                    Rig(sized.get(camera.name, camera) for camera in rig),
-                    sources,
-                    ignored=ignored,
-                    prefer_stills=True,
-                    progress=progress,
-                )
-            moment = recording.moment(at)
+            cameras = Rig(sized.get(camera.name, camera) for camera in rig)
+            found = streaming.scan_recording(cameras, sources, ignored=ignored, prefer_stills=True)
+            return found, found.moment(at)
         except WrongSize as wrong:
             width, height = wrong.size
             if wrong.camera in sized or width * height > MAX_PIXELS:
                 raise
             sized[wrong.camera] = rig[wrong.camera].resize(width, height)
-        else:
-            notes = [*recording.notes, *recording.problems, *recording.unmet_damage]
-            try:
-                motions = motions_of(recording, moment, at, odometry)
-            except UnknownMotion as error:
-                return _CheckInputs(moment.images, None, moment.inputs, [*notes, str(error)])
-            return _CheckInputs(moment.images, motions, moment.inputs, notes)
 
 
 def _earlier_pictures(folder: Path) -> list[Path]:
@@ -198,22 +174,18 @@ def _listed(title: str, findings: list[RigFinding]) -> list[str]:
     return lines
 
 
-class _FitInputs(NamedTuple):
-    rig: Rig  # with its bodywork masked
-    moments: list[dict[str, Image]]
-    motions: list[dict[str, Floats]]
-    inputs: tuple[Path, ...]  # files and folders
-    notes: list[str]
-    problems: list[str]  # damage that was met on the way
+class _Footage(NamedTuple):
+    moments: tuple[dict[str, Image], ...] = ()
+    motions: tuple[Motions, ...] = ()
+    notes: Sequence[str] = ()
+    problems: Sequence[str] = ()  # damage that was met on the way
 
 
-@unwinding_when_killed()
+@streaming.unwinding_when_killed()
 def fit(
     rig_path: Annotated[Path, typer.Argument(metavar="RIG", help="The rig file to start from.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The rig file to write.")],
-    images: Annotated[
-        list[str] | None, typer.Argument(help="Images or a recording, as for view.")
-    ] = None,
+    output: Annotated[Path, options.output("The rig file to write.")],
+    images: ImagesArgument = None,
     points: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A table with columns camera,u,v,x,y.")
     ] = None,
@@ -225,56 +197,38 @@ def fit(
             "evenly spread]",
         ),
     ] = None,
-    odometry: Annotated[
-        str | None, typer.Option(metavar="TOPIC", help="Where a bag has the vehicle's poses.")
-    ] = None,
-    as_json: JsonOption = False,
+    odometry: streaming.OdometryOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Place cameras by points on the ground, and refine a rough rig by aligning its overlaps."""
-    from fastbev.calibration.fit import MAX_MOMENTS, fit_rig
-    from fastbev.calibration.mounts import placed_as
-    from fastbev.geometry import rig_file  # pydantic is slow to import
-
     if output.suffix.lower() not in (".yaml", ".yml"):
         raise Error(f"{output} is not named like a rig file: end it in .yaml")
-    require_folder_of(output)
+    options.require_folder_of(output)
     if (at or odometry) and not images:
         raise Error(f"{'--at' if at else '--odometry'} needs a recording")
     if at and len(at) > MAX_MOMENTS:
         raise Error(f"--at is given {len(at)} times, expected at most {MAX_MOMENTS}")
-    cameras, footprint, masks = rig_file.read(rig_path)
-    rig = Rig(cameras, footprint)
-    seen = (
-        _fit_inputs(rig, images, at, odometry, masks)
-        if images
-        else _FitInputs(rig, [], [], (), [], [])
-    )
-    masked, moments, motions, inputs, notes, problems = seen
-    require_rig_output(output, [*filter(None, (rig_path, points)), *inputs])
-    fit = fit_rig(masked, tuple(moments), points, tuple(motions))
+    rig, masks = streaming.read_rig(rig_path)
+    masked, seen, inputs = rig, _Footage(), [*filter(None, (rig_path, points))]
+    if images:
+        recording = streaming.scan_recording(rig, images, ignored=masks, prefer_stills=True)
+        seen = _footage(recording, at, odometry)
+        masked = with_bodywork_masked(recording, min(at or [0.0]), odometry)
+        inputs += recording.inputs
+    streaming.require_rig_output(output, inputs)
+    fit = fit_rig(masked, seen.moments, points, seen.motions)
     placed_as(rig, fit.rig).save(output)
-    if as_json:
-        report = fit.as_json() | {"notes": [*notes, *fit.notes], "problems": problems}
-        print_json({"output": str(output), "moments": len(moments), **report})
-    else:
-        used = f", from {len(moments)} moments" * (len(moments) > 1)
-        print(*notes, fit, f"wrote {output}{used}", sep="\n")
-    finish({"problems": problems}, failed=not fit.ok)
+    report = {"output": str(output), "moments": len(seen.moments), **fit.as_json()}
+    report |= {"notes": [*seen.notes, *fit.notes], "problems": seen.problems}
+    used = f", from {len(seen.moments)} moments" * (len(seen.moments) > 1)
+    options.show(as_json, report, *seen.notes, fit, f"wrote {output}{used}")
+    streaming.finish({"problems": seen.problems}, failed=not fit.ok)
 
 
-def _fit_inputs(
-    rig: Rig, sources: list[str], times: list[float] | None, odometry: str | None, masks: list[Path]
-) -> _FitInputs:
-    from fastbev.calibration.bodywork import UnknownMotion, motions_of, with_bodywork_masked
-    from fastbev.data.recordings import open_recording
-
-    with scanning_bar() as progress:
-        recording = open_recording(
-            rig, sources, ignored=masks, prefer_stills=True, progress=progress
-        )
+def _footage(recording: Recording, times: list[float] | None, odometry: str | None) -> _Footage:
     count = 1 if recording.still else max(min(DEFAULT_MOMENTS, recording.count), 1)
     spread = [step * recording.count // count / recording.rate for step in range(count)]
-    moments: dict[int, tuple[dict[str, Image], dict[str, Floats]]] = {}
+    moments: dict[int, tuple[dict[str, Image], Motions]] = {}
     skipped: dict[float, str] = {}
     problems, unmet = [], recording.unmet_damage
     for seconds in times or spread:
@@ -288,10 +242,8 @@ def _fit_inputs(
         unmet = [each for each in unmet if each in recording.unmet_damage]
         if moment is not None:
             try:
-                moments[moment.stamp_ns] = (
-                    moment.images,
-                    motions_of(recording, moment, seconds, odometry),
-                )
+                motion = motions_of(recording, moment, seconds, odometry)
+                moments[moment.stamp_ns] = moment.images, motion
             except UnknownMotion as error:
                 skipped[seconds] = str(error)
     if not moments:
@@ -299,10 +251,9 @@ def _fit_inputs(
     left_out = [
         f"left out the moment at {seconds:.1f} s: {why}" for seconds, why in skipped.items()
     ]
+    images, motions = zip(*moments.values(), strict=True)
     notes = [*recording.notes, *left_out, *unmet]
-    masked = with_bodywork_masked(recording, min(times or spread), odometry)
-    images, motions = map(list, zip(*moments.values(), strict=True))
-    return _FitInputs(masked, images, motions, recording.inputs, notes, [*dict.fromkeys(problems)])
+    return _Footage(images, motions, notes, [*dict.fromkeys(problems)])
 
 
 app.command("import", cls=import_.Command)(import_.import_)

@@ -1,33 +1,30 @@
 """`fastbev rig import`, whose options take a camera's name or none."""
 
-import os
-import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
-from rich.cells import cell_len
 from typer.core import TyperCommand
 
-from fastbev.cli.options import JsonOption, print_json, require_folder_of
-from fastbev.cli.streaming import require_rig_output, scanning_bar, unwinding_when_killed
+from fastbev.calibration import mounts
+from fastbev.calibration.importers import read_calibration
+from fastbev.calibration.importers.drafts import CHOICES, POSE, Options, flag
+from fastbev.cli import options
+from fastbev.cli.streaming import finish, require_rig_output, scanning_bar, unwinding_when_killed
 from fastbev.errors import Error
+from fastbev.geometry import Camera
+from fastbev.metrics.report import table
 
-if TYPE_CHECKING:
-    from fastbev.calibration.importers.drafts import Options
-    from fastbev.calibration.mounts import Overview
-
-_POSE = "X Y Z ROLL PITCH YAW"
 _FORMS = {
-    "--pose": f"[NAME] {_POSE}",
-    "--origin": _POSE,
+    "--pose": f"[NAME] {POSE}",
+    "--origin": POSE,
     "--size": "[NAME] WIDTH HEIGHT",
     "--lens": "[NAME] MODEL",
     "--footprint": "XMIN XMAX YMIN YMAX",
     "--rename": "OLD NEW",
 }
-_MODELS = ("pinhole", "fisheye")
+_COLUMNS = ["camera", "lens", "pixels", "x", "y", "z", "roll", "pitch", "yaw", "view"]
 _GAP = "\0"  # which no argument can hold
 
 
@@ -61,7 +58,7 @@ def _count(option: str, words: Sequence[str]) -> int:
     form = _FORMS[option].split()
     count, may_name = len(form) - (form[0] == "[NAME]"), form[0] == "[NAME]"
     tests: dict[str, Callable[[str], bool]] = {
-        "--lens": lambda word: word.lower() in _MODELS,
+        "--lens": lambda word: word.lower() in CHOICES["lens"],
         "--rename": lambda word: not word.startswith("-"),
     }
     fits = tests.get(option, _is_number)
@@ -69,23 +66,25 @@ def _count(option: str, words: Sequence[str]) -> int:
         values = words[start : start + count]
         if len(values) == count and all(map(fits, values)):
             return start + count
-    expected = _FORMS[option].replace("MODEL", " or ".join(_MODELS))
+    expected = _FORMS[option].replace("MODEL", " or ".join(CHOICES["lens"]))
     raise Error(f"{option} takes {expected}, but is followed by {' '.join(words[: len(form)])!r}")
 
 
-def _by_camera(option: str, given: list[str] | None) -> dict[str, Any] | None:
-    """The name is empty where none was given."""
+def _parsed(option: str, given: Any) -> Any:
+    """Parts what `Command` joined. Repeated options go by camera, with "" for one not named."""
+    if given in (None, (), []):
+        return None
+    if option not in _FORMS:
+        return given
+    if isinstance(given, str):
+        return list(map(float, given.split(_GAP)))
     count, values = len(_FORMS[option].split()) - 1, {}
-    for words in (each.split(_GAP) for each in given or ()):
+    for words in (each.split(_GAP) for each in given):
         name = "".join(words[:-count])
         if name in values:
             raise Error(f"{option} is given twice for {name or 'no camera: put a NAME after it'}")
         values[name] = list(map(float, words[-count:])) if count > 1 else words[-1]
-    return values or None
-
-
-def _numbers(given: str | None) -> list[float] | None:
-    return None if given is None else list(map(float, given.split(_GAP)))
+    return values
 
 
 def _option(name: str, text: str, metavar: str | None = None) -> Any:
@@ -94,8 +93,9 @@ def _option(name: str, text: str, metavar: str | None = None) -> Any:
 
 @unwinding_when_killed()
 def import_(
+    context: typer.Context,
     files: Annotated[list[str], typer.Argument(help="Calibrations, bags, images or NAME=FILE.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The rig file to write.")],
+    output: Annotated[Path, options.output("The rig file to write.")],
     pose: Annotated[
         list[str] | None, _option("--pose", "A camera's place, in metres and degrees.")
     ] = None,
@@ -146,64 +146,43 @@ def import_(
     base: Annotated[
         str | None, _option("--base", "Bags and URDF: the vehicle's frame.", "FRAME")
     ] = None,
-    as_json: JsonOption = False,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Make a rig file from other calibration files. It names any option that it needs."""
-    from fastbev.calibration.importers import read_calibration
-    from fastbev.calibration.mounts import Overview
-
-    require_folder_of(output)
-    options: Options = {
-        "pose": _by_camera("--pose", pose),
-        "origin": _numbers(origin),
-        "height": height,
-        "size": _by_camera("--size", size),
-        "lens": _by_camera("--lens", lens),
-        "footprint": _numbers(footprint),
-        "camera": camera or None,
-        "rename": _by_camera("--rename", rename),
-        "lenses_from": lenses_from or None,
-        "poses_from": poses_from or None,
-        "images": images,
-        "trust": trust,
-        "unit": unit,
-        "handed": handed,
-        "axes": axes,
-        "angles": angles,
-        "quaternion": quaternion,
-        "extrinsics": extrinsics,
-        "vehicle": vehicle,
-        "drive": drive,
-        "frame": frame,
-        "base": base,
-    }
+    options.require_folder_of(output)
+    given: Any = {key: _parsed(flag(key), context.params[key]) for key in Options.__annotations__}
     with scanning_bar() as progress:
-        imported = read_calibration(files, options, progress)
+        imported = read_calibration(files, given, progress)
     require_rig_output(output, imported.inputs)
     imported.rig.save(output)
-    cameras = [Overview.of(each) for each in imported.rig]
-    if as_json:
-        print_json({"output": os.fspath(output), "cameras": cameras, "notes": imported.notes})
-    else:
-        print(*_table(cameras), *(f"note: {note}" for note in imported.notes), sep="\n")
-        print(f"wrote {output}: try it on images with `fastbev rig check`")
-    if imported.damage:
-        print(f"fastbev: {imported.damage}", file=sys.stderr)
-        raise typer.Exit(1)
+    cameras = list(map(_overview, imported.rig))
+    options.show(
+        as_json,
+        {"output": str(output), "cameras": cameras, "notes": imported.notes},
+        *table(_COLUMNS, list(map(_row, cameras)), names=2),
+        "metres forward, left and up; degrees, with positive pitch down and yaw left",
+        *(f"note: {note}" for note in imported.notes),
+        f"wrote {output}: try it on images with `fastbev rig check`",
+    )
+    finish({"problems": [imported.damage] if imported.damage else []})
 
 
-def _table(cameras: Sequence["Overview"]) -> list[str]:
-    rows = [["camera", "lens", "pixels", "x", "y", "z", "roll", "pitch", "yaw", "view"]]
-    for each in cameras:
-        # Adding 0.0 turns -0.0 into 0.0.
-        place = [f"{round(metres, 3) + 0.0:.3f}" for metres in each.position]
-        angles = [f"{round(degrees, 1) + 0.0:.1f}" for degrees in each.roll_pitch_yaw_deg]
-        view = "{:.0f} x {:.0f}".format(*each.fov_deg)
-        rows.append([each.name, each.lens, f"{each.width} x {each.height}", *place, *angles, view])
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    lines = []
-    for row in rows:
-        gaps = [" " * (width - cell_len(text)) for text, width in zip(row, widths, strict=True)]
-        cells = (t + g if i < 2 else g + t for i, (t, g) in enumerate(zip(row, gaps, strict=True)))
-        lines.append("  ".join(cells))
-    return [*lines, "metres forward, left and up; degrees, with positive pitch down and yaw left"]
+def _overview(camera: Camera) -> dict[str, Any]:
+    """Figures that can be held against the vehicle."""
+    return {
+        "name": camera.name,
+        "width": camera.width,
+        "height": camera.height,
+        "lens": camera.lens.model,
+        "position": mounts.mount(camera)[:3, 3].tolist(),
+        "roll_pitch_yaw_deg": mounts.aim(mounts.mount(camera)),
+        "fov_deg": [mounts.span_deg(camera, axis) for axis in (0, 1)],
+    }
+
+
+def _row(camera: dict[str, Any]) -> list[str]:
+    # Adding 0.0 turns -0.0 into 0.0.
+    place = [f"{round(metres, 3) + 0.0:.3f}" for metres in camera["position"]]
+    angles = [f"{round(degrees, 1) + 0.0:.1f}" for degrees in camera["roll_pitch_yaw_deg"]]
+    size, view = "{width} x {height}".format(**camera), "{:.0f} x {:.0f}".format(*camera["fov_deg"])
+    return [camera["name"], camera["lens"], size, *place, *angles, view]
