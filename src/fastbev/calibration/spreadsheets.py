@@ -12,7 +12,7 @@ from fastbev.geometry import checks
 
 _SEPARATORS = ",;\t "
 _HEADER_LINES = 50
-_NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?")
+NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?")
 
 
 class CsvHeader(NamedTuple):
@@ -47,7 +47,7 @@ def number(name: str, cell: str, pixels: bool = False) -> float:
     if pixels and re.fullmatch(r"[1-9]\d?,\d{3}", cell):
         raise Error(f"{name} is {cell}, where the comma may mark thousands or decimals: drop it")
     plain = cell.replace("\N{MINUS SIGN}", "-").replace(",", ".")
-    if not (_NUMBER.fullmatch(plain) and math.isfinite(float(plain))):
+    if not (NUMBER.fullmatch(plain) and math.isfinite(float(plain))):
         raise Error(f"{name} is {checks.shown(cell)}, expected a plain number")
     return float(plain)
 

@@ -45,7 +45,10 @@ def bench(
     as_json: JsonOption = False,
 ) -> None:
     """Time fastbev against the memory floor and the best library calls."""
-    from fastbev.bench import results, runner  # imports torch
+    from fastbev.bench import (
+        results,  # imports torch
+        runner,
+    )
 
     messages = Console(stderr=True, markup=False, highlight=False)
     with messages.status("measuring the copy rate") as status:

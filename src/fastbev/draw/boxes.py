@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from fastbev.data.frame import UNKNOWN, Frame, checked_boxes, checked_indices
 from fastbev.data.images import Image
 from fastbev.draw import canvas
-from fastbev.draw.canvas import BACKGROUND, BODY, GAP, SHIFT, WHITE, Box, Color, is_clear
+from fastbev.draw.canvas import BODY, GAP, SHIFT, WHITE, Box, Color, blank, fixed, is_clear
 from fastbev.errors import Error
 from fastbev.geometry import Camera, Grid, Pinhole, checks
 from fastbev.geometry.checks import MAX_SIDE, Floats
@@ -108,7 +108,7 @@ def draw_top_view(
     if background is None:
         size = checks.whole("size", size, 1, MAX_SIDE)
         height, width = np.maximum(np.rint(extent * size / extent.max()), 1).astype(int)
-        picture = np.full((height, width, 3), BACKGROUND, np.uint8)
+        picture = blank(height, width)
     else:
         picture = background.copy()
     if segmentation is not None:
@@ -125,7 +125,7 @@ def draw_top_view(
         _lines(picture, outline, class_color(index), max(1, round(len(picture) / 500)))
         _lines(picture, pixels(np.array([[nose, centre, ahead]])), class_color(index), 1)
     ego = pixels(np.array([(2.0, 0.0), (-1.0, 0.9), (-0.3, 0.0), (-1.0, -0.9)]))
-    cv2.fillPoly(picture, [_fixed(ego)], BODY, cv2.LINE_AA, SHIFT)
+    cv2.fillPoly(picture, [fixed(ego)], BODY, cv2.LINE_AA, SHIFT)
     return picture
 
 
@@ -133,10 +133,8 @@ def draw_legend(image: Image, classes: Sequence[str]) -> Image:
     """A copy with the classes' names, in their colours, in the bottom left corner."""
     picture = image.copy()
     for index, name in enumerate(classes):
-        place = 8, len(picture) - 10 - 18 * (len(classes) - 1 - index)
-        cv2.putText(
-            picture, name, place, cv2.FONT_HERSHEY_SIMPLEX, 0.5, class_color(index), 1, cv2.LINE_AA
-        )
+        baseline = len(picture) - 10 - 18 * (len(classes) - 1 - index)
+        canvas.write(picture, name, 8, baseline, class_color(index), scale=0.5)
     return picture
 
 
@@ -159,11 +157,7 @@ def _paint_map(picture: Image, segmentation: NDArray[np.generic], grid: Grid) ->
 
 
 def _lines(picture: Image, lines: Floats, color: Color, thickness: int) -> None:
-    cv2.polylines(picture, list(_fixed(lines)), False, color, thickness, cv2.LINE_AA, SHIFT)
-
-
-def _fixed(pixels: Floats) -> NDArray[np.int32]:
-    return np.ascontiguousarray(np.rint(pixels * 2**SHIFT).clip(-(2**24), 2**24), np.int32)
+    cv2.polylines(picture, list(fixed(lines)), False, color, thickness, cv2.LINE_AA, SHIFT)
 
 
 class Findings(NamedTuple):
@@ -182,7 +176,9 @@ def draw_frame(frame: Frame, top: Image, grid: Grid, found: Findings | None, cap
     height = (len(top) - GAP * (rows - 1)) // rows
     tiles = {}
     for name in names:
-        tiles[name], camera = _resized(frame.images[name], rig[name], height)
+        size = round(rig[name].width * height / rig[name].height), height
+        tile = cv2.resize(frame.images[name], size, interpolation=cv2.INTER_CUBIC)
+        tiles[name], camera = np.asarray(tile, np.uint8), rig[name].resize(*size)
         if found is not None:
             tiles[name] = draw_boxes(tiles[name], camera, found.boxes, found.classes, 1)
     if found is not None:
@@ -190,7 +186,10 @@ def draw_frame(frame: Frame, top: Image, grid: Grid, found: Findings | None, cap
         top = draw_legend(top, found.names)
         if found.tracks is not None:
             _write_tracks(top, grid, found.boxes, found.tracks)
-    return _captioned(canvas.contact_sheet(tiles, top), caption)
+    sheet = canvas.contact_sheet(tiles, top)
+    picture = np.concatenate([sheet, blank(_CAPTION_HEIGHT, sheet.shape[1])])
+    canvas.write(picture, caption, 12, len(picture) - 14, (235, 235, 235), scale=0.6)
+    return picture
 
 
 def _write_tracks(top: Image, grid: Grid, boxes: NDArray[Any], tracks: NDArray[Any]) -> None:
@@ -202,17 +201,3 @@ def _write_tracks(top: Image, grid: Grid, boxes: NDArray[Any], tracks: NDArray[A
         if track >= 0 and is_clear(room := (x + 7, y - height, x + 7 + width, y), written, 0):
             written.append(room)
             cv2.putText(top, str(track), (x + 7, y), *font, WHITE, 1, cv2.LINE_AA)
-
-
-def _resized(image: Image, camera: Camera, height: int) -> tuple[Image, Camera]:
-    size = round(camera.width * height / camera.height), height
-    resized = cv2.resize(image, size, interpolation=cv2.INTER_CUBIC)
-    return np.asarray(resized, np.uint8), camera.resize(*size)
-
-
-def _captioned(sheet: Image, caption: str) -> Image:
-    picture = np.full((len(sheet) + _CAPTION_HEIGHT, *sheet.shape[1:]), BACKGROUND, np.uint8)
-    picture[: len(sheet)] = sheet
-    place, white = (12, len(picture) - 14), (235, 235, 235)
-    cv2.putText(picture, caption, place, cv2.FONT_HERSHEY_SIMPLEX, 0.6, white, 1, cv2.LINE_AA)
-    return picture

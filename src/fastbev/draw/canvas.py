@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from fastbev.data.images import Image
 from fastbev.errors import Error
 from fastbev.geometry import Camera, Footprint, Grid, Rig, checks
+from fastbev.geometry.camera import probe_ground
 from fastbev.geometry.checks import Bools, Floats
 
 Interval = tuple[float, float]
@@ -82,8 +83,7 @@ def _well_seen_extent(rig: Rig) -> tuple[Interval, Interval]:
 
 
 def _well_seen_ground(camera: Camera) -> Floats:
-    columns, rows = (np.linspace(0, size - 1, PROBES) for size in (camera.width, camera.height))
-    points, hit = camera.ground_points(np.stack(np.meshgrid(columns, rows), axis=-1))
+    points, hit = probe_ground(camera, PROBES)
     points = points[hit]
     distance = np.linalg.norm(camera.rays_to(points), axis=-1)
     # Three rays to the corners of a unit triangle on the ground enclose the camera's height.
@@ -123,10 +123,8 @@ def mark_unseen(
 
 
 def _draw_vehicle(canvas: Image, grid: Grid, footprint: Footprint) -> None:
-    def fill(outline: NDArray[np.float64], color: tuple[int, int, int]) -> None:
-        pixels = ((grid.x[1], grid.y[1]) - outline)[:, ::-1] / grid.cell - 0.5
-        fixed = np.rint(pixels * 2**SHIFT).clip(-(2**30), 2**30).astype(np.int32)
-        cv2.fillPoly(canvas, [fixed], color, cv2.LINE_AA, SHIFT)
+    def fill(outline: Floats, color: Color) -> None:
+        cv2.fillPoly(canvas, [fixed(_pixels(grid, outline))], color, cv2.LINE_AA, SHIFT)
 
     centre = np.mean([footprint.x, footprint.y], axis=1)
     half = np.ptp([footprint.x, footprint.y], axis=1) / 2
@@ -136,6 +134,20 @@ def _draw_vehicle(canvas: Image, grid: Grid, footprint: Footprint) -> None:
     fill(centre + np.sign(around) * (half - radius) + around * radius, BODY)
     arrow = np.array([(0.6, 0.0), (-0.5, 0.45), (-0.25, 0.0), (-0.5, -0.45)])
     fill(centre + arrow * half.min(), ARROW)
+
+
+def _pixels(grid: Grid, points: Floats) -> Floats:
+    """Of ground points (..., 2), with forward up and a pixel to a cell."""
+    return np.asarray(((grid.x[1], grid.y[1]) - points)[..., ::-1] / grid.cell - 0.5)
+
+
+def fixed(pixels: Floats) -> NDArray[np.int32]:
+    """As OpenCV takes them, with SHIFT."""
+    return np.ascontiguousarray(np.rint(pixels * 2**SHIFT).clip(-(2**24), 2**24), np.int32)
+
+
+def blank(height: int, width: int) -> Image:
+    return np.full((height, width, 3), BACKGROUND, np.uint8)
 
 
 def text_width(text: str) -> int:
@@ -149,9 +161,11 @@ def shortened(text: str, width: int) -> str:
     return text[:kept] + "..." * (kept < len(text))
 
 
-def write(canvas: Image, text: str, x: int, y: int, color: Color = WHITE) -> None:
+def write(
+    canvas: Image, text: str, x: int, y: int, color: Color = WHITE, scale: float = SCALE
+) -> None:
     """From the left end of the baseline."""
-    cv2.putText(canvas, text, (x, y), cv2.FONT_HERSHEY_SIMPLEX, SCALE, color, 1, cv2.LINE_AA)
+    cv2.putText(canvas, text, (x, y), cv2.FONT_HERSHEY_SIMPLEX, scale, color, 1, cv2.LINE_AA)
 
 
 def plate_box(text: str, left: int, top: int) -> Box:
@@ -176,7 +190,7 @@ def contact_sheet(images: Mapping[str, Image], top: Image) -> Image:
     height = (len(top) - GAP * (rows - 1)) // rows
     width = round(height * max(image.shape[1] / len(image) for image in images.values()))
     left_of_top = GAP + COLUMNS * (width + GAP)
-    sheet = np.full((len(top) + 2 * GAP, left_of_top + top.shape[1] + GAP, 3), BACKGROUND, np.uint8)
+    sheet = blank(len(top) + 2 * GAP, left_of_top + top.shape[1] + GAP)
     sheet[GAP:-GAP, left_of_top:-GAP] = top
     for index, (name, image) in enumerate(images.items()):
         size = round(height * image.shape[1] / len(image)), height
@@ -194,8 +208,7 @@ def draw_ground_grid(camera: Camera, position: Floats, image: Image | None = Non
     scale = min(max(longer, LEAST_SIDE), MOST_SIDE) / longer
     width, height = (max(round(side * scale), 1) for side in (camera.width, camera.height))
     camera = camera.resize(width, height)
-    columns, rows = (np.linspace(0, side - 1, 240) for side in (width, height))
-    ground, hit = camera.ground_points(np.stack(np.meshgrid(columns, rows), axis=-1))
+    ground, hit = probe_ground(camera, 240)
     if image is None:
         image = np.where(hit[..., None], GROUND, SKY).astype(np.uint8)
     filtering = cv2.INTER_AREA if image.shape[1] > width else cv2.INTER_LINEAR
@@ -206,7 +219,7 @@ def draw_ground_grid(camera: Camera, position: Floats, image: Image | None = Non
         caption = f"{step:g} m squares on the ground"
     else:
         caption = "sees no ground"
-    sheet = np.full((height + CAPTION, max(width, LEAST_SIDE), 3), BACKGROUND, np.uint8)
+    sheet = blank(height + CAPTION, max(width, LEAST_SIDE))
     sheet[:height, :width] = view
     write(sheet, f"{shortened(camera.name, 500)}: {caption}", 10, height + 20)
     left = 10
@@ -265,7 +278,7 @@ def _runs(camera: Camera, lines: Floats) -> Iterator[NDArray[np.int32]]:
     for pixels, visible in zip(*camera.project(lines), strict=True):
         changes = np.flatnonzero(np.diff(visible, prepend=False, append=False))
         for start, stop in changes.reshape(-1, 2):
-            yield np.rint(pixels[start:stop] * 2**SHIFT).astype(np.int32)
+            yield fixed(pixels[start:stop])
 
 
 def _draw_labels(view: Image, camera: Camera, position: Floats, crossings: Floats) -> None:
@@ -325,7 +338,7 @@ class Chart:
 
     def heading(self, text: str) -> None:
         if self._legend:
-            self._legend.append(self._line()[: LINE // 2])
+            self._legend.append(blank(LINE // 2, PANEL))
         self._add(text, 0, WHITE)
 
     def key(self, color: Color, text: str) -> None:
@@ -345,8 +358,7 @@ class Chart:
 
     def picture(self) -> Image:
         legend = np.concatenate(self._legend)
-        size = (TOP + max(SIDE, len(legend)) + BOTTOM, LEFT + SIDE + 2 * CHART_GAP + PANEL, 3)
-        sheet = np.full(size, BACKGROUND, np.uint8)
+        sheet = blank(TOP + max(SIDE, len(legend)) + BOTTOM, LEFT + SIDE + 2 * CHART_GAP + PANEL)
         sheet[TOP : TOP + SIDE, LEFT : LEFT + SIDE] = self._view
         sheet[TOP : TOP + len(legend), -CHART_GAP - PANEL : -CHART_GAP] = legend
         cv2.rectangle(sheet, (LEFT - 1, TOP - 1), (LEFT + SIDE, TOP + SIDE), GREY)
@@ -373,13 +385,10 @@ class Chart:
         return sheet
 
     def _pixel(self, point: Floats) -> tuple[int, int]:
-        row, column = ((self._grid.x[1], self._grid.y[1]) - point) / self._grid.cell - 0.5
-        return round(np.clip(column, -1e4, 1e4)), round(np.clip(row, -1e4, 1e4))
-
-    def _line(self) -> Image:
-        return np.full((LINE, PANEL, 3), BACKGROUND, np.uint8)
+        u, v = _pixels(self._grid, point).clip(-1e4, 1e4)
+        return round(u), round(v)
 
     def _add(self, text: str, left: int, color: Color) -> Image:
-        self._legend.append(line := self._line())
+        self._legend.append(line := blank(LINE, PANEL))
         write(line, shortened(text, PANEL - left), left, 16, color)
         return line

@@ -28,6 +28,8 @@ RING_REACH, _RING_POLE = 0.2, 0.005
 
 _TABLE_SIZE = 4096  # of the table that gives Newton's method its start
 
+_Offset = tuple[Floats, Floats, Bools]  # right and down in focal lengths, and where that holds
+
 
 @dataclass(frozen=True)
 class Lens(ABC):
@@ -145,9 +147,7 @@ class Lens(ABC):
         """The angle from the axis at which the model stops being one-to-one."""
 
     @abstractmethod
-    def _distort(
-        self, x: Floats, y: Floats, z: Floats, angle: Floats
-    ) -> tuple[Floats, Floats, Bools]:
+    def _distort(self, x: Floats, y: Floats, z: Floats, angle: Floats) -> _Offset:
         """A ray's offset from the centre in focal lengths, and any further condition on it."""
 
     @abstractmethod
@@ -194,9 +194,7 @@ class Pinhole(Lens):
         poles = [r2 for r2 in _positive_roots(bottom) if not _near_root(top, r2, _RING_POLE)]
         return math.atan(math.sqrt(min(folds + poles, default=math.inf)))
 
-    def _distort(
-        self, x: Floats, y: Floats, z: Floats, angle: Floats
-    ) -> tuple[Floats, Floats, Bools]:
+    def _distort(self, x: Floats, y: Floats, z: Floats, angle: Floats) -> _Offset:
         if not any(self.distortion):
             return x / z, y / z, z > 0
         (right, down, *_), sound = self._with_jacobian(x / z, y / z)
@@ -272,9 +270,7 @@ class _Angular(Lens):
     def _slope(self, angle: Floats) -> Floats:
         """d radius / d angle."""
 
-    def _distort(
-        self, x: Floats, y: Floats, z: Floats, angle: Floats
-    ) -> tuple[Floats, Floats, Bools]:
+    def _distort(self, x: Floats, y: Floats, z: Floats, angle: Floats) -> _Offset:
         sideways = np.hypot(x, y)
         scale = np.where(sideways > 0, self._radius(angle) / sideways, 0.0)
         return x * scale, y * scale, np.isfinite(scale)
@@ -386,9 +382,7 @@ class Unified(_Spherical):
     def _fold_angle(self) -> float:
         return self._angle_before_shift(self._pinhole.max_angle)
 
-    def _distort(
-        self, x: Floats, y: Floats, z: Floats, angle: Floats
-    ) -> tuple[Floats, Floats, Bools]:
+    def _distort(self, x: Floats, y: Floats, z: Floats, angle: Floats) -> _Offset:
         return self._pinhole._distort(x, y, z + self.xi * _length(x, y, z), angle)
 
     def _undistort(self, right: Floats, down: Floats) -> Floats:
@@ -417,9 +411,7 @@ class DoubleSphere(_Spherical):
         least, most = sorted([self.alpha, 1 - self.alpha])
         return self._angle_before_shift(math.acos(-least / most))
 
-    def _distort(
-        self, x: Floats, y: Floats, z: Floats, angle: Floats
-    ) -> tuple[Floats, Floats, Bools]:
+    def _distort(self, x: Floats, y: Floats, z: Floats, angle: Floats) -> _Offset:
         z = z + self.xi * _length(x, y, z)
         depth = self.alpha * _length(x, y, z) + (1 - self.alpha) * z
         return x / depth, y / depth, depth > 0

@@ -78,9 +78,6 @@ class Rig:
             return self.cameras[key]
         raise Error(f"the rig has no camera {checks.shown(key)}; it has {', '.join(self.names)}")
 
-    def __reversed__(self) -> Iterator[Camera]:
-        return reversed(self.cameras)
-
     def map(self, change: Callable[[Camera], Camera]) -> "Rig":
         """The rig with each camera changed, as in `rig.map(lambda c: c.resize(704, 396))`."""
         return Rig(map(change, self.cameras), self.footprint)

@@ -161,12 +161,6 @@ def read_mask(path: Path, size: tuple[int, int] | None = None) -> Bools:
     return visible if shown.shape[::-1] != size == visible.shape[::-1] else shown
 
 
-def _encode_mask(mask: Bools) -> bytes:
-    import cv2
-
-    return cv2.imencode(".png", mask.astype(np.uint8) * 255)[1].tobytes()
-
-
 def _with_transparency(grey: NDArray[Any], data: bytes) -> NDArray[Any]:
     """OpenCV drops that of a grey TIFF, and a grey PNG's transparent level."""
     from PIL import Image
@@ -268,7 +262,9 @@ def _entry(camera: Camera, stem: str, masks: dict[str, bytes]) -> dict[str, obje
     if camera.ray_from_ground is not None:
         entry["ray_from_ground"] = camera.ray_from_ground.tolist()
     if camera.mask is not None:
-        png = _encode_mask(camera.mask)
+        import cv2
+
+        png = cv2.imencode(".png", camera.mask.astype(np.uint8) * 255)[1].tobytes()
         # Named by content, so that the rig file being replaced keeps its own masks until the end.
         entry["mask"] = name = f"{stem}-mask-{hashlib.sha256(png).hexdigest()[:12]}.png"
         masks[name] = png

@@ -134,7 +134,7 @@ def _lines(report: Mapping[str, Any]) -> Iterator[str]:
         ends = " to ".join(map(_number, report["intervals"].get(name, ())))
         rows.append([name.replace("/", " ").replace("_", " "), _number(value), ends])
     if switches := report.get("identity_switches_by_class"):
-        rows.insert(3, ["identity switches", _count(report["identity_switches"]), ""])
+        rows.insert(3, ["identity switches", _number(report["identity_switches"], 0), ""])
     yield from table(["", "score", "95% interval" * bool(report["intervals"])], rows)
     if not report["AP"]:
         return
@@ -149,7 +149,7 @@ def _lines(report: Mapping[str, Any]) -> Iterator[str]:
     if switches:
         header += ["AMOTA", "switches"]
         for row in rows:
-            row += [_number(report["AMOTA_by_class"].get(row[0])), _count(switches.get(row[0]))]
+            row += [_number(report["AMOTA_by_class"].get(row[0])), _number(switches.get(row[0]), 0)]
     yield ""
     yield from table(header, rows)
     if absent := [name for name, count in report["labels"].items() if not count]:
@@ -157,12 +157,8 @@ def _lines(report: Mapping[str, Any]) -> Iterator[str]:
         yield f"As in nuScenes, mAP counts a class with no labels as 0: {', '.join(absent)}."
 
 
-def _number(value: float | None) -> str:
-    return "-" if value is None else f"{value:.3f}"
-
-
-def _count(value: int | None) -> str:
-    return "-" if value is None else str(value)
+def _number(value: float | None, decimals: int = 3) -> str:
+    return "-" if value is None else f"{value:.{decimals}f}"
 
 
 def table(header: list[str], rows: list[list[str]], names: int = 1) -> Iterator[str]:

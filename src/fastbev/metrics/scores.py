@@ -151,7 +151,7 @@ class Scores:
 
     def as_dict(self) -> dict[str, Any]:
         """All but the curves, ready for JSON: NaN becomes None."""
-        return _plain(
+        return for_json(
             {
                 "frames": self.frames,
                 "drives": self.drives,
@@ -177,8 +177,8 @@ def mean(values: Iterable[float]) -> float:
     return sum(known) / len(known) if known else math.nan
 
 
-def _plain(entries: Mapping[Any, Any]) -> dict[str, Any]:
+def for_json(entries: Mapping[Any, Any]) -> dict[str, Any]:
     return {
-        str(key): _plain(value) if isinstance(value, dict) else None if math.isnan(value) else value
-        for key, value in entries.items()
+        str(key): for_json(each) if isinstance(each, dict) else None if math.isnan(each) else each
+        for key, each in entries.items()
     }

@@ -14,7 +14,7 @@ from fastbev.errors import Error
 from fastbev.geometry import poses
 from fastbev.geometry.checks import Floats, Integers
 from fastbev.metrics.evaluation import Detections, scored_rows
-from fastbev.metrics.scores import ERROR_THRESHOLD, MIN_RECALL, Rule, mean, rules_for
+from fastbev.metrics.scores import ERROR_THRESHOLD, MIN_RECALL, Rule, for_json, mean, rules_for
 
 _RECALLS = np.linspace(MIN_RECALL, 1, 40).round(12)
 
@@ -30,17 +30,14 @@ class TrackingScores(NamedTuple):
 
     def as_dict(self) -> dict[str, Any]:
         """With None for NaN."""
-
-        def known(value: float, kind: type = float) -> Any:
-            return None if math.isnan(value) else kind(value)
-
-        counts = [int(count) for count in self.switches.values() if not math.isnan(count)]
-        return {
-            "AMOTA": known(mean(self.amota.values())),
-            "identity_switches": sum(counts) if counts else None,
-            "AMOTA_by_class": {name: known(value) for name, value in self.amota.items()},
-            "identity_switches_by_class": {k: known(v, int) for k, v in self.switches.items()},
+        counts = [count for count in self.switches.values() if not math.isnan(count)]
+        figures = {
+            "AMOTA": mean(self.amota.values()),
+            "identity_switches": sum(counts) if counts else math.nan,
+            "AMOTA_by_class": self.amota,
+            "identity_switches_by_class": self.switches,
         }
+        return for_json(figures)
 
 
 class _Boxes(NamedTuple):
@@ -55,13 +52,7 @@ class _Frame(NamedTuple):
     true: _Boxes
 
 
-class _Pairs(NamedTuple):
-    """A frame's labels and boxes of one class that are near enough to match, label by label."""
-
-    objects: list[int]
-    tracks: list[int]
-    gaps: list[float]
-    scores: list[float]
+_Pair = tuple[int, int, float, float]  # an object, a track near enough to match, the gap, the score
 
 
 class TrackingEvaluation:
@@ -171,23 +162,25 @@ def _class_scores(drives: list[list[tuple[_Boxes, _Boxes]]], kind: int) -> tuple
     return total / len(_RECALLS), fewest_errors[1]
 
 
-def _near(found: _Boxes, true: _Boxes, kind: int) -> _Pairs:
+def _near(found: _Boxes, true: _Boxes, kind: int) -> list[_Pair]:
+    """A frame's pairs of one class, label by label."""
     boxes, labels = (np.flatnonzero(side.classes == kind) for side in (found, true))
     gaps = np.linalg.norm(true.values[labels, None, :2] - found.values[boxes, :2], axis=-1)
     rows, columns = np.nonzero(gaps < ERROR_THRESHOLD)
     objects, tracks = true.tracks[labels[rows]], found.tracks[boxes[columns]]
     scores = found.values[boxes[columns], 2]
-    return _Pairs(objects.tolist(), tracks.tolist(), gaps[rows, columns].tolist(), scores.tolist())
+    fields = objects, tracks, gaps[rows, columns], scores
+    return list(zip(*(field.tolist() for field in fields), strict=True))
 
 
-def _follow(drives: list[list[_Pairs]], least: float) -> tuple[list[float], int]:
+def _follow(drives: list[list[list[_Pair]]], least: float) -> tuple[list[float], int]:
     """CLEAR MOT: the scores of the matches that are no switch, and the number of switches."""
     hits, switches = [], 0
     for frames in drives:
         last: dict[int, int] = {}  # by object, the track that it had
         for pairs in frames:
             held, taken, rest = set(), set(), []
-            for pair in zip(*pairs, strict=True):
+            for pair in pairs:
                 thing, track, _, score = pair
                 if score < least:
                     continue
@@ -207,7 +200,7 @@ def _follow(drives: list[list[_Pairs]], least: float) -> tuple[list[float], int]
     return hits, switches
 
 
-def _assigned(pairs: list[Any]) -> list[Any]:
+def _assigned(pairs: list[_Pair]) -> list[_Pair]:
     """As many as can be had with no object or track twice, and of those the nearest in sum."""
     from scipy.optimize import linear_sum_assignment  # slow to import
 

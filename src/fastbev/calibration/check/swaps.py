@@ -231,18 +231,15 @@ def _aligned(rig: Rig, images: Mapping[str, Image]) -> int:
 
 
 def _finding(name: str, choice: Assignment) -> RigFinding:
-    if choice.change in (Change.TURNED, Change.ROLLED):
-        problem = "its image fits the others only when turned upside down"
-        return RigFinding(
-            "upside_down", (name,), problem, "Add 180 to roll_deg, or turn the images."
-        )
+    if choice.change is Change.NONE:
+        return _swapped(name, f"the image that fits it is the one given for {choice.source!r}")
+    problem = "its image fits the others only when"
     if choice.change is Change.MIRRORED:
         remedy = "Turn off the camera's mirroring, which rear cameras often have, or use "
         remedy += "camera.flip() on its calibration."
-        return RigFinding(
-            "mirrored", (name,), "its image fits the others only when mirrored", remedy
-        )
-    return _swapped(name, f"the image that fits it is the one given for {choice.source!r}")
+        return RigFinding("mirrored", (name,), f"{problem} mirrored", remedy)
+    remedy = "Add 180 to roll_deg, or turn the images."
+    return RigFinding("upside_down", (name,), f"{problem} turned upside down", remedy)
 
 
 def _swapped(name: str, problem: str) -> RigFinding:

@@ -1,7 +1,6 @@
 """Fitting a rig to measured ground points, to its own images, or to both."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -10,20 +9,23 @@ from fastbev.calibration.fit import report
 from fastbev.calibration.fit.matching import Exposures
 from fastbev.calibration.fit.refinement import Refinement, refine
 from fastbev.calibration.fit.report import Images, Move, PointsFit, RigFit, SeamFit
-from fastbev.calibration.fit.resection import GroundPoints, pixel_errors, place_camera, read_points
+from fastbev.calibration.fit.resection import GroundPoints, pixel_error, place_camera, read_points
 from fastbev.calibration.mounts import Motions, along_the_ground, placed_as
 from fastbev.calibration.overlaps import pyramid
 from fastbev.calibration.seams import require_sizes
 from fastbev.errors import Error
 from fastbev.files import PathLike
-from fastbev.geometry import Camera, Rig, checks
+from fastbev.geometry import Rig, checks
 from fastbev.geometry.checks import Floats
 
 MAX_MOMENTS = 16
 
+_DOUBTFUL_TILT_DEG = 0.2
 _SOUND = "the overlaps show no error in it"
 _GAUGE = "Overlaps cannot show the rig's position, heading or scale: those stay near the given rig."
 _ANCHORED = "The points hold the rig's position, heading and scale, which overlaps cannot show."
+_UNUSED = "was not aligned, and may be far off: fit again with that ground clear."
+_OPEN = "is not closed: check the lenses' calibration, and that the ground is flat."
 
 
 def fit_rig(
@@ -69,15 +71,10 @@ def fit_rig(
         for camera, delta, doubt in zip(fitted, refinement.state, tilts, strict=True):
             if delta.any():
                 doubts[camera.name] = None if camera.ego_from_camera is None else doubt
-        aligned = {name for seam in seams if seam.patches for name in seam.cameras}
-        notes = [
-            _ANCHORED if known.keys() & aligned else _GAUGE,
-            *_doubt_note(doubts),
-            *(_open_seam_note(seam) for seam in seams if not seam.good),
-        ]
+        notes = list(_notes(seams, known, doubts))
     moved = [name for name in rig.names if name in known or name in doubts]
     misses = [
-        PointsFit(name, len(pair[0]), _miss(rig[name], *pair), _miss(fitted[name], *pair))
+        PointsFit(name, len(pair[0]), *(pixel_error(each[name], *pair) for each in (rig, fitted)))
         for name, pair in known.items()
     ]
     moves = [Move.between(rig[name], fitted[name], doubts.get(name)) for name in moved]
@@ -101,11 +98,6 @@ def _place(
     return rig.map(lambda camera: cameras.get(camera.name, camera)), known
 
 
-def _miss(camera: Camera, pixels: Floats, points: Floats) -> float | None:
-    miss = math.sqrt(np.square(pixel_errors(camera, pixels, points)).mean())
-    return miss if math.isfinite(miss) else None
-
-
 def _align(
     given: Rig,
     placed: Rig,
@@ -124,14 +116,13 @@ def _align(
     return refinement, report.judge(given, placed, refinement, known, before, after)
 
 
-def _doubt_note(doubts: Mapping[str, float | None]) -> list[str]:
-    names = [name for name, doubt in doubts.items() if doubt and doubt > report.DOUBTFUL_TILT_DEG]
-    note = f"Roll and pitch are uncertain for {', '.join(names)}: add --points or richer ground."
-    return [note] if names else []
-
-
-def _open_seam_note(seam: SeamFit) -> str:
-    start = f"The seam of {' and '.join(seam.cameras)}"
-    if not seam.patches:
-        return f"{start} was not aligned, and may be far off: fit again with that ground clear."
-    return f"{start} is not closed: check the lenses' calibration, and that the ground is flat."
+def _notes(
+    seams: list[SeamFit], anchored: Collection[str], doubts: Mapping[str, float | None]
+) -> Iterator[str]:
+    aligned = {name for seam in seams if seam.patches for name in seam.cameras}
+    yield _GAUGE if aligned.isdisjoint(anchored) else _ANCHORED
+    if names := [name for name, doubt in doubts.items() if doubt and doubt > _DOUBTFUL_TILT_DEG]:
+        yield f"Roll and pitch are uncertain for {', '.join(names)}: add --points or richer ground."
+    for seam in seams:
+        if not seam.good:
+            yield f"The seam of {' and '.join(seam.cameras)} {_OPEN if seam.patches else _UNUSED}"

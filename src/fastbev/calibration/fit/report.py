@@ -18,8 +18,6 @@ from fastbev.errors import Error
 from fastbev.geometry import Camera, Rig, inverse
 from fastbev.geometry.checks import Floats
 
-DOUBTFUL_TILT_DEG = 0.2
-
 Images = Mapping[str, Image | None]
 Names = tuple[str, str]
 

@@ -91,15 +91,11 @@ def _point(cells: list[str], titles: list[str], names: Sequence[str]) -> tuple[s
             raise Error(f"{name} is missing")
     if row.get("z") and spreadsheets.number("z", row["z"]):
         raise Error(f"z is {row['z']}, but the points must lie on the ground")
-    camera = _camera(row["camera"], names)
-    return camera, [spreadsheets.number(name, row[name], name in "uv") for name in COLUMNS[1:]]
-
-
-def _camera(cell: str, names: Sequence[str]) -> str:
+    cell = row["camera"]
     alike = [cell] if cell in names else [n for n in names if n.casefold() == cell.casefold()]
     if len(alike) != 1:
         raise Error(f"the rig has no camera {checks.shown(cell)}; it has {', '.join(names)}")
-    return alike[0]
+    return alike[0], [spreadsheets.number(name, row[name], name in "uv") for name in COLUMNS[1:]]
 
 
 class _Solution(NamedTuple):
@@ -152,11 +148,12 @@ def place_camera(
     return placed(camera, pose(best.position, best.rotation.T))
 
 
-def pixel_errors(camera: Camera, pixels: Floats, points: Floats) -> Floats:
-    """How far from its pixel the camera shows each ground point: infinite if the lens cannot."""
+def pixel_error(camera: Camera, pixels: Floats, points: Floats) -> float | None:
+    """The root mean square miss of ground points in pixels, or None if the lens lacks one."""
     lens = replace(camera.lens, fov_deg=None)  # a point at the rim may land just outside
     shown, valid = lens.project(camera.rays_to(on_ground(points)))
-    return np.where(valid, np.linalg.norm(shown - mirrored(camera, pixels), axis=1), np.inf)
+    miss = math.sqrt(np.square(shown - mirrored(camera, pixels)).sum(1).mean())
+    return miss if valid.all() and math.isfinite(miss) else None
 
 
 def _rays(camera: Camera, pixels: Floats, labels: Sequence[str]) -> Floats:

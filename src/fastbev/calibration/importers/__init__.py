@@ -204,9 +204,11 @@ def _name_and_path(argument: PathLike) -> tuple[str, Path]:
 
 
 def _read(name: str, path: Path, answers: Answers) -> Contents:
+    """The NAME of NAME=FILE names a file's only camera, and starts the names of several."""
     contents = read_file(path, answers)
-    if name:
-        assembly.give_name(contents.drafts, name)
+    for draft in contents.drafts if name else ():
+        draft.name = name if len(contents.drafts) == 1 else f"{name}_{draft.name}"
+        draft.lone = False
     if any("\N{REPLACEMENT CHARACTER}" in draft.name for draft in contents.drafts):
         raise Error(f"{path}: a camera's name is not UTF-8 text: save the file as UTF-8")
     return contents

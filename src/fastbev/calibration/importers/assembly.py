@@ -18,19 +18,16 @@ from fastbev.calibration.importers.drafts import (
     Kind,
     Link,
     Size,
-    aimed,
     body_pose,
     find_camera,
     flag,
     listed,
     typed,
 )
-from fastbev.calibration.mounts import aim, separation
+from fastbev.calibration.mounts import BODY_FROM_CAMERA, aim, aimed, separation
 from fastbev.errors import Error
 from fastbev.geometry import Lens, checks, inverse, pose
 from fastbev.geometry.checks import Floats
-
-_THINGS = {"lenses_from": "lenses", "poses_from": "poses"}
 
 _UNITS = "metres forward, left and above the ground, and degrees with positive pitch down"
 _NEARLY_SQUARE_DEGREES = 10
@@ -52,19 +49,11 @@ def choose(
                 answers.take(option)
                 return draft
     if not all(agree(drafts[0], other) for other in drafts[1:]):
-        answers.ask(
-            f"{listed(draft.file for draft in drafts)} give different {_THINGS[option]}, so choose "
-            "one (if they are different cameras, name them as NAME=FILE)",
-            f"{flag(option)} FILE",
-            camera=name,
-        )
+        files, things = listed(draft.file for draft in drafts), option.removesuffix("_from")
+        question = f"{files} give different {things}, so choose one (if they are different "
+        question += "cameras, name them as NAME=FILE)"
+        answers.ask(question, f"{flag(option)} FILE", camera=name)
     return drafts[0]
-
-
-def give_name(drafts: Sequence[Draft], name: str) -> None:
-    """What NAME=FILE does: it names a file's only camera, and starts the names of several."""
-    for draft in drafts:
-        draft.name, draft.lone = name if len(drafts) == 1 else f"{name}_{draft.name}", False
 
 
 def group(drafts: Sequence[Draft], answers: Answers) -> dict[str, list[Draft]]:
@@ -309,8 +298,7 @@ class Placer:
 
     def _example(self, name: str, draft: Draft) -> str:
         """Few people know their IMU's angles, but everyone knows where a camera looks."""
-        level = pose(yaw_deg=0)
-        exact = level @ inverse(self._in_root(draft)) @ level
+        exact = BODY_FROM_CAMERA @ inverse(self._in_root(draft)) @ BODY_FROM_CAMERA
         # Not the angles: with the IMU's x upright, roll and yaw are one turn, split at random.
         square = exact.round() + 0.0
         if separation(exact, square)[0] > _NEARLY_SQUARE_DEGREES:

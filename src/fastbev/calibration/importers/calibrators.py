@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -9,18 +10,8 @@ import cv2
 import numpy as np
 
 from fastbev.calibration.importers import drafts
-from fastbev.calibration.importers.documents import Item, as_size
-from fastbev.calibration.importers.drafts import (
-    Answers,
-    Base,
-    Contents,
-    Draft,
-    Kind,
-    Mount,
-    Size,
-    fixed,
-    listed,
-)
+from fastbev.calibration.importers.documents import Item
+from fastbev.calibration.importers.drafts import Answers, Base, Contents, Draft, Kind, Mount, Size
 from fastbev.calibration.mounts import separation
 from fastbev.errors import Error
 from fastbev.geometry import DoubleSphere, Fisheye, Lens, Pinhole, Polynomial, Unified
@@ -64,25 +55,27 @@ def read_opencv(document: Item, path: Path, answers: Answers) -> Contents:
     size = _size(document)
     if any(key in document for key in _MATRIX):
         lens = partial(_opencv_lens, document, answers, _MATRIX, _DISTORTION)
-        name, why = document.text("camera_name"), unread_pose(document)
-        return Contents([Draft(name, path, lens, size, lone=True, why_no_pose=why)])
-    drafts = [Draft(name, path) for name in _PAIR]
+        return _lone_camera(document, path, lens, size)
+    first, second = pair = [Draft(name, path) for name in _PAIR]
     if document.get(*_numbered(_MATRIX, 1)):
-        for number, draft in enumerate(drafts, 1):
+        for number, draft in enumerate(pair, 1):
             keys = _numbered(_MATRIX, number), _numbered(_DISTORTION, number)
             draft.lens, draft.size = partial(_opencv_lens, document, answers, *keys), size
     if "R" in document or "T" in document:
         base = Base(_PAIR[0], Kind.CAMERA, path)
-        drafts[0].mount = fixed(base, np.eye(4))
-        drafts[1].mount = Mount(base, partial(_first_from_second, document, path, answers))
-    return Contents(drafts)
+        first.mount = drafts.fixed(base, np.eye(4))
+        second.mount = Mount(base, partial(_first_from_second, document, path, answers))
+    return Contents(pair)
 
 
-def unread_pose(document: Item) -> str:
-    """Programs differ on which frames such keys join, and which way round."""
-    pattern = r"(?i)extrinsic_?(rotation|translation)|.*extrinsic_?mat.*|[rt](vec)?|project_matrix"
-    keys = [key for key, _ in document.entries() if re.fullmatch(pattern, key)]
-    return f"{listed(keys)} cannot be used, with no frames stated" if keys else ""
+def _lone_camera(
+    document: Item, path: Path, lens: Callable[[str], Lens], size: Size | None
+) -> Contents:
+    """With no pose, since programs differ on which frames its keys join, and which way round."""
+    pattern = r"extrinsic_?(rotation|translation)|.*extrinsic_?mat.*|[rt](vec)?|project_matrix"
+    name, keys = document.text("camera_name"), document.keys_like(pattern)
+    why = f"{drafts.listed(keys)} cannot be used, with no frames stated" if keys else ""
+    return Contents([Draft(name, path, lens, size, lone=True, why_no_pose=why)])
 
 
 def _numbered(keys: tuple[str, ...], number: int) -> tuple[str, ...]:
@@ -94,7 +87,7 @@ def _size(document: Item) -> Size | None:
         if f"{prefix}width" in document:
             return document.size(f"{prefix}width", f"{prefix}height")
     given = document.get("image_size", "imageSize", "resolution", "cameraResolution", "DIM")
-    return as_size(given.place, *given.numbers(2)) if given else None
+    return given.as_size() if given else None
 
 
 def _opencv_lens(
@@ -137,14 +130,11 @@ def is_camodocal(document: Item) -> bool:
 
 def read_camodocal(document: Item, path: Path, answers: Answers) -> Contents:
     size = document.size("image_width", "image_height")
-    lens = partial(_camodocal_lens, document, size, answers)
-    name, why = document.text("camera_name"), unread_pose(document)
-    return Contents([Draft(name, path, lens, size, lone=True, why_no_pose=why)])
+    return _lone_camera(document, path, partial(_camodocal_lens, document, size, answers), size)
 
 
 def _camodocal_lens(document: Item, size: Size, answers: Answers, name: str) -> Lens:
-    models = (*_CAMODOCAL_DISTORTIONS, "KANNALA_BRANDT", "SCARAMUZZA")
-    model = drafts.one_of("model_type", document.text("model_type"), models)
+    model = document.one_of("model_type", (*_CAMODOCAL_DISTORTIONS, "KANNALA_BRANDT", "SCARAMUZZA"))
     if model == "SCARAMUZZA":
         lens, miss = _scaramuzza(document, size)
         answers.note(f"{name}: a polynomial lens follows Scaramuzza's within {miss:.2g} pixels")
@@ -215,22 +205,15 @@ def read_kalibr(document: Item, path: Path, answers: Answers) -> Contents:
     def draft(name: str) -> Draft:
         if name in chain.problems:
             raise chain.problems[name]
-        resolution = cameras[name].need("resolution")
-        size = as_size(resolution.place, *resolution.numbers(2))
+        size = cameras[name].need("resolution").as_size()
         return Draft(name, path, partial(_kalibr_lens, cameras[name]), size, mounts.get(name))
 
     return Contents([drafts.attempted(name, path, partial(draft, name)) for name in cameras])
 
 
 def _kalibr_lens(entry: Item, _: str) -> Lens:
-    model = drafts.one_of(
-        f"{entry.place}.camera_model", entry.text("camera_model"), list(_KALIBR_DISTORTIONS)
-    )
-    distortion = drafts.one_of(
-        f"{entry.place}.distortion_model",
-        entry.text("distortion_model"),
-        _KALIBR_DISTORTIONS[model],
-    )
+    model = entry.one_of("camera_model", _KALIBR_DISTORTIONS)
+    distortion = entry.one_of("distortion_model", _KALIBR_DISTORTIONS[model])
     coefficients: tuple[float, ...] = ()
     if distortion != "none":
         coefficients = tuple(entry.need("distortion_coeffs").numbers(4))

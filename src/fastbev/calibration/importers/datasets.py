@@ -27,7 +27,7 @@ from fastbev.calibration.importers.drafts import (
     listed,
     typed,
 )
-from fastbev.calibration.mounts import mount, separation
+from fastbev.calibration.mounts import aimed, mount, separation
 from fastbev.data.frame import Frame, ImageFiles
 from fastbev.data.images import image_size
 from fastbev.data.infos import Infos
@@ -81,24 +81,23 @@ def _object(document: Item, path: Path) -> Contents:
     def draft(number: str, node: Item) -> Draft:
         return _rectified(f"image_{number}", path, node, *_frame(document, path, number))
 
-    drafts = [
+    found = [
         attempted(f"image_{key[1:]}", path, partial(draft, key[1:], node))
         for key, node in document.entries()
         if re.fullmatch(r"[Pp]\d", key) and node.numbers().any()  # exports pad with zeros
     ]
-    return Contents(drafts)
+    return Contents(found)
 
 
 def _frame(document: Item, path: Path, number: str) -> tuple[Base, Floats]:
     """The base, and base_from_rectified for the points that this camera's P takes."""
-    keys = [key for key, _ in document.entries()]
-    if any(re.fullmatch(r"(?i)Tr_velo_to_cam_\d", key) for key in keys):
+    if document.keys_like(r"Tr_velo_to_cam_\d"):
         base, given = _EXPORTED, document.need(f"Tr_velo_to_cam_{number}")
     elif "Tr" in document:  # the odometry set's is already rectified
         return _VELODYNE, inverse(_transform(document.need("Tr")))
     elif "Tr_velo_to_cam" in document or "Tr_velo_cam" in document:
         base, given = _VELODYNE, document.need("Tr_velo_to_cam", "Tr_velo_cam")
-    elif others := [key for key in keys if re.fullmatch(r"(?i)Tr_.*cam.*", key)]:
+    elif others := document.keys_like("Tr_.*cam.*"):
         raise Error(f"{listed(others)}: not KITTI's, whose key is Tr_velo_to_cam")
     else:
         return Base("camera 0", drafts.Kind.CAMERA, path), np.eye(4)
@@ -107,11 +106,10 @@ def _frame(document: Item, path: Path, number: str) -> tuple[Base, Floats]:
 
 
 def _raw(document: Item, path: Path, answers: Answers) -> Contents:
-    keys = [key for key, _ in document.entries()]
-    if strays := [key for key in keys if not _RAW_KEY.fullmatch(key)]:
+    if strays := [key for key, _ in document.entries() if not _RAW_KEY.fullmatch(key)]:
         answers.note(f"{path}: {listed(strays)} ignored, being no part of a raw calibration")
-    numbers = sorted({key[-2:] for key in keys if re.fullmatch(r"(?i)(K|P_rect)_\d\d", key)})
-    raw, rectified = (_size(document.need(f"{key}_{numbers[0]}")) for key in ("S", "S_rect"))
+    numbers = sorted({key[-2:] for key in document.keys_like(r"(K|P_rect)_\d\d")})
+    raw, rectified = (document.need(f"{key}_{numbers[0]}").as_size() for key in ("S", "S_rect"))
     shown = [size == rectified for size in (raw, rectified) if size in answers.image_sizes]
     kind = answers.take("images")
     if kind is None and len(shown) != 1:
@@ -126,11 +124,11 @@ def _raw(document: Item, path: Path, answers: Answers) -> Contents:
         if kind == "rectified" or (kind is None and shown == [True]):
             unrectifying = pose(rotation=document.need("R_rect_00").matrix(3, 3).T)
             found = _rectified(name, path, document.need(f"P_rect_{number}"), _FIRST, unrectifying)
-            return replace(found, size=_size(document.need(f"S_rect_{number}")))
+            return replace(found, size=document.need(f"S_rect_{number}").as_size())
         size, matrix, distortion, turn, shift = (document.need(f"{k}_{number}") for k in "SKDRT")
         lens = drafts.pinhole(matrix.matrix(3, 3), distortion.numbers(5))
         mount = fixed(_FIRST, inverse(pose(shift.numbers(3), turn.matrix(3, 3))))
-        return Draft(name, path, known(lens), _size(size), mount)
+        return Draft(name, path, known(lens), size.as_size(), mount)
 
     return Contents([attempted(f"image_{n}", path, partial(draft, n)) for n in numbers])
 
@@ -148,10 +146,6 @@ def _transform(node: Item) -> Floats:
     matrix = node.matrix(3, 4)
     with checks.about(node.place):
         return pose(matrix[:, 3], matrix[:, :3])
-
-
-def _size(node: Item) -> drafts.Size:
-    return documents.as_size(node.place, *node.numbers(2))
 
 
 def is_nuscenes(path: Path) -> bool:
@@ -174,14 +168,14 @@ def read_nuscenes(path: Path, answers: Answers) -> Contents:
     else:
         frame = dataset[checks.whole("--frame", index, 0, len(dataset) - 1)]
         rig, remedy = frame.rig, f"included: {typed('drive', frame.drive)} gives the fixed mounts"
-    drafts, motion = [], 0.0
+    found, motion = [], 0.0
     for camera, mounted, moved in zip(rig, frame.mounted_rig, frame.rig, strict=True):
         motion = max(motion, separation(mount(mounted), mount(moved))[1])
         size = _size_of_image(frame, camera.name) if is_info else (camera.width, camera.height)
-        drafts.append(Draft(camera.name, path, known(camera.lens), size, fixed(EGO, mount(camera))))
+        found.append(Draft(camera.name, path, known(camera.lens), size, fixed(EGO, mount(camera))))
     if motion > _NOTABLE_METRES:
         answers.note(f"the vehicle moves up to {motion:.2f} m between exposures, which is {remedy}")
-    return Contents(drafts)
+    return Contents(found)
 
 
 def _first_of_drive(dataset: Infos | Tables, path: Path, answers: Answers) -> Frame:
@@ -217,7 +211,7 @@ def is_woodscape(document: Item) -> bool:
 def read_woodscape(document: Item, path: Path, answers: Answers) -> Contents:
     """One camera a file, posed from the ground under the rear axle."""
     given = document.need("intrinsic")
-    drafts.one_of(f"{given.place}.model", given.text("model"), ["radial_poly"])
+    given.one_of("model", ["radial_poly"])
     width, height = given.size("width", "height")
     aspect, across, down = given.pick("aspect_ratio", "cx_offset", "cy_offset")
     keys = Polynomial.coefficients
@@ -299,7 +293,7 @@ def _lens(entry: Item, settings: Item, size: drafts.Size, answers: Answers, name
 
 def _pose(entry: Item, path: Path, answers: Answers) -> Floats:
     if point := entry.get("spawn_point"):
-        return drafts.aimed(*point.pick(*_PLACE[:3]), *(point.number(key, 0) for key in _PLACE[3:]))
+        return aimed(*point.pick(*_PLACE[:3]), *(point.number(key, 0) for key in _PLACE[3:]))
     if "x" not in entry:
         raise Error(f"missing key '{entry.place}.spawn_point'")
     right = np.array([*entry.pick(*_PLACE[:3]), *(entry.number(key, 0) for key in _PLACE[3:])])
@@ -311,4 +305,4 @@ def _pose(entry: Item, path: Path, answers: Answers) -> Floats:
             "if y points right as in CARLA, or right if y points left as in ROS",
             "--handed HAND",
         )
-    return drafts.aimed(*(left if handed == "left" else right))
+    return aimed(*(left if handed == "left" else right))

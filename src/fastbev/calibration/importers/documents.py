@@ -2,20 +2,18 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from fastbev.calibration.importers import file_storage
+from fastbev.calibration.spreadsheets import NUMBER
 from fastbev.errors import Error
 from fastbev.geometry import checks, plain_yaml
 from fastbev.geometry.checks import MAX_SIDE, Floats
 
 MAX_DOCUMENT_CHARACTERS = 256 << 10
-
-_NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?")
-_TOO_DEEP = f"nested more than {plain_yaml.MAX_DEPTH} levels deep"
 
 
 class Item:
@@ -26,7 +24,7 @@ class Item:
 
     def entries(self) -> Iterator[tuple[str, "Item"]]:
         for key, value in self.value.items() if isinstance(self.value, dict) else ():
-            yield key, Item(value, f"{self.place}.{key}" if self.place else key)
+            yield key, Item(value, self._place_of(key))
 
     def items(self) -> list["Item"]:
         values = self.value if isinstance(self.value, list) else []
@@ -44,15 +42,27 @@ class Item:
     def need(self, *keys: str) -> "Item":
         if node := self.get(*keys):
             return node
-        raise Error(f"missing key {f'{self.place}.{keys[0]}'.lstrip('.')!r}")
+        raise Error(f"missing key {self._place_of(keys[0])!r}")
 
     def __contains__(self, key: str) -> bool:
         return any(each.lower() == key.lower() for each, _ in self.entries())
+
+    def keys_like(self, pattern: str) -> list[str]:
+        return [key for key, _ in self.entries() if re.fullmatch(pattern, key, re.IGNORECASE)]
 
     def text(self, *keys: str) -> str:
         """Empty where there is none."""
         node = self.get(*keys)
         return node.value.strip() if node and isinstance(node.value, str) else ""
+
+    def one_of(self, key: str, choices: Collection[str]) -> str:
+        """The choice that its text is, in any letter case."""
+        value = self.text(key)
+        for choice in choices:
+            if choice.lower() == value.lower():
+                return choice
+        found = checks.shown(value) if value else "missing"
+        raise Error(f"{self._place_of(key)} is {found}, expected one of {', '.join(choices)}")
 
     def number(self, key: str, default: float | None = None) -> float:
         if default is not None and key not in self:
@@ -84,8 +94,14 @@ class Item:
     def size(self, width: str, height: str) -> tuple[int, int]:
         return as_size(f"{width} and {height}", self.number(width), self.number(height))
 
+    def as_size(self) -> tuple[int, int]:
+        return as_size(self.place, *self.numbers(2))
+
+    def _place_of(self, key: str) -> str:
+        return f"{self.place}.{key}" if self.place else key
+
     def _float(self, word: object) -> float:
-        if not (isinstance(word, str) and _NUMBER.fullmatch(word)):
+        if not (isinstance(word, str) and NUMBER.fullmatch(word)):
             value = "an empty value" if word is None else checks.shown(word)
             raise Error(f"{self.place} holds {value}, expected a number")
         return float(word)
@@ -146,19 +162,18 @@ def unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
 
 
 def _json(text: str) -> object:
-    def bounded(value: object, depth: int) -> object:
+    def require_shallow(value: object, depth: int) -> None:
         if depth > plain_yaml.MAX_DEPTH:
             raise RecursionError
         children = list(value.values()) if isinstance(value, dict) else value
         for child in children if isinstance(children, list) else ():
-            bounded(child, depth + 1)
-        return value
+            require_shallow(child, depth + 1)
 
     try:
-        return bounded(
-            json.loads(text, parse_float=str, parse_int=str, object_pairs_hook=unique), 0
-        )
+        tree = json.loads(text, parse_float=str, parse_int=str, object_pairs_hook=unique)
+        require_shallow(tree, 0)
+        return tree
     except RecursionError:
-        raise Error(_TOO_DEEP) from None
+        raise Error(f"nested more than {plain_yaml.MAX_DEPTH} levels deep") from None
     except json.JSONDecodeError as error:
         raise Error(f"line {error.lineno}: not valid JSON: {error.msg}") from None

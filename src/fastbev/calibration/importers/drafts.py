@@ -9,10 +9,11 @@ from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
+from fastbev.calibration.mounts import BODY_FROM_CAMERA, aimed
 from fastbev.data.stream import Progress
 from fastbev.errors import Error
 from fastbev.files import PathLike
-from fastbev.geometry import Camera, Footprint, Lens, Pinhole, checks, pose
+from fastbev.geometry import Camera, Footprint, Lens, Pinhole, checks
 from fastbev.geometry.checks import MAX_SIDE, Floats
 
 POSE = "X Y Z ROLL PITCH YAW"
@@ -111,8 +112,8 @@ class Answers:
         if self.has("origin") and self.has("height"):
             raise Error("give only one of --origin and --height")
 
-    def has(self, option: str, camera: str = EVERY) -> bool:
-        return (option, camera) in self._given
+    def has(self, option: str) -> bool:
+        return (option, EVERY) in self._given
 
     def peek(self, option: str) -> Any:
         """The value, which does not yet count as used."""
@@ -307,14 +308,9 @@ def known(lens: Lens) -> Callable[[str], Lens]:
     return lambda _: lens
 
 
-def aimed(x: float, y: float, z: float, roll: float, pitch: float, yaw: float) -> Floats:
-    """The pose of a camera, from metres and degrees."""
-    return pose((x, y, z), roll_deg=roll, pitch_deg=pitch, yaw_deg=yaw)
-
-
 def body_pose(*values: float) -> Floats:
     """The pose of a frame that has the ego frame's axes when its three angles are 0."""
-    return aimed(*values) @ pose(yaw_deg=0).T
+    return aimed(*values) @ BODY_FROM_CAMERA.T
 
 
 def focal_and_centre(matrix: Floats) -> tuple[float, float, float, float]:
@@ -338,12 +334,3 @@ def pinhole(matrix: Floats, distortion: Floats) -> Pinhole:
     if others.any():
         raise Error("the distortion has thin-prism or tilt terms: calibrate without them")
     return Pinhole(*focal_and_centre(matrix), tuple(kept))
-
-
-def one_of(key: str, value: str, choices: Sequence[str]) -> str:
-    """The choice that `value` is, in any letter case."""
-    for choice in choices:
-        if choice.lower() == value.lower():
-            return choice
-    found = checks.shown(value) if value else "missing"
-    raise Error(f"{key} is {found}, expected one of {', '.join(choices)}")

@@ -24,7 +24,7 @@ from fastbev.calibration.importers.drafts import (
     listed,
     named_base,
 )
-from fastbev.calibration.mounts import is_upright
+from fastbev.calibration.mounts import BODY_FROM_CAMERA, MOST_RADIANS, is_upright
 from fastbev.errors import Error
 from fastbev.geometry import checks, inverse, pose, poses
 from fastbev.geometry.checks import Floats
@@ -68,7 +68,17 @@ _SPELLINGS = {
 }
 _KEYS = re.compile("|".join(f"(?P<{key}>{words})" for key, words in _SPELLINGS.items()))
 ROTATIONS = ("rotation", "rvec", "wxyz", "xyzw", "rpy")
-POSE_KEYS = {*PLACE, *ANGLES, *QUATERNION, *CELLS, *ROTATIONS}
+POSE_KEYS = {
+    *PLACE,
+    *ANGLES,
+    *QUATERNION,
+    *CELLS,
+    *ROTATIONS,
+    "position",
+    "T",
+    "pose",
+    "extrinsics",
+}
 
 _QUESTIONS = {
     "axes": "optical if z is where a camera looks, or body if x is",
@@ -80,9 +90,6 @@ _FARTHEST = 30  # metres from a vehicle's origin to any of its cameras
 _ENOUGH_CAMERAS = 3  # so many are not all upright by chance
 
 Reading = dict[str, str]  # a value for each of _QUESTIONS
-
-
-POSE_KEYS |= {"position", "T", "pose", "extrinsics"}
 _WHOLES = {"K": PIXELS, "size": ("width", "height"), "distortion": COEFFICIENTS, "model": ("type",)}
 _UNIT = re.compile(
     r"(.+?)(?:[(\[](.*)[)\]]|[ _/](mm|cm|m|px|deg|degrees|rad|radians)|(?-i:(?<=[a-z])(Deg|Rad)))",
@@ -114,8 +121,8 @@ def among(patterns: dict[str, str], word: str) -> str | None:
 
 
 class _Key(NamedTuple):
-    name: str  # empty for a key of the user's own
-    unit: str
+    name: str = ""  # empty for a key of the user's own
+    unit: str = ""
     way: str = ""  # which a key such as cam2ego states
     frame: str = ""
 
@@ -128,14 +135,14 @@ def key_of(title: str) -> _Key:
         unit = "".join(filter(None, stated.groups()[1:])).strip().lower()
         if unit in CHOICES["quaternion"]:
             word, unit = unit, ""
-    for way, pattern in _DIRECTIONS.items():
+    way, frame = "", ""
+    for direction, pattern in _DIRECTIONS.items():
         if both := re.fullmatch(f"{pattern}(.*)", word):
             *frames, rest = both.groups()
-            part = _KEYS.fullmatch(rest or "extrinsics")
-            name = part.lastgroup if part else ""
-            return _Key(name or "", among(_UNITS, unit) or unit, way, next(filter(None, frames)))
+            word, way, frame = rest or "extrinsics", direction, next(filter(None, frames))
+            break
     known = _KEYS.fullmatch(word)
-    return _Key((known.lastgroup if known else "") or "", among(_UNITS, unit) or unit)
+    return _Key((known.lastgroup if known else "") or "", among(_UNITS, unit) or unit, way, frame)
 
 
 class Entry:
@@ -150,9 +157,9 @@ class Entry:
         self.way, self.frame = "", ""
         self.unread_shared: list[str] = []
         self._usual_units: set[str] = set()
-        leaves = list(self._leaves(Item(node.value), _Key("", "")))
+        leaves = list(self._leaves(Item(node.value), _Key()))
         own = {name for key, _ in leaves for name in (key.name, *_WHOLES.get(key.name, ()))}
-        for key, leaf in self._leaves(shared, _Key("", "")):
+        for key, leaf in self._leaves(shared, _Key()):
             if key.name in {"", *POSE_KEYS}:
                 self.unread_shared.append(leaf.place)
             elif key.name not in own:
@@ -184,21 +191,21 @@ class Entry:
 
     @classmethod
     def keys_of(cls, node: Item) -> set[str]:
-        return {key.name for key, _ in cls._leaves(node, _Key("", ""))} - {""}
+        return {key.name for key, _ in cls._leaves(node, _Key())} - {""}
 
     @classmethod
     def _leaves(cls, node: Item, group: _Key) -> Iterator[tuple[_Key, Item]]:
         for title, child in node.entries():
             key = key_of(title)
             if group.name in ROTATIONS and title.lower() in ("w", *PLACE):
-                key = _Key(f"q{title.lower()}", "")
+                key = _Key(f"q{title.lower()}")
             elif group.name == "units":
                 key = group
             elif group.name == "distortion" and title.lower() in ("model", "type"):
-                key = _Key("distortion_model", "")
+                key = _Key("distortion_model")
             key = _Key(key.name, *(own or its for own, its in zip(key[1:], group[1:], strict=True)))
             if any(isinstance(item.value, dict) for item in child.items()[:1]):
-                yield _Key("", ""), child  # Basalt's, with one for each camera
+                yield _Key(), child  # Basalt's, with one for each camera
             elif key.name and isinstance(child.value, dict) and "data" not in child:
                 yield from cls._leaves(child, key)
             else:
@@ -231,7 +238,7 @@ class Entry:
             return as_size("width and height", *self.pick(("width", "height")))
         if node := self.values.get("size"):
             value = _TIMES.sub(" ", node.value) if isinstance(node.value, str) else node.value
-            return as_size(node.place, *Item(value, node.place).numbers(2))
+            return Item(value, node.place).as_size()
         return None
 
 
@@ -293,7 +300,7 @@ class _Pose:
         self._form = "angles"
         self.usual |= {"axes": "body", "angles": min(units, default=None)}
         self._turn = angles.get("rpy", np.concatenate([angles.get(k, [0.0]) for k in ANGLES]))
-        if np.abs(self._turn).max() > 2 * np.pi + 0.01:
+        if np.abs(self._turn).max() > MOST_RADIANS:
             if units == {"rad"}:
                 raise Error(f"{np.abs(self._turn).max():g} is too large an angle for radians")
             self.usual["angles"] = "deg"
@@ -312,7 +319,7 @@ class _Pose:
         else:
             placed = pose(shift, cv2.Rodrigues(self._turn)[0] if form == "rvec" else self._turn)
         placed = placed if reading["extrinsics"] == "ego_from_camera" else inverse(placed)
-        return placed if reading["axes"] == "optical" else placed @ pose(yaw_deg=0)
+        return placed if reading["axes"] == "optical" else placed @ BODY_FROM_CAMERA
 
 
 class Poses:

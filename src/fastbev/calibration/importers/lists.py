@@ -23,12 +23,13 @@ from fastbev.calibration.importers.drafts import (
 )
 from fastbev.calibration.importers.list_entries import PIXELS, POSE_KEYS, Entry, Poses, key_of
 from fastbev.errors import Error
-from fastbev.geometry import Lens, checks
+from fastbev.geometry import Lens, checks, rig_file
 from fastbev.geometry.lenses import LENSES, lens_from_entry
 
 MAX_ENTRIES = 256
 
 _LISTS = "cameras", "cams", "sensors"
+_TEXTS = "", "name", "id", "model", "distortion_model", "parent", "type", "units"  # no numbers
 _MODELS = {
     "pinhole": "pinhole|plumbbob|radtan|opencv|rationalpolynomial|brownconrady|perspective|none",
     "fisheye": "(opencv)?fisheye|equi(distant)?|kannalabrandt|kb4",
@@ -43,8 +44,6 @@ def is_rig_file(document: Item) -> bool:
 
 
 def read_rig_file(path: Path) -> Contents:
-    from fastbev.geometry import rig_file  # pydantic is slow to import
-
     cameras, footprint, masks = rig_file.read(path)
     drafts = [
         Draft(
@@ -117,9 +116,8 @@ def read_list(document: Item, path: Path, answers: Answers) -> Contents:
             answers.note(f"{path}: not read: {listed(unread)}")
         return made
 
-    names = [_name(key, node, number) for number, (key, node) in enumerate(named)]
-    pairs = zip(names, named, strict=True)
-    return Contents([attempted(name, path, partial(draft, name, n)) for name, (_, n) in pairs])
+    nodes = [(_name(key, node, number), node) for number, (key, node) in enumerate(named)]
+    return Contents([attempted(name, path, partial(draft, name, node)) for name, node in nodes])
 
 
 def _entries(document: Item) -> list[tuple[str, Item]]:
@@ -158,16 +156,7 @@ def _is_header(cells: list[str]) -> bool:
 
 def _cell(title: str, cell: str) -> object:
     key = key_of(title)[0]
-    if not cell or key in (
-        "",
-        "name",
-        "id",
-        "model",
-        "distortion_model",
-        "parent",
-        "type",
-        "units",
-    ):
+    if not cell or key in _TEXTS:
         return cell or None
     if key == "size":
         return cell

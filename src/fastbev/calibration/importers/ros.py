@@ -1,5 +1,6 @@
 """ROS's calibrations: camera_info, a bag, and the links of an Autoware sensor kit or a URDF."""
 
+import itertools
 import math
 import re
 import shlex
@@ -23,14 +24,13 @@ from fastbev.calibration.importers.drafts import (
     Kind,
     Link,
     Mount,
-    aimed,
     body_pose,
     fixed,
     known,
     listed,
     named_base,
 )
-from fastbev.calibration.mounts import aim, is_upright
+from fastbev.calibration.mounts import BODY_FROM_CAMERA, MOST_RADIANS, aim, is_upright
 from fastbev.data.bags import read_calibration
 from fastbev.data.bags.calibration import CameraInfo
 from fastbev.errors import Error
@@ -48,7 +48,6 @@ _MAX_LISTED = 40
 _ANGLES = ("roll", "pitch", "yaw")
 # Read with x forward, an optical frame is level, and rolled by 90 degrees plus its own pitch.
 _LEVEL_DEGREES, _UPRIGHT_DEGREES, _UPSIDE_DOWN_DEGREES = 45, 45, 170
-_AS_BODY = aimed(0, 0, 0, 0, 0, 0)
 _AUTOWARE_CAMERA = re.compile(r"(?i).*(camera_link|optical(_link|_frame)?)")
 
 MAX_DEPTH, MAX_ELEMENTS, MAX_JOINTS, MAX_CHAIN = 32, 200_000, 5_000, 256
@@ -181,7 +180,7 @@ def _link(parent: str, entry: Item, path: Path, answers: Answers) -> Link:
     try:
         angles = entry.pick(*_ANGLES)
         for key, angle in zip(_ANGLES, angles, strict=True):
-            if abs(angle) > 2 * math.pi + 0.01:
+            if abs(angle) > MOST_RADIANS:
                 problem = f"{entry.place}.{key} is {angle:g}, but Autoware's angles are radians"
                 answers.note(f"{problem}: that link is unused, and the others are read as radians")
                 raise Error(problem)
@@ -195,7 +194,7 @@ def _link_from_camera(link: str, links: Mapping[Base, Link], answers: Answers) -
     """A camera_link should have x along the optical axis, but some have the optical axes."""
     roll, axes = _roll(_base(link), links), answers.take("axes")
     if roll <= _UPRIGHT_DEGREES:
-        return _AS_BODY
+        return BODY_FROM_CAMERA
     # Optical axes that look straight down read as upside down, unless the kit shows its habit.
     upside_down = roll >= _UPSIDE_DOWN_DEGREES and any(
         base.name.endswith("camera_link") and _roll(base, links) <= _UPRIGHT_DEGREES
@@ -209,7 +208,7 @@ def _link_from_camera(link: str, links: Mapping[Base, Link], answers: Answers) -
             "--axes AXES",
             camera=camera_of_frame(link),
         )
-    return np.eye(4) if axes == "optical" else _AS_BODY
+    return np.eye(4) if axes == "optical" else BODY_FROM_CAMERA
 
 
 def _roll(base: Base, links: Mapping[Base, Link]) -> float:
@@ -218,7 +217,7 @@ def _roll(base: Base, links: Mapping[Base, Link]) -> float:
     for _ in links:
         if base in links and base != EGO:
             base, kit_from_link = links[base].parent, links[base].parent_from_child @ kit_from_link
-    roll, pitch, _ = aim(kit_from_link @ _AS_BODY)
+    roll, pitch, _ = aim(kit_from_link @ BODY_FROM_CAMERA)
     return abs(roll) if abs(pitch) <= _LEVEL_DEGREES else 0.0
 
 
@@ -242,7 +241,7 @@ class _Joint:
             if "quat_xyzw" in origin:
                 x, y, z, w = Item(origin["quat_xyzw"], "quat_xyzw").numbers(4)
                 return pose(xyz, quaternion_wxyz=(w, x, y, z))
-            if np.abs(rpy).max() > 2 * math.pi + 0.01:
+            if np.abs(rpy).max() > MOST_RADIANS:
                 raise Error(f"rpy is {origin['rpy']}, but a URDF's angles are radians")
             return body_pose(*xyz, *np.degrees(rpy))
 
@@ -254,10 +253,10 @@ def is_urdf(text: str, path: Path) -> bool:
 
 def read_urdf(text: str, path: Path, answers: Answers) -> Contents:
     """Cameras are links on chains of fixed joints, in metres and radians. It holds no lenses."""
-    tree = _Tree(_Parser(path).joints(text))
+    tree = _Tree(_joints(text, path))
     base = answers.take("base")
     if base is None:
-        base = next((link for link in ("base_footprint", "base_link") if link in tree.links), None)
+        base = next((link for link in _USUAL_BASES if link in tree.links), None)
     elif base not in tree.links:
         raise Error(f"--base is {base!r}, but its links are {_some(tree.links)}")
     asked = [*(answers.peek("camera") or ()), *(answers.peek("rename") or ())]
@@ -290,7 +289,7 @@ def _some(links: list[str]) -> str:
 
 def _camera(name: str, link: str, base_from_link: Floats, answers: Answers) -> Floats:
     """An optical frame has z where the camera looks, and another link x. Many files err."""
-    readings = {"optical": base_from_link, "body": base_from_link @ pose(yaw_deg=0)}
+    readings = {"optical": base_from_link, "body": base_from_link @ BODY_FROM_CAMERA}
     usual, other = ("optical", "body") if "optical" in link.lower() else ("body", "optical")
     axes = answers.take("axes")
     if is_upright(readings[usual]) or not is_upright(readings[other]):
@@ -353,54 +352,44 @@ class _Tree:
         return found | {link: link for link in self._joints if link.casefold() in asked - known}
 
 
-class _Parser:
-    """Expat alone, since real files use prefixes that they never declare."""
+def _joints(text: str, path: Path) -> list[_Joint]:
+    """By Expat alone, since real files use prefixes that they never declare."""
+    parser, count = expat.ParserCreate(), itertools.count(1)
+    joints, tags = list[_Joint](), list[str]()
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._count = path, 0
-        self._open: list[str] = []
-        self._joints: list[_Joint] = []
-        self._expat = expat.ParserCreate()
-        self._expat.StartElementHandler = self._start
-        self._expat.EndElementHandler = lambda _: self._open.pop()
-        self._expat.EntityDeclHandler = self._entity
-
-    def joints(self, text: str) -> list[_Joint]:
-        # Expat wants the XML declaration first, and the lines keep their numbers without it.
-        text = re.sub(r"\A(\s*)<\?xml[^>\n]*\?>", r"\1", text)
-        try:
-            self._expat.Parse(text, True)
-        except expat.ExpatError as error:
-            cause = expat.ErrorString(error.code)
-            raise Error(f"line {error.lineno}: not valid XML: {cause}") from None
-        return self._joints
-
-    def _entity(self, *_: object) -> None:
+    def refuse_entity(*_: object) -> None:
         raise Error("it declares an XML entity, which is not read: write its text in place")
 
-    def _start(self, tag: str, attributes: dict[str, str]) -> None:
-        self._open.append(tag)
-        self._count += 1
-        line = self._expat.CurrentLineNumber
-        if len(self._open) > MAX_DEPTH:
+    def start(tag: str, attributes: dict[str, str]) -> None:
+        tags.append(tag)
+        line = parser.CurrentLineNumber
+        if len(tags) > MAX_DEPTH:
             raise Error(f"nested more than {MAX_DEPTH} levels deep")
-        if self._count > MAX_ELEMENTS or len(self._joints) > MAX_JOINTS:
+        if next(count) > MAX_ELEMENTS or len(joints) > MAX_JOINTS:
             raise Error(f"it has more than {MAX_ELEMENTS} elements or {MAX_JOINTS} joints")
-        if self._open[0] != "robot":
+        if tags[0] != "robot":
             raise Error(f"it starts with <{tag}>, where a URDF has <robot>")
-        in_joint = self._open[1:2] == ["joint"]
-        if tag.startswith("xacro:") or (
-            in_joint and _UNEXPANDED.search(" ".join(attributes.values()))
-        ):
-            command = shlex.join(["xacro", str(self._path), "-o", "expanded.urdf"])
+        unexpanded = tags[1:2] == ["joint"] and _UNEXPANDED.search(" ".join(attributes.values()))
+        if unexpanded or tag.startswith("xacro:"):
+            command = shlex.join(["xacro", str(path), "-o", "expanded.urdf"])
             raise Error(f"line {line} is xacro, not yet URDF: import the result of `{command}`")
-        match self._open[1:]:
+        match tags[1:]:
             case ["joint"]:
                 name, kind = attributes.get("name", ""), attributes.get("type", "")
-                self._joints.append(_Joint(line, name, kind.strip().lower()))
+                joints.append(_Joint(line, name, kind.strip().lower()))
             case ["joint", "parent" | "child"]:
-                setattr(self._joints[-1], tag, attributes.get("link", "").strip().lstrip("/"))
+                setattr(joints[-1], tag, attributes.get("link", "").strip().lstrip("/"))
             case ["joint", "origin"]:
-                if self._joints[-1].origin not in (None, attributes):
+                if joints[-1].origin not in (None, attributes):
                     raise Error(f"line {line}: a joint has two origins")
-                self._joints[-1].origin = attributes
+                joints[-1].origin = attributes
+
+    parser.StartElementHandler, parser.EndElementHandler = start, lambda _: tags.pop()
+    parser.EntityDeclHandler = refuse_entity
+    try:
+        # Expat wants the XML declaration first, and the lines keep their numbers without it.
+        parser.Parse(re.sub(r"\A(\s*)<\?xml[^>\n]*\?>", r"\1", text), True)
+    except expat.ExpatError as error:
+        cause = expat.ErrorString(error.code)
+        raise Error(f"line {error.lineno}: not valid XML: {cause}") from None
+    return joints
