@@ -8,7 +8,7 @@ import typer
 from fastbev import files
 from fastbev.cli import options
 from fastbev.cli.options import BackboneOption, called, engine_for
-from fastbev.data import Dataset, open_dataset
+from fastbev.data import open_dataset
 from fastbev.data.folder import HEADER
 from fastbev.data.layouts import Source, dataset_files, is_rendered
 from fastbev.errors import Error
@@ -82,7 +82,7 @@ def eval_(
         "version": version,
         "drives": tuple(drives or ()) or None,
     }
-    where["rename"] = _new_names(renames or ())
+    renamed = _new_names(renames or ())
     of_bundle = "--checkpoint" if checkpoint else engine_name and "--engine"
     how: dict[str, Any] = {"device": device.value, "blank": blank, "any_rig": any_rig}
     subject: Any
@@ -116,10 +116,10 @@ def eval_(
         from fastbev.train.batches import open_source, torch_device
         from fastbev.train.recipe import DataSettings
 
-        source = open_source(DataSettings(**where), rig, torch_device(device.value))
+        source = open_source(DataSettings(**where, rename=renamed), rig, torch_device(device.value))
         how["compiled"] = Compiled() if compiled else None
     else:
-        source = _stored(where)[0]
+        source = Source.of(data, open_dataset(**where)).renamed(renamed)
     stored = subject.labels if isinstance(subject, Labeller) else source.dataset
     total = frames or SIMULATED_FRAMES if stored is None else min(frames or 10**9, len(stored))
     with options.progress_bar("scoring", total) as advance:
@@ -145,16 +145,11 @@ def _new_names(pairs: Sequence[str]) -> dict[str, str]:
     return names
 
 
-def _stored(where: dict[str, Any]) -> tuple[Source, Dataset]:
-    dataset = open_dataset(**{key: value for key, value in where.items() if key != "rename"})
-    return Source.of(where["path"], dataset).renamed(where["rename"]), dataset
-
-
 def _has_other_cameras(where: dict[str, Any]) -> bool:
     """The demo's bundle takes six cameras, but its checkpoint takes any number."""
     if is_rendered(where["path"]):
         return False
-    given, wanted = _stored(where)[1][0].rig.names, Bundle.open("demo").rig.names
+    given, wanted = open_dataset(**where)[0].rig.names, Bundle.open("demo").rig.names
     return len(given) != len(wanted) and not set(wanted) <= set(given)
 
 

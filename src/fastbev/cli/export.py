@@ -128,14 +128,10 @@ def export(
             if (own := is_function(model_name)) and backbone:
                 raise Error("--backbone is for a checkpoint: a function makes the whole model")
             made = called(model_name) if own else open_model(model_name, backbone=called(backbone))
-            options: dict[str, Any] = {
-                "rig": rig_file and Rig.load(rig_file),
-                "any_rig": any_rig,
-                "target": target,
-            }
-            options |= {"precision": precision and precision.value, "input_size": input_size}
+            given: dict[str, Any] = {"rig": rig_file and Rig.load(rig_file), "any_rig": any_rig}
+            given |= {"precision": precision and precision.value, "input_size": input_size}
             write: Any = _from_model if isinstance(made, Model) else _from_module
-            written = write(made, output, data, **options)
+            written = write(made, output, data, target=target, **given)
         elif target is None or any(
             (precision, rig_file, any_rig, onnx, data, input_size, backbone)
         ):

@@ -80,7 +80,7 @@ def label(
         files.protect_inputs(view, _files(inputs, opened))
     from fastbev.label import labelling  # imports torch
 
-    with stages() as progress:
+    with _stages() as progress:
         summaries = labelling.label(
             opened,
             output,
@@ -156,7 +156,7 @@ def _open_drives(inputs: Inputs, lidar: bool | str) -> list[Drive]:
 
 
 @contextmanager
-def stages() -> Iterator["labelling.Progress"]:
+def _stages() -> Iterator["labelling.Progress"]:
     """A bar for each stage on a terminal, and elsewhere a line."""
     with options.progress_bars() as bars:
         task = bars.add_task("", visible=False)
@@ -212,7 +212,7 @@ def adapt(
     from fastbev.adapt.settings import AdaptSettings
     from fastbev.train.slim.folder import BUNDLE
 
-    with exiting_when_stopped(), stages() as progress:
+    with exiting_when_stopped(), _stages() as progress:
         report = run.adapt(
             opened,
             output,

@@ -373,5 +373,6 @@ def _solve(tiles: _Tiles, prior: Floats, unknowns: Floats) -> tuple[Floats, Floa
         unlike = np.maximum(tiles.unlike - gains, tiles.unlike / 4)
         weights = np.repeat(_SAMPLES * (1 - unlike / 2).clip(0) ** 2 / (unlike + least), 2)
         normal = prior + rows.T * weights @ bent
-        step = np.linalg.solve(normal, rows.T @ (weights * tiles.pull.ravel()) - prior @ unknowns)
+        pull = rows.T @ (weights * tiles.pull.ravel()) - prior @ unknowns
+        step += np.linalg.solve(normal, pull - normal @ step)
     return unknowns + step, normal

@@ -103,7 +103,8 @@ def solve(equations: Sequence[Equations], prior: Floats, state: Floats) -> Float
     step = np.zeros_like(state)
     for tolerance in _TOLERANCES:
         weights = [_weights(each, step, tolerance) for each in equations]
-        step[:] = np.linalg.solve(*_joined((prior, -prior @ state), equations, weights))
+        normal, pull = _joined((prior, -prior @ state), equations, weights)
+        step += np.linalg.solve(normal, pull - normal @ step)
     return step
 
 
