@@ -1,4 +1,3 @@
-import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,7 +8,7 @@ import typer
 from fastbev import files
 from fastbev.cli import options
 from fastbev.cli.options import BackboneOption, called, engine_for
-from fastbev.data import Dataset, open_dataset
+from fastbev.data import open_dataset
 from fastbev.data.folder import HEADER
 from fastbev.data.layouts import Source, dataset_files, is_rendered
 from fastbev.errors import Error
@@ -83,7 +82,7 @@ def eval_(
         "version": version,
         "drives": tuple(drives or ()) or None,
     }
-    where["rename"] = _new_names(renames or ())
+    renamed = _new_names(renames or ())
     of_bundle = "--checkpoint" if checkpoint else engine_name and "--engine"
     how: dict[str, Any] = {"device": device.value, "blank": blank, "any_rig": any_rig}
     subject: Any
@@ -117,21 +116,18 @@ def eval_(
         from fastbev.train.batches import open_source, torch_device
         from fastbev.train.recipe import DataSettings
 
-        source = open_source(DataSettings(**where), rig, torch_device(device.value))
+        source = open_source(DataSettings(**where, rename=renamed), rig, torch_device(device.value))
         how["compiled"] = Compiled() if compiled else None
     else:
-        source = _stored(where)[0]
+        source = Source.of(data, open_dataset(**where)).renamed(renamed)
     stored = subject.labels if isinstance(subject, Labeller) else source.dataset
     total = frames or SIMULATED_FRAMES if stored is None else min(frames or 10**9, len(stored))
     with options.progress_bar("scoring", total) as advance:
         scored = score(subject, source, classes or (), advance, tracks=True, frames=total, **how)
     if engine is not None:
-        print(f"the graphs ran on {engine}", file=sys.stderr)
+        options.say(f"the graphs ran on {engine}")
     result = report.as_dict(scored, source, simulator_only, blank, resamples)
-    if as_json:
-        options.print_json({"model": model_name, **result})
-    else:
-        print(report.as_text(result))
+    options.show(as_json, {"model": model_name, **result}, report.as_text(result))
     if plot:
         from fastbev.draw.plots import plot_precision_recall
 
@@ -149,16 +145,11 @@ def _new_names(pairs: Sequence[str]) -> dict[str, str]:
     return names
 
 
-def _stored(where: dict[str, Any]) -> tuple[Source, Dataset]:
-    dataset = open_dataset(**{key: value for key, value in where.items() if key != "rename"})
-    return Source.of(where["path"], dataset).renamed(where["rename"]), dataset
-
-
 def _has_other_cameras(where: dict[str, Any]) -> bool:
     """The demo's bundle takes six cameras, but its checkpoint takes any number."""
     if is_rendered(where["path"]):
         return False
-    given, wanted = _stored(where)[1][0].rig.names, Bundle.open("demo").rig.names
+    given, wanted = open_dataset(**where)[0].rig.names, Bundle.open("demo").rig.names
     return len(given) != len(wanted) and not set(wanted) <= set(given)
 
 
@@ -166,8 +157,7 @@ def _check_plot(path: Path) -> None:
     """Before the scoring, which is slow."""
     if find_spec("matplotlib") is None:
         raise Error("--plot needs Matplotlib: pip install matplotlib")
-    from fastbev.draw.plots import FORMATS
+    from fastbev.draw.plots import format_of
 
-    if path.suffix[1:].lower() not in FORMATS:
-        raise Error(f"{path} is not the name of a plot: end it in .png, .svg or .pdf")
+    format_of(path)
     options.require_folder_of(path)

@@ -5,7 +5,7 @@ Two images are compared on a bowl around their cameras: the ground nearby, and a
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -15,8 +15,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from fastbev.calibration.check.extrinsics import RigFinding
 from fastbev.calibration.correlation import MIN_CONTRAST, place_patches, support
-from fastbev.calibration.mounts import mount, placed
-from fastbev.calibration.overlaps import Sampler, Singles, pyramid
+from fastbev.calibration.mounts import mount, posed
+from fastbev.calibration.overlaps import Pyramid, Sampler, pyramid
 from fastbev.calibration.seams import measure_seams
 from fastbev.data.images import Image
 from fastbev.geometry import Camera, Rig
@@ -59,16 +59,13 @@ def shared_view(first: Camera, second: Camera) -> Floats | None:
 
 
 def similarity(
-    first: Camera,
-    second: Camera,
-    first_images: Sequence[list[Singles]],
-    second_images: Sequence[list[Singles]],
+    first: Camera, second: Camera, first_images: list[Pyramid], second_images: list[Pyramid]
 ) -> Floats | None:
     """How well any two images would fit together, if they came from this pair of cameras.
 
     From 0 to 1 for each two pyramids, or None if the cameras share no view.
     """
-    first, second = (placed(camera, mount(camera)) for camera in (first, second))
+    first, second = posed(first), posed(second)
     points = shared_view(first, second)
     if points is None:
         return None
@@ -234,18 +231,15 @@ def _aligned(rig: Rig, images: Mapping[str, Image]) -> int:
 
 
 def _finding(name: str, choice: Assignment) -> RigFinding:
-    if choice.change in (Change.TURNED, Change.ROLLED):
-        problem = "its image fits the others only when turned upside down"
-        return RigFinding(
-            "upside_down", (name,), problem, "Add 180 to roll_deg, or turn the images."
-        )
+    if choice.change is Change.NONE:
+        return _swapped(name, f"the image that fits it is the one given for {choice.source!r}")
+    problem = "its image fits the others only when"
     if choice.change is Change.MIRRORED:
         remedy = "Turn off the camera's mirroring, which rear cameras often have, or use "
         remedy += "camera.flip() on its calibration."
-        return RigFinding(
-            "mirrored", (name,), "its image fits the others only when mirrored", remedy
-        )
-    return _swapped(name, f"the image that fits it is the one given for {choice.source!r}")
+        return RigFinding("mirrored", (name,), f"{problem} mirrored", remedy)
+    remedy = "Add 180 to roll_deg, or turn the images."
+    return RigFinding("upside_down", (name,), f"{problem} turned upside down", remedy)
 
 
 def _swapped(name: str, problem: str) -> RigFinding:
