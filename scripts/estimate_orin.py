@@ -3,17 +3,16 @@
     fastbev_app time model.bev --device 0 --multiprocessors 16 --kernels --json > times.json
     python scripts/estimate_orin.py times.json
 
-Nothing is timed on an Orin. docs/benchmarks.md gives the formula and what it assumes.
+It needs no packages, and times nothing on an Orin. docs/benchmarks.md gives the formula.
 """
 
+import argparse
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 SHARE_OF_BANDWIDTH, LAUNCH_MICROSECONDS = 0.5, 5
 # INT8 multiply-adds in a nanosecond. A Hopper multiprocessor, at 1.98 GHz, takes 6.04 cycles for
@@ -55,22 +54,22 @@ def table(kernels: Sequence[Mapping[str, Any]], board: Board) -> Iterator[str]:
         yield f"| {name} | {' | '.join(figures)} |"
 
 
-def main(
-    times: Annotated[Path, typer.Argument(help="Of 16 multiprocessors of an H100 or H200.")],
-    multiprocessors: Annotated[int, typer.Option(min=1)] = 16,
-    gigahertz: Annotated[float, typer.Option(min=0.01)] = 1.3,
-    bandwidth: Annotated[float, typer.Option(min=1, help="In GB/s.")] = 204.8,
-) -> None:
-    """Estimate each stage on a Jetson, by default an AGX Orin at full power."""
-    kernels = json.loads(times.read_bytes()).get("kernels")
-    if not kernels:
-        raise typer.BadParameter("it lists no kernels: time the bundle with --kernels --json")
-    print(
-        f"An estimate, not a measurement, for {multiprocessors} multiprocessors at "
-        f"{gigahertz:g} GHz with {bandwidth:g} GB/s.\n"
-    )
-    print(*table(kernels, Board(multiprocessors, gigahertz, bandwidth)), sep="\n")
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("times", type=Path, help="of 16 multiprocessors of an H100 or H200")
+    parser.add_argument("--multiprocessors", type=int, default=16)
+    parser.add_argument("--gigahertz", type=float, default=1.3)
+    parser.add_argument("--bandwidth", type=float, default=204.8, help="in GB/s")
+    options = parser.parse_args()
+    figures = options.multiprocessors, options.gigahertz, options.bandwidth
+    if not all(each > 0 for each in figures):
+        parser.error("the board's figures must be above 0")
+    if not (kernels := json.loads(options.times.read_bytes()).get("kernels")):
+        parser.error(f"{options.times} lists no kernels: time the bundle with --kernels --json")
+    board = "{} multiprocessors at {:g} GHz with {:g} GB/s".format(*figures)
+    print(f"An estimate, not a measurement, for {board}.\n")
+    print(*table(kernels, Board(*figures)), sep="\n")
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    main()

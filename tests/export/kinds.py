@@ -50,4 +50,7 @@ def stirred(build):
                 nn.init.kaiming_normal_(module.weight, a=0.5)
             elif isinstance(module, nn.Linear):
                 nn.init.normal_(module.weight, std=module.in_features**-0.5)
+        for name, weight in model.named_parameters():
+            if name == "decoder.mask":
+                weight.uniform_(0.5, 1.5)
     return model, model.config.rig.build().map(lambda camera: camera.resize(192, 108))

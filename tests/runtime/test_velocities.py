@@ -50,25 +50,24 @@ def test_a_reused_box_keeps_its_speed_when_the_age_of_the_history_changes():
 
 def test_the_demo_model_finds_true_speeds_at_several_rates():
     pipeline = fastbev.Pipeline.load("demo", min_score=0.4, reuse=False)
-    rig, ages, ratios = pipeline.bundle.rig, (1 / 3, 0.4, 0.6), {}
-    times = [*(4 - age for age in ages), 4]
-    clips = Simulator(rig, samples=1).clips([FIRST_SCORING_SEED], [times])
-    true = clips.boxes[0, -1][clips.classes[0, -1] >= 0].numpy()
-    for earlier, age in enumerate(ages):
-        pipeline.reset()
-        for index in earlier, -1:
-            found = pipeline.step(
-                dict(zip(rig.names, clips.images[0, index].numpy(), strict=True)),
-                clips.world_from_ego[0, index].numpy(),
-                round(times[index] * 1e9),
-                ego_from_camera=clips.ego_from_camera[0, index].numpy(),
-            ).boxes
-        ratios[age] = np.median(
-            [
+    rig, ages = pipeline.bundle.rig, (1 / 3, 0.4, 0.6)
+    times, ratios = [*(4 - age for age in ages), 4], {age: [] for age in ages}
+    for seed in range(FIRST_SCORING_SEED, FIRST_SCORING_SEED + 3):  # each has few fast objects
+        clips = Simulator(rig, samples=1).clips([seed], [times])
+        true = clips.boxes[0, -1][clips.classes[0, -1] >= 0].numpy()
+        for earlier, age in enumerate(ages):
+            pipeline.reset()
+            for index in earlier, -1:
+                found = pipeline.step(
+                    dict(zip(rig.names, clips.images[0, index].numpy(), strict=True)),
+                    clips.world_from_ego[0, index].numpy(),
+                    round(times[index] * 1e9),
+                    ego_from_camera=clips.ego_from_camera[0, index].numpy(),
+                ).boxes
+            ratios[age] += [
                 box[7:] @ wanted[7:] / (wanted[7:] @ wanted[7:])
                 for wanted in true[np.hypot(*true[:, 7:].T) > 3]
                 for box in found[np.hypot(*(found[:, :2] - wanted[:2]).T) < 1]
             ]
-        )
     # Unscaled, the first two would be 0.7.
-    assert ratios == pytest.approx(dict.fromkeys(ages, 1), abs=0.15)
+    assert [np.median(ratios[age]) for age in ages] == pytest.approx([1] * 3, abs=0.15)
