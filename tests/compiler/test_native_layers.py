@@ -15,7 +15,9 @@ from torch.nn import functional as f
 import fastbev
 from fastbev import Bundle, Calibration, Grid, Pipeline
 from fastbev.compiler import fuse
-from fastbev.export import bundle_bytes, export_module, module, samples
+from fastbev.export import bundle_bytes, export_bundle, export_module, module, samples
+from fastbev.export.bundle import require_same_layers
+from fastbev.export.references import Entries
 from fastbev.nn import quant
 from fastbev.nn.models import build_model
 from fastbev.nn.preprocessing import Preprocessing
@@ -308,11 +310,9 @@ class InLevels(outsiders.Cameras):
 @pytest.mark.parametrize("splats", [False, True])
 def test_int8_passes_through_a_view_and_a_skip_connection(device, splats, width):
     torch.manual_seed(0)
-    cropping, settings = module._cropping(RIG, SIZE, None), Preprocessing(pad_to_multiple=1)
-    model = quant.quantise(module.Wrapped(InLevels(splats, width).eval(), cropping, settings))
+    model = calibrated(InLevels(splats, width))
     given = torch.from_numpy(model.prepare(pictures(0), RIG))[None]
     cameras = Calibration.of(model.rig).to("cpu")
-    quant.calibrate(model, [samples.Sample((given, cameras))])
     rounding = {name.rpartition(".")[2] for name, x in model.layers.items() if x.rounds_result}
     assert {"before", "first"} <= rounding <= {"before", "first", "down"}
 
@@ -330,3 +330,34 @@ def test_int8_passes_through_a_view_and_a_skip_connection(device, splats, width)
             posed = cameras if poses is None else cameras.with_poses(torch.tensor(poses)[None])
             wanted = model(given, posed).heads["bev"].numpy()
             assert np.abs(found - wanted).mean() < 0.02 * wanted.std((2, 3)).mean()
+
+
+class Sums(outsiders.Cameras):
+    """Each term of its sum has another reader, so no layer takes the sum in."""
+
+    def __init__(self, ending):
+        super().__init__()
+        self.ending, self.left, self.right, self.last = ending, conv(8, 8), conv(8, 8), conv(8, 8)
+
+    def forward(self, images):
+        maps = self.features(images)[0]
+        left, right = self.left(maps), (3 * self.right(maps)).relu()
+        return {"sum": left + right, "right": self.last(right), "left": self.ending(self, left)}
+
+
+def calibrated(network):
+    cropping, settings = module._cropping(RIG, SIZE, None), Preprocessing(pad_to_multiple=1)
+    model = quant.quantise(module.Wrapped(network.eval(), cropping, settings))
+    given = torch.from_numpy(model.prepare(pictures(0), RIG))[None]
+    quant.calibrate(model, [samples.Sample((given, Calibration.of(model.rig).to("cpu")))])
+    return model
+
+
+def test_a_rounded_term_of_a_sum_is_held_to_its_own_layer(tmp_path):
+    model = calibrated(Sums(lambda _, left: left))
+    (rounding,) = (each for each in model.layers.values() if each.rounds_result)
+    assert export_bundle(model, tmp_path / "a.bev", rig=RIG).ok
+    graphs = Entries.unzipped((tmp_path / "a.bev").read_bytes())[1].graphs()
+    rounding.result.scale.mul_(2)
+    with pytest.raises(fastbev.Error, match=r"right.* differs from the model in its result scale"):
+        require_same_layers(model, graphs)

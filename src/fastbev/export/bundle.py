@@ -136,7 +136,15 @@ class _Layer(NamedTuple):
     weights: bytes  # rounded, in float32
     bias: bytes
     input_scale: Pair
-    shortcut_scale: Pair
+    # A graph's may hold more, since it does not show whose a sum or a rounding is.
+    shortcut_scale: set[Pair]
+    result_scale: set[Pair]
+
+    def missing_from(self, found: "_Layer") -> str | None:
+        for key, own, other in zip(self._fields, self, found, strict=True):
+            if not (own.issubset(other) if isinstance(own, set) else own == other):
+                return key.replace("_", " ")
+        return None
 
 
 def require_same_layers(model: nn.Module, graphs: Mapping[str, bytes]) -> None:
@@ -144,17 +152,23 @@ def require_same_layers(model: nn.Module, graphs: Mapping[str, bytes]) -> None:
     wanted = [_of_unit(unit) for unit in model.modules() if isinstance(unit, Layer) and unit.int8]
     for stage, data in graphs.items():
         for node, found in _in_graph(OnnxGraph.of(read_model(data))):
-            if found not in wanted:
-                twin = next((each for each in wanted if each.weights == found.weights), None)
-                part = next(k for k in found._fields if getattr(found, k) != getattr(twin, k, None))
-                problem = f"differs from the model in its {part.replace('_', ' ')}"
+            parts = [each.missing_from(found) for each in wanted if each.weights == found.weights]
+            if all(parts):
+                problem = f"differs from the model in its {parts[0] if parts else 'weights'}"
                 raise Error(f"stage {stage}: node {label(node)} {problem}")
 
 
 def _of_unit(unit: Layer) -> _Layer:
-    source = (_bytes(unit.source.scale),) * 2
-    shortcut = (_bytes(unit.shortcut.scale),) * 2 if unit.rounds_residual else ()
-    return _Layer(_bytes(unit.rounded_weight()), _bytes(unit.bias), source, shortcut)
+    source, shortcut, result = (
+        (_bytes(each.scale),) * 2 for each in (unit.source, unit.shortcut, unit.result)
+    )
+    return _Layer(
+        _bytes(unit.rounded_weight()),
+        _bytes(unit.bias),
+        source,
+        {shortcut} if unit.rounds_residual else set(),
+        {result} if unit.rounds_result else set(),
+    )
 
 
 def _bytes(tensor: Tensor | None) -> bytes:
@@ -174,9 +188,12 @@ def _in_graph(graph: OnnxGraph) -> Iterator[tuple[NodeProto, _Layer]]:
     for node in graph.live:
         if node.op_type == "Conv" and graph.written_by(node.input[1], _DEQUANTISE):
             sums = (each for each in graph.readers[node.output[0]] if each.op_type == "Add")
-            shortcut = tuple(scale for each in sums for name in each.input for scale in pair(name))
+            shortcut = {pair(name) for each in sums for name in each.input}
+            made = [node.output[0]]
+            for step in "Add", "Relu", "QuantizeLinear", _DEQUANTISE:
+                made += [x.output[0] for n in made for x in graph.readers[n] if x.op_type == step]
             weights, bias = value(node.input[1]), value(operand(node, 2))
-            yield node, _Layer(weights, bias, pair(node.input[0]), shortcut)
+            yield node, _Layer(weights, bias, pair(node.input[0]), shortcut, {*map(pair, made)})
 
 
 def export_bundle(
