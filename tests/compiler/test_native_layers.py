@@ -18,6 +18,7 @@ from fastbev.compiler import fuse
 from fastbev.export import bundle_bytes, export_bundle, export_module, module, samples
 from fastbev.export.bundle import require_same_layers
 from fastbev.export.references import Entries
+from fastbev.export.targeted import lint_bundle
 from fastbev.nn import quant
 from fastbev.nn.models import build_model
 from fastbev.nn.preprocessing import Preprocessing
@@ -361,3 +362,9 @@ def test_a_rounded_term_of_a_sum_is_held_to_its_own_layer(tmp_path):
     rounding.result.scale.mul_(2)
     with pytest.raises(fastbev.Error, match=r"right.* differs from the model in its result scale"):
         require_same_layers(model, graphs)
+
+
+def test_a_sum_of_two_layers_results_suits_tensorrt():
+    model = calibrated(Sums(lambda own, left: own.last(left)))
+    assert sum(each.rounds_result for each in model.layers.values()) == 1
+    lint_bundle(bundle_bytes(model, "int8", RIG, references=False), "jetpack-6.2").require_ok()

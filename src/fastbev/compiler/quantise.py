@@ -97,9 +97,13 @@ def calibrate(program: Program, passes: Passes) -> None:
             quantiser.scale.copy_(best[read][0])
     dear = _WORTH_A_CAST * sum(error for _, error in best.values())
     cheap = {x for x in groups if groups[x][1:] or best[x][1] <= dear}
+    rounding = {x for x, is_viewed in results.items() if is_viewed or x in cheap}
+    for node in program.nodes:  # TensorRT wants one scale for the terms of a sum
+        if node.kind == "add" and len(rounding.intersection(node.inputs)) > 1:
+            rounding.remove(min(node.inputs, key=lambda x: (results[x], len(groups[x]))))
     for node in quantisable(program).values():
         node.op.rounds_residual = not cheap.isdisjoint(node.args[1:])
-        node.op.rounds_result = node in results and (results[node] or node in cheap)
+        node.op.rounds_result = node in rounding
         node.op.fit_scales()
         node.op.choose(True)
 
