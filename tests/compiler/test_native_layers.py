@@ -368,3 +368,25 @@ def test_a_sum_of_two_layers_results_suits_tensorrt():
     model = calibrated(Sums(lambda own, left: own.last(left)))
     assert sum(each.rounds_result for each in model.layers.values()) == 1
     lint_bundle(bundle_bytes(model, "int8", RIG, references=False), "jetpack-6.2").require_ok()
+
+
+class Uneven(outsiders.Cameras):
+    """Half of the channels before its view are far larger than the others."""
+
+    def __init__(self, sliced):
+        super().__init__()
+        self.sliced, self.before, self.last = sliced, conv(8, 16), conv(8 if sliced else 16, 8)
+        self.before.weight.data[:8] *= 100
+
+    def forward(self, images, calibration):
+        maps = self.before(self.features(images)[0])[None]
+        plan = fastbev.LivePlan(calibration, Grid((-6, 14), (-5, 11), 1))
+        view = fastbev.project(maps[:, :, 8:] if self.sliced else maps, plan)
+        return {"bev": self.last(view if self.sliced else f.instance_norm(view))}
+
+
+@pytest.mark.parametrize("sliced", [False, True])
+def test_small_channels_are_not_rounded_away_before_a_view(tmp_path, sliced):
+    torch.manual_seed(0)
+    export_module(Uneven(sliced), tmp_path / "a.bev", RIG, SIZE, "int8", "simulator")
+    assert Bundle.open(tmp_path / "a.bev").manifest["about"]["int8_errors"]["bev"] < 0.1

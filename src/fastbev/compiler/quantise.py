@@ -69,8 +69,8 @@ def work_of(program: Program) -> dict[str, int]:
 def calibrate(program: Program, passes: Passes) -> None:
     """Puts every layer in INT8, with the scales that disturb the outputs least.
 
-    So that an engine keeps INT8, what a view reads is rounded too. So are residuals and the terms
-    of other sums, unless that alone would hurt.
+    So that an engine keeps INT8, a view between two layers reads a rounded map. So do other views,
+    residuals and other sums, unless that alone would hurt.
     """
     counts: dict[Quantiser, Tensor] = {}
     groups = defaultdict[Any, list[Quantiser]](list)
@@ -97,7 +97,7 @@ def calibrate(program: Program, passes: Passes) -> None:
             quantiser.scale.copy_(best[read][0])
     dear = _WORTH_A_CAST * sum(error for _, error in best.values())
     cheap = {x for x in groups if groups[x][1:] or best[x][1] <= dear}
-    rounding = {x for x, is_viewed in results.items() if is_viewed or x in cheap}
+    rounding = {x for x, always in results.items() if always or x in cheap}
     for node in program.nodes:  # TensorRT wants one scale for the terms of a sum
         if node.kind == "add" and len(rounding.intersection(node.inputs)) > 1:
             rounding.remove(min(node.inputs, key=lambda x: (results[x], len(groups[x]))))
@@ -109,7 +109,10 @@ def calibrate(program: Program, passes: Passes) -> None:
 
 
 def _rounded_results(program: Program) -> dict[Node, bool]:
-    """The layers that a sum of maps or a view reads, and else only layers. True is for a view."""
+    """The layers that a sum of maps or a view reads, and else only layers.
+
+    True if views take all of it to layers, which give its channels one scale in any case.
+    """
     users, found = readers(program.nodes), {}
 
     def ends(x: Node) -> list[Node]:
@@ -121,6 +124,10 @@ def _rounded_results(program: Program) -> dict[Node, bool]:
             x.kind == "Stage" and x.op.kind in VIEWS and x.args[0] is port for x in stages
         )
 
+    def stays_whole(x: Node) -> bool:
+        moves = filter(is_move, users[x])
+        return all(math.prod(n.shape) >= math.prod(x.shape) and stays_whole(n) for n in moves)
+
     def is_sum(node: Node) -> bool:
         return node.kind == "add" and [x.shape for x in node.inputs] == [node.shape] * 2
 
@@ -129,20 +136,24 @@ def _rounded_results(program: Program) -> dict[Node, bool]:
         others = [end for end in ends(node) if end.kind != "Layer"]
         taken_in = [user.kind for user in users[node]] == ["add"]  # by the layer's own kernel
         if others and not taken_in and all(is_viewed(x) or is_sum(x) for x in others):
-            found[node] = any(map(is_viewed, others))
+            views = [view for x in others if is_viewed(x) for view in users[x]]
+            after = {end.kind for view in views for end in ends(view)}
+            found[node] = after == {"Layer"} and stays_whole(node)
     return found
 
 
 def sensitivity(program: Program, passes: Passes) -> dict[str, float]:
     """Each layer's share of the squared error in the outputs, to first order and largest first."""
     errors: dict[nn.Module, Tensor] = {}
+    unused = {layer.result for layer in program.layers.values() if not layer.rounds_result}
 
     def add(part: nn.Module, changes: Tensor) -> None:
         errors[part] = changes.square().sum() + errors.get(part, 0)
 
     def of_map(quantiser: Quantiser, maps: Tensor, gradient: Tensor) -> None:
-        miss = levels(maps, quantiser.scale).mul_(quantiser.scale).sub_(maps)
-        add(quantiser, miss.mul_(gradient).sum((2, 3)))
+        if quantiser not in unused:
+            miss = levels(maps, quantiser.scale).mul_(quantiser.scale).sub_(maps)
+            add(quantiser, miss.mul_(gradient).sum((2, 3)))
 
     def of_weight(layer: Layer, gradient: Tensor) -> None:
         add(layer, ((layer.rounded_weight() - layer.weight.detach()) * gradient).sum((1, 2, 3)))
