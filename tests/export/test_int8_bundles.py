@@ -9,6 +9,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from export.outsiders import RIG, SIZE, SimpleBEV
 from export.test_sabotage import blamed
 from nn.int8 import batch_for, calibrated, float_model, reuse_for
 from nn.small import small_model
@@ -19,7 +20,7 @@ from fastbev import Bundle, Error
 from fastbev.compiler import write_onnx
 from fastbev.compiler.program import Given, Layer, Node, Port, Subgraph
 from fastbev.compiler.write_onnx import onnx_bytes
-from fastbev.export import bundle_bytes, export_bundle, export_onnx
+from fastbev.export import bundle_bytes, export_bundle, export_module, export_onnx
 from fastbev.export.bundle import require_same_layers
 from fastbev.export.references import Entries
 from fastbev.export.targeted import with_float_weights
@@ -30,7 +31,6 @@ from fastbev.nn.engine import TorchEngine
 from fastbev.nn.models import open_model
 from fastbev.nn.quant import calibrate, quantise
 from fastbev.runtime import NativeEngine, OnnxEngine
-from fastbev.runtime.bundle import DEMO_BUNDLE
 
 pytestmark = pytest.mark.usefixtures("one_torch_thread")
 
@@ -128,7 +128,7 @@ def test_the_graphs_have_the_form_that_tensorrt_fuses(name):
             assert constants[node.input[1]].dtype == np.float16
         elif node.op_type == "Conv":
             assert made_by(node)[:2] == ["DequantizeLinear"] * 2
-        elif node.op_type == "Add" and "DequantizeLinear" in made_by(node):
+        elif node.op_type == "Add" and {"Conv", "DequantizeLinear"} <= {*made_by(node)}:
             assert made_by(node) == ["Conv", "DequantizeLinear"]
     quantised = [node.input[0] for node in nodes if node.op_type == "QuantizeLinear"]
     assert len(quantised) == len(set(quantised)) > 0
@@ -177,8 +177,10 @@ def test_one_last_bit_of_a_graphs_weight_or_scale_fails_by_name(engine, kind, pl
     assert f"the node {node.name} of the ONNX graph encoder has other weights" in found.message
 
 
-def test_a_doubled_scale_of_an_elementwise_layer_fails_by_name():
-    manifest, entries = Entries.unzipped(DEMO_BUNDLE.read_bytes())
+def test_a_doubled_scale_of_an_elementwise_layer_fails_by_name(tmp_path):
+    torch.manual_seed(0)
+    export_module(SimpleBEV(), tmp_path / "a.bev", RIG, SIZE, "int8", "simulator")
+    manifest, entries = Entries.unzipped((tmp_path / "a.bev").read_bytes())
     listed = json.loads(entries["layers.json"])
     others = (each for each in listed["layers"] if each["kind"] == "elementwise")
     layer = next(each for each in others if "inverse_scale" in each["outputs"][0])

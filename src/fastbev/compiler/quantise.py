@@ -268,7 +268,7 @@ def _tapped(observe: Any, layer: Any, arguments: tuple[Tensor, ...]) -> tuple[Te
     return tapped
 
 
-def _tapped_result(observe: Any, layer: Any, _: Any, maps: Tensor) -> None:
+def _tapped_result(observe: Any, layer: Any, _: Any, maps: Any) -> None:
     if maps.requires_grad:
         maps.register_hook(partial(observe, layer.result, maps.detach()))
 
