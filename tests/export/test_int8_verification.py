@@ -58,7 +58,7 @@ def test_an_engine_that_spoils_nothing_passes():
         (("maps", slice(6, 8), lambda x: 0 * x), "channel 6 (x) out of scale"),
         (("maps", 9, lambda x: x - 0.1), "(log length) shifted"),
         (("maps", slice(14, 16), lambda x: 0.8 * x), "(velocity) out of scale"),
-        (("segmentation", 1, lambda x: x - 0.6), "segmentation has channel 1"),
+        (("segmentation", 1, lambda x: x - 0.8), "segmentation has channel 1"),
     ],
     ids=["scores", "offsets", "sizes", "speeds", "map"],
 )
@@ -66,6 +66,12 @@ def test_a_shifted_or_scaled_channel_fails_even_in_a_bundle_with_no_peaks(fault,
     found = without_peaks().verify(Spoiling(*fault))
     assert found.first_different == "heads"
     assert named in found.message
+
+
+@pytest.mark.parametrize("channel", [0, 1])
+def test_a_noisy_map_layer_fails_just_past_its_limit(channel):
+    found = Bundle.open("demo").verify(Spoiling("segmentation", channel, lambda x: x - 0.36))
+    assert f"segmentation has channel {channel} (a logit) shifted" in found.message
 
 
 @pytest.mark.parametrize(("tensor", "channel"), [("maps", 0), ("segmentation", 1)])

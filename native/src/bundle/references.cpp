@@ -42,6 +42,12 @@ Peaks peaks_of(const Json& json, const Archive& archive, const TensorSpec& maps)
   for (const Json& noise : json["noise"].items(channels, channels)) {
     peaks.noise.push_back(noise.number(0));
   }
+  if (const Json* means = json.find("means")) {
+    for (const Json& mean : means->items(channels, channels)) peaks.means.push_back(mean.number());
+    for (const Json& noise : json["mean_noise"].items(channels, channels)) {
+      peaks.mean_noise.push_back(noise.number(0));
+    }
+  }
   return peaks;
 }
 

@@ -44,8 +44,9 @@ struct SmallImage {
 // A head's result at the cells with the highest centre scores, or each map layer's highest logits.
 struct Peaks {
   std::vector<int64_t> cells;
-  std::vector<float> values;  // a row for each cell
-  std::vector<double> noise;  // that rounding leaves in each channel
+  std::vector<float> values;              // a row for each cell
+  std::vector<double> noise;              // that rounding leaves in each channel
+  std::vector<double> means, mean_noise;  // of each channel over all cells; both may be empty
 };
 
 struct ReferenceFrame {

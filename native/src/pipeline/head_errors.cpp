@@ -99,6 +99,12 @@ HeadError head_error(const Bundle& bundle, const ReferenceFrame& reference, Tens
     }
     worst.add(c, channel, "off at the peaks", std::sqrt(squares / double(peaks.cells.size())),
               greater(channel.limit, kPeakMargin * peaks.noise[c]));
+    // A noisy channel hides a shift from both of those.
+    if (peaks.means.empty()) continue;
+    double sum = 0;
+    for (size_t i = c; i < found.size(); i += channels) sum += found[i];
+    worst.add(c, channel, "shifted", sum * double(channels) / double(found.size()) - peaks.means[c],
+              greater(channel.limit, kPeakMargin * peaks.mean_noise[c]));
   }
   return worst.error;
 }

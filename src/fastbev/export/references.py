@@ -183,9 +183,12 @@ def reference_frames(
         cells = np.argsort(-scores, axis=1, kind="stable")[:, :count].reshape(len(frames), -1, 1)
         values, others = (np.take_along_axis(each, cells, 1) for each in (found, disturbed[name]))
         noise = np.sqrt(np.square(others - values, dtype=np.float64).mean((0, 1))).round(4).tolist()
+        means, other_means = (each.mean(1, np.float64) for each in (found, disturbed[name]))
+        mean_noise = np.abs(other_means - means).max(0).round(4).tolist()
         for number, frame in enumerate(frames):
             entry = entries.add(f"{key}_{number}", values[number])
             frame[key] = {"cells": cells[number, :, 0].tolist(), "values": entry, "noise": noise}
+            frame[key] |= {"means": means[number].round(4).tolist(), "mean_noise": mean_noise}
     return frames
 
 
