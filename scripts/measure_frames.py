@@ -37,7 +37,7 @@ from fastbev.runtime.bundle import DEMO_BUNDLE
 from fastbev.simulate import Simulator
 
 RIG = fastbev.builtin_rig().map(lambda camera: camera.resize(1920, 1080))
-OTHER_SIZE = 640, 352  # of the input of every model but the presets
+OTHER_SIZE = 736, 320  # of the input of every model but the presets
 ENGINES: dict[str, Callable[[], Any]] = {
     "native": NativeEngine,
     "torch": TorchEngine,
