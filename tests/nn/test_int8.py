@@ -44,6 +44,7 @@ def test_ties_go_to_even_and_the_ends_saturate(device, dtype, trained):
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_is_the_float_model_until_calibrated_and_then_near_it(kind):
     model = float_model(kind)
+    model.decoder.mask.data = model.decoder.mask.data.half().float()  # as INT8 keeps it
     quantised = quantise(model)
     for name, found in outputs_of(quantised).heads.items():
         torch.testing.assert_close(found, outputs_of(model).heads[name], rtol=1e-3, atol=1e-3)

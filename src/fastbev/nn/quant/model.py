@@ -88,7 +88,7 @@ class Int8Model(Model):
 
     Until it is calibrated, every layer is in floating point. `config` is the float model's.
 
-    Its parameters are those of the folded convolutions. All other weights stay as they were.
+    Its parameters are those of the folded convolutions. The spatial mask becomes float16.
     """
 
     def __init__(self, model: Model) -> None:
