@@ -371,6 +371,10 @@ Toy layered_toy(Kept kind, int64_t channels, const std::string& left_out) {
                                     grid_json(toy.scene, toy.scene.heights)) +
           graph_json(toy.graphs[0]) + graph_json(toy.graphs[1]) + reuse_json());
   toy.list = layer_list(kind, channels);
+  for (LayerList::Buffer& buffer : toy.list.buffers) {
+    if (buffer.name != "features" || left_out != "image") continue;
+    buffer.type = Kept::kFloat16, buffer.scale = 1;  // as another engine writes it
+  }
   toy.list.write(toy.entries, left_out);
   toy.native = true;
   return toy.edit("'name':'reuse'", "'name':'heads'")

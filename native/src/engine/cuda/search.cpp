@@ -18,8 +18,10 @@ namespace {
 // A kernel that the estimate puts this far behind its layers' best cuts is not timed.
 constexpr double kHopeless = 1.25;
 // A search times each kernel on its own and with its maps in the caches. A frame also pays for its
-// start, and may have to move its bytes at the memory's rate.
-constexpr double kMicrosecondsPerKernel = 1.5, kMicrosecondsPerByte = 4e-7;
+// start, and may have to move its bytes at the memory's rate. In float16, fusing to spare that many
+// bytes costs more than it saves.
+constexpr double kMicrosecondsPerKernel = 1.5;
+constexpr double kMicrosecondsPerInt8Byte = 4e-7, kMicrosecondsPerFloat16Byte = 5e-8;
 constexpr size_t kFinalists = 6;
 
 struct Cut {
@@ -132,7 +134,9 @@ class Search {
     if (is_new) known.likely = candidates(layers, limits_, greater(count_, size_t{1}), side_);
     if (known.likely.empty()) return {};
     const double estimate = known.likely.front().microseconds;
-    const double more = kMicrosecondsPerKernel + kMicrosecondsPerByte * double(layers.bytes());
+    const double per_byte =
+        layers.type() == Type::kInt8 ? kMicrosecondsPerInt8Byte : kMicrosecondsPerFloat16Byte;
+    const double more = kMicrosecondsPerKernel + per_byte * double(layers.bytes());
     if (estimate + more > kHopeless * guess) return {};
     guess = lesser(guess, estimate + more);
     if (!known.timed && count_ > 0) {
